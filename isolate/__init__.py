@@ -1,0 +1,98 @@
+"""A process for every RL-environment session.
+
+The same seed and actions give the same episode, whatever else is running, and a fault costs one session.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from isolate._spec import Episode, Spec, Step
+from isolate.errors import (
+    AtCapacity,
+    BrokerUnavailable,
+    ConfigError,
+    EncodeError,
+    EnvError,
+    EpisodeExists,
+    EpisodeOver,
+    EpisodeTaken,
+    IsolateError,
+    JournalError,
+    NotAllowed,
+    NotReplayable,
+    ProtocolError,
+    ReplayDiverged,
+    SeedError,
+    SpecError,
+    StepTimeout,
+    UnknownEpisode,
+    WorkerDied,
+)
+
+if TYPE_CHECKING:
+    from isolate import aio as aio
+    from isolate import gym as gym
+    from isolate import openenv as openenv
+    from isolate import plugins as plugins
+    from isolate import ray as ray
+    from isolate import textarena as textarena
+    from isolate._audit.audit import check
+    from isolate._audit.report import Finding, Report
+    from isolate._client.sync import Client, Runtime, Session, connect
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AtCapacity",
+    "BrokerUnavailable",
+    "Client",
+    "ConfigError",
+    "EncodeError",
+    "EnvError",
+    "Episode",
+    "EpisodeExists",
+    "EpisodeOver",
+    "EpisodeTaken",
+    "Finding",
+    "IsolateError",
+    "JournalError",
+    "NotAllowed",
+    "NotReplayable",
+    "ProtocolError",
+    "ReplayDiverged",
+    "Report",
+    "Runtime",
+    "SeedError",
+    "Session",
+    "Spec",
+    "SpecError",
+    "Step",
+    "StepTimeout",
+    "UnknownEpisode",
+    "WorkerDied",
+    "check",
+    "connect",
+]
+
+# Workers import this package too, maybe in a virtualenv with no ZeroMQ, and each face needs its own
+# library. So everything above the low layers is imported on first use.
+_SUBMODULES = ("aio", "gym", "openenv", "plugins", "ray", "textarena")
+_HOMES = {
+    **dict.fromkeys(("Client", "Runtime", "Session", "connect"), "_client.sync"),
+    **dict.fromkeys(("Finding", "Report"), "_audit.report"),
+    "check": "_audit.audit",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"isolate.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"isolate.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'isolate' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

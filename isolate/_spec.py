@@ -1,0 +1,94 @@
+"""The values that users hand in and get back: `Spec`, `Step` and `Episode`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+import msgspec
+
+from isolate.errors import SpecError
+
+STEP_TIMEOUT = 60.0
+RESET_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An environment, and how to run it. `docs/api.md` explains each field."""
+
+    target: str | Callable[[], Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    _: KW_ONLY
+    environ: Mapping[str, str] = field(default_factory=dict, hash=False)
+    python: str | os.PathLike[str] | None = None
+    step_timeout: float | None = STEP_TIMEOUT
+    reset_timeout: float | None = RESET_TIMEOUT
+    memory_limit: int | None = None
+    prebuild: bool | None = None
+    reuse_worker: bool = False
+    replayable: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, str) and not callable(self.target):
+            raise SpecError(
+                f"An environment is a target such as 'textarena:Wordle-v0', a Spec, or a callable that "
+                f"builds one, not {type(self.target).__name__}."
+            )
+        for name in ("kwargs", "environ"):
+            mapping = getattr(self, name)
+            if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
+                raise SpecError(f"{name} must be a mapping with text keys, not {mapping!r}.")
+            object.__setattr__(self, name, dict(mapping))
+        for key, text in self.environ.items():
+            if not isinstance(text, str) or not key or "=" in key or "\0" in key + text:
+                raise SpecError(f"environ[{key!r}] = {text!r} can't be an environment variable: pass text.")
+        for name, kind in (("step_timeout", Real), ("reset_timeout", Real), ("memory_limit", Integral)):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
+                unit = "seconds" if kind is Real else "bytes"
+                raise SpecError(f"{name} must be a positive number of {unit} or None, not {value!r}.")
+        for name in ("prebuild", "reuse_worker", "replayable"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise SpecError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+
+EnvLike = str | Spec | Callable[[], Any]
+
+
+def as_spec(env: EnvLike) -> Spec:
+    return env if isinstance(env, Spec) else Spec(env)
+
+
+class Step(msgspec.Struct, frozen=True):
+    """What a reset or a step gave. Its values are the caller's own: no later call changes them."""
+
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: Any
+    episode_id: str
+    seed: int | None
+    index: int
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Episode(msgspec.Struct, frozen=True):
+    """One row of `episodes()`. `age` is in seconds; `memory` (PSS bytes) is there when asked for."""
+
+    episode_id: str
+    target: str
+    state: str
+    pid: int | None
+    steps: int
+    seed: int | None
+    node: str
+    age: float
+    memory: int | None = None

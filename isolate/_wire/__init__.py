@@ -1,0 +1,1 @@
+"""The low layers, shared by clients, the broker and workers: messages, values, journals, the kernel."""

@@ -1,0 +1,62 @@
+"""Messages on a stream socket: each is a four-byte length and that many bytes."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import msgspec
+
+from isolate._wire.protocol import MAX_MESSAGE
+from isolate.errors import ProtocolError
+
+#: What one `recv` asks for. It stays under malloc's threshold for mapping fresh pages.
+CHUNK = 64 << 10
+
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: Any) -> bytes:
+    body = _encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Frames:
+    """Cuts received bytes into messages."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes | memoryview] = []
+        self._have = 0
+        self._need = _LENGTH.size
+        #: How much to ask of the next `recv`.
+        self.want = CHUNK
+
+    def feed(self, data: bytes) -> list[memoryview]:
+        if not self._have:
+            if len(data) > 4 and _LENGTH.unpack_from(data)[0] == len(data) - 4:
+                return [memoryview(data)[4:]]
+        elif self._have + len(data) >= self._need:
+            data = b"".join([*self._parts, data])
+            self._parts, self._have = [], 0
+        else:
+            self._parts.append(data)
+            self._have += len(data)
+            return []
+        messages = []
+        rest = memoryview(data)
+        self._need = _LENGTH.size
+        while len(rest) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+            if end > MAX_MESSAGE:
+                raise ProtocolError(f"A frame of {end} bytes is past the limit of {MAX_MESSAGE}.")
+            # A peer's messages tend to be alike in size, so the next one will come in one piece.
+            self.want = max(self.want, min(end + CHUNK, 4 << 20))
+            if len(rest) < end:
+                self._need = end
+                break
+            messages.append(rest[_LENGTH.size : end])
+            rest = rest[end:]
+        if rest:
+            self._parts, self._have = [rest], len(rest)
+        return messages

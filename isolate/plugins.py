@@ -1,0 +1,110 @@
+"""What a package implements to teach isolate a family of environments, or a simulator's own seeding.
+
+Both run inside workers, and are found by entry point. `docs/plugins.md` has an example of each.
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+__all__ = ["Adapter", "SeedChannel", "Transition"]
+
+#: observation, reward, terminated, truncated, info
+Transition = tuple[Any, Any, bool, bool, Any]
+
+
+class Adapter:
+    """Drives one environment. The defaults speak Gymnasium's `reset` and `step` to any object.
+
+    Register a subclass in the group `isolate.adapters`, under the prefix of its targets. Its module is
+    imported once for the whole family, so import the library at the top of it.
+    """
+
+    #: Construct once and fork from that, if the constructor draws nothing.
+    prebuild: ClassVar[bool] = False
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    @classmethod
+    def load(cls, name: str) -> Callable[..., Any]:
+        """Import what the target `prefix:name` needs, and return the function that builds it."""
+        raise NotImplementedError(f"{cls.__name__} has no targets of its own")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Return the names that a pattern such as `prefix:*` may stand for."""
+        return []
+
+    @classmethod
+    def replayable(cls, name: str) -> bool:
+        """May this target's actions be executed again? Not if its steps have outside effects."""
+        return False
+
+    @classmethod
+    def accepts(cls, env: Any) -> bool:
+        """Is `env`, which a callable or a `python:` target built, of this family?"""
+        return False
+
+    def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
+        """Start an episode. The global generators have just been seeded, unless `seed` is None."""
+        result = self.env.reset(seed=seed, **kwargs)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"reset() must return (observation, info), not {type(result).__name__}")
+        return result[0], 0.0, False, False, result[1]
+
+    def step(self, action: Any) -> Transition:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def attribute(self, name: str) -> Any:
+        """Look up the first name of a dotted path."""
+        return getattr(self.env, name)
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        setattr(self.env, name, value)
+
+    def services(self) -> Mapping[str, Callable[..., Any]]:
+        """Return functions that any client may reach as `session.call("@name", ...)`."""
+        return {}
+
+    def suggest(self, observation: Any, rng: random.Random) -> Any:
+        """Choose an action for `isolate run`, `check` and `bench`, drawing from `rng` alone."""
+        if not hasattr(getattr(self.env, "action_space", None), "sample"):
+            return rng.randrange(2)
+        space = copy.deepcopy(self.env.action_space)
+        space.seed(rng.getrandbits(31))
+        return space.sample()
+
+
+class SeedChannel:
+    """Carries the seed to a simulator that `reset(seed=...)` doesn't reach.
+
+    Register a subclass in the group `isolate.seed_channels`, under the name of the simulator's top-level
+    module. It is loaded when that module is imported, whoever imports it.
+    """
+
+    #: False if forks of one instance would share something, such as a folder.
+    forkable: ClassVar[bool] = True
+
+    def prepare(self) -> None:
+        """Run once, after the simulator's module is imported and before anything is built."""
+
+    def applies(self, env: Any) -> bool:
+        """Is the simulator inside `env`, under whatever wrappers?"""
+        raise NotImplementedError
+
+    def refuses(self, env: Any) -> bool:
+        """Does `env` forbid seeding? Then a seeded reset is a `SeedError`."""
+        return False
+
+    def seed(self, env: Any, seed: int) -> None:
+        """Run before each reset."""
+        raise NotImplementedError
