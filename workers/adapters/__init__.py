@@ -1,0 +1,1 @@
+"""One file for each family of environments. Each imports its library, so none is imported here."""

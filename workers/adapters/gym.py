@@ -1,0 +1,81 @@
+"""Gymnasium environments."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from isolate.errors import SpecError
+from isolate.plugins import Adapter, Transition
+
+from ..families import near
+
+# Ids that exist only once their package is imported.
+_REGISTERED_BY = {"NetHack": "nle", "MiniHack": "minihack"}
+
+
+class GymAdapter(Adapter):
+    @classmethod
+    def load(cls, name: str) -> Callable[..., Any]:
+        module, _, env_id = name.rpartition(":")
+        module = module or next((found for start, found in _REGISTERED_BY.items() if env_id.startswith(start)), "")
+        if module:
+            importlib.import_module(module)
+        registry = gymnasium.registry
+        spec = registry.get(env_id) or next((spec for spec in registry.values() if spec.name == env_id), None)
+        if spec is None:
+            raise SpecError(
+                f"Gymnasium has no environment {env_id!r}.{near(env_id, registry)} If a package registers it, "
+                f"name that too: gym:package:{env_id}."
+            )
+        if isinstance(spec.entry_point, str):
+            importlib.import_module(spec.entry_point.partition(":")[0])
+        return functools.partial(gymnasium.make, env_id)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return list(gymnasium.registry)
+
+    @classmethod
+    def replayable(cls, name: str) -> bool:
+        return True
+
+    @classmethod
+    def accepts(cls, env: Any) -> bool:
+        return isinstance(env, gymnasium.Env)
+
+    def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
+        if seed is not None and hasattr(self.env, "action_space"):
+            self.env.action_space.seed(seed)
+        return super().reset(seed, episode_id, kwargs)
+
+    def attribute(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        self.env.set_wrapper_attr(name, value)
+
+    def services(self) -> Mapping[str, Callable[..., Any]]:
+        return {"describe": self._describe}
+
+    def suggest(self, observation: Any, rng: Any) -> Any:
+        action = super().suggest(observation, rng)
+        return action.item() if isinstance(action, np.generic) else action
+
+    def _describe(self) -> dict[str, Any]:
+        env = self.env
+        return {
+            "observation_space": env.observation_space,
+            "action_space": env.action_space,
+            "metadata": dict(env.metadata),
+            "render_mode": env.render_mode,
+            "spec": env.spec and {name: getattr(env.spec, name) for name in _SPEC_FIELDS},
+        }
+
+
+_SPEC_FIELDS = ("id", "reward_threshold", "nondeterministic", "max_episode_steps")

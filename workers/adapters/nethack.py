@@ -1,0 +1,47 @@
+"""The seed channel of NLE and MiniHack, whose `reset(seed=...)` never reaches NetHack."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from isolate.plugins import SeedChannel
+
+
+class NetHackChannel(SeedChannel):
+    forkable = False  # forks would write their levels to one folder
+
+    def prepare(self) -> None:
+        """Have the moon's phase and Friday the 13th follow the seed, not the date, unless asked otherwise."""
+        from nle.env.base import NLE
+
+        construct = NLE.__init__
+
+        @functools.wraps(construct)
+        def construct_dateless(env: Any, *args: Any, fix_moon_phase: bool = True, **kwargs: Any) -> None:
+            construct(env, *args, fix_moon_phase=fix_moon_phase, **kwargs)
+
+        NLE.__init__ = construct_dateless
+
+    def applies(self, env: Any) -> bool:
+        return _game(env) is not None
+
+    def refuses(self, env: Any) -> bool:
+        from nle.env.tasks import NetHackChallenge
+
+        return isinstance(_game(env), NetHackChallenge)
+
+    def seed(self, env: Any, seed: int) -> None:
+        _game(env).seed(seed, seed, reseed=False)
+
+
+def _game(env: Any) -> Any:
+    """Find the NLE instance under Gymnasium's wrappers, or under any object that keeps it as `env`."""
+    from nle.env.base import NLE
+
+    for _ in range(64):
+        env = getattr(env, "unwrapped", env)
+        if env is None or isinstance(env, NLE):
+            return env
+        env = getattr(env, "env", None)
+    return None

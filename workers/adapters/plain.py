@@ -1,0 +1,40 @@
+"""`python:module:factory` targets, and any object that no other adapter claims."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from isolate.errors import SpecError
+from isolate.plugins import Adapter
+
+from ..families import near
+
+
+class PlainAdapter(Adapter):
+    def __init__(self, env: Any) -> None:
+        if missing := [name for name in ("reset", "step") if not callable(getattr(env, name, None))]:
+            raise SpecError(
+                f"The factory returned a {type(env).__name__}, which has no {' or '.join(missing)} method. An "
+                "environment needs reset(seed=...) -> (obs, info) and step(action) -> (obs, reward, "
+                "terminated, truncated, info)."
+            )
+        super().__init__(env)
+
+    @classmethod
+    def load(cls, name: str) -> Callable[..., Any]:
+        return import_factory(name)
+
+
+def import_factory(name: str) -> Callable[..., Any]:
+    module_name, _, attribute = name.partition(":")
+    if not module_name or not attribute:
+        raise SpecError(f"{name!r} doesn't name a factory: write it as package.module:name.")
+    module: Any = importlib.import_module(module_name)
+    try:
+        factory: Callable[..., Any] = functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise SpecError(f"{module_name} has no {attribute!r}.{near(attribute, vars(module))}") from None
+    return factory

@@ -1,0 +1,131 @@
+"""TextArena games."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import random
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import textarena
+from textarena.envs.registration import ENV_REGISTRY
+
+from isolate._wire.codec import Codec
+from isolate.errors import EncodeError, SpecError
+from isolate.plugins import Adapter, Transition
+
+from ..families import near
+from ..seeding import seed_all
+
+_CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
+_MOST_PLAYERS = 16
+_EXAMPLE = re.compile(r"(?<![\n\[])\[[^\[\]\n]{1,40}\]")  # in brackets, but not a speaker's tag
+_LISTED = re.compile(r"(?<=[:,] )\w+(?=[,.])")
+_loosely = msgspec.msgpack.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)).encode
+
+
+class TextArenaAdapter(Adapter):
+    prebuild = True
+    _player = 0
+    _logged = 0
+
+    @classmethod
+    def load(cls, name: str) -> Callable[..., Any]:
+        if name not in ENV_REGISTRY:
+            raise SpecError(f"TextArena has no game {name!r}.{near(name, ENV_REGISTRY)}")
+        entry_point = ENV_REGISTRY[name].entry_point
+        if isinstance(entry_point, str):
+            try:
+                importlib.import_module(entry_point.partition(":")[0])
+            except SyntaxError as error:
+                if sys.version_info < (3, 12):
+                    raise SpecError(
+                        f"TextArena's {name} needs Python 3.12 or later. Upgrade, or name such an "
+                        "interpreter in Spec(python=...)."
+                    ) from error
+                raise
+        return functools.partial(textarena.make, name)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """A pattern leaves out the games that would spend money on a model."""
+        return [name for name in ENV_REGISTRY if cls.replayable(name)]
+
+    @classmethod
+    def replayable(cls, name: str) -> bool:
+        return not name.startswith(_CALL_AN_LLM)
+
+    @classmethod
+    def accepts(cls, env: Any) -> bool:
+        return isinstance(env, textarena.Env)
+
+    def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
+        if "num_players" in kwargs:
+            self.env.reset(seed=seed, **kwargs)
+        else:
+            self._reset_with_fewest(seed, kwargs)
+        self._logged = 0
+        self._player, observation = self.env.get_observation()
+        return observation, 0.0, False, False, {"player_id": self._player}
+
+    def step(self, action: Any) -> Transition:
+        env, mover = self.env, self._player
+        self._logged = len(getattr(env.state, "logs", ()))
+        done, step_info = env.step(action)
+        self._player, observation = env.get_observation()
+        info = {**step_info, "player_id": self._player} if step_info else {"player_id": self._player}
+        if not done:
+            return observation, 0.0, False, False, info
+        info["rewards"], info["game_info"] = env.close()
+        return observation, (info["rewards"] or {}).get(mover, 0.0), True, False, info
+
+    def close(self) -> None:
+        """Nothing to release: TextArena's `close` only reports the rewards."""
+
+    def services(self) -> Mapping[str, Callable[..., Any]]:
+        return {"close": self.env.close, "state": self._plain_state, "snapshot": self._snapshot}
+
+    def suggest(self, observation: Any, rng: random.Random) -> str:
+        """Play one of the moves that the game's own text gives as examples."""
+        if not isinstance(observation, str):
+            observation = " ".join(str(message[1]) for message in observation)
+        known = " ".join(text for sender, text in self.env.state.logs if sender == textarena.GAME_ID)
+        text = f"{known} {observation}"
+        moves = _EXAMPLE.findall(text) or [f"[{word}]" for word in _LISTED.findall(text)]
+        return rng.choice(sorted(set(moves)) or [f"[{number}]" for number in range(4)])
+
+    def _reset_with_fewest(self, seed: int | None, kwargs: dict[str, Any]) -> None:
+        """Games don't declare how many can play, but each checks the number before it does anything else."""
+        refusals = []
+        for players in range(1, _MOST_PLAYERS + 1):
+            try:
+                self.env.reset(num_players=players, seed=seed, **kwargs)
+                return
+            except (AssertionError, ValueError) as error:
+                refusals.append(error)
+                seed_all(seed)
+        raise next((error for error in refusals if "player" not in str(error).lower()), refusals[0])
+
+    def _plain_state(self) -> dict[str, Any]:
+        plain, codec = {}, Codec(local=False)
+        for name, value in vars(self.env.state).items():
+            with contextlib.suppress(EncodeError):
+                codec.encode(value)
+                plain[name] = value
+        return plain
+
+    def _snapshot(self) -> bytes:
+        """What OpenEnv's format shows of the state, as JSON would have it, with only the new log lines."""
+        state = self.env.state
+        try:
+            game_state = _loosely(state.game_state)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            game_state = _loosely({})
+        names = ("turn", "current_player_id", "rewards", "done", "role_mapping", "game_info", "step_info")
+        logs = [(sender, str(text).encode(errors="replace").decode()) for sender, text in state.logs[self._logged :]]
+        return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})

@@ -1,0 +1,132 @@
+"""Finds the adapter for a target or an object, and the seed channels of imported simulators."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
+from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
+from typing import Any
+
+from isolate._wire.failures import describe
+from isolate._wire.protocol import Recipe
+from isolate.errors import SpecError
+from isolate.plugins import Adapter, SeedChannel
+
+from .adapters import nltk_data
+
+# Ours are listed here too, for an interpreter in which isolate isn't installed.
+_OWN = {
+    "isolate.adapters": {
+        "python": "workers.adapters.plain:PlainAdapter",
+        "textarena": "workers.adapters.textarena:TextArenaAdapter",
+        "gym": "workers.adapters.gym:GymAdapter",
+        "openenv": "workers.adapters.openenv:OpenEnvAdapter",
+    },
+    "isolate.seed_channels": {"nle": "workers.adapters.nethack:NetHackChannel"},
+}
+_LIBRARY = {"gym": "gymnasium"}
+
+#: The channels of the simulators that have been imported.
+channels: list[SeedChannel] = []
+
+
+def enter(recipe: Recipe) -> None:
+    """Make this interpreter find modules as the recipe's host does, and watch what it imports."""
+    if recipe.cwd is not None and os.path.isdir(recipe.cwd):
+        os.chdir(recipe.cwd)
+    sys.path[:] = dict.fromkeys([*(recipe.path or ()), *sys.path])
+    hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing}
+    for name, point in _points("isolate.seed_channels").items():
+        hooks[name] = functools.partial(_open_channel, point)
+    sys.meta_path.insert(0, _AfterImport(hooks))
+    _points("isolate.adapters")
+
+
+def of_target(recipe: Recipe) -> type[Adapter]:
+    family = "python" if recipe.factory is not None else recipe.target.partition(":")[0]
+    points = _points("isolate.adapters")
+    if family not in points or (recipe.factory is None and ":" not in recipe.target):
+        known = ", ".join(f"{name}:" for name in sorted(points))
+        raise SpecError(
+            f"{recipe.target!r} is not a target: it must start with one of {known} as in "
+            f"'textarena:Wordle-v0'.{near(family, points)}"
+        )
+    try:
+        adapter: type[Adapter] = _load(points[family])
+    except Exception as error:
+        extra = f" Install isolate's `{family}` extra." if family in ("gym", "openenv") else ""
+        raise SpecError(f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}") from error
+    return adapter
+
+
+def candidates() -> list[type[Adapter]]:
+    """Return the adapters whose library is imported, and so may own an object that a callable built."""
+    found = []
+    for name, point in _points("isolate.adapters").items():
+        package = point.module.partition(".")[0]
+        if _LIBRARY.get(name, name) in sys.modules or (package != "workers" and package in sys.modules):
+            found.append(_load(point))
+    return found
+
+
+def near(name: str, known: Iterable[str]) -> str:
+    by_case = {other.lower(): other for other in known}
+    matches = difflib.get_close_matches(name.lower(), by_case, n=3)
+    return f" Did you mean {' or '.join(repr(by_case[match]) for match in matches)}?" if matches else ""
+
+
+@functools.cache
+def _points(group: str) -> dict[str, EntryPoint]:
+    """Other packages' entry points come first, so that their subclasses are asked before ours."""
+    points = {point.name: point for point in entry_points(group=group)}
+    for name, value in _OWN[group].items():
+        points.setdefault(name, EntryPoint(name, value, group))
+    return points
+
+
+@functools.cache
+def _load(point: EntryPoint) -> Any:
+    if point.value in _OWN[point.group].values():
+        return getattr(importlib.import_module(point.module.removeprefix("workers"), __package__), point.attr)
+    return point.load()
+
+
+def _open_channel(point: EntryPoint) -> None:
+    channel = _load(point)()
+    channel.prepare()
+    channels.append(channel)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Runs a hook when a module has been imported, even by a callable halfway through building."""
+
+    def __init__(self, hooks: dict[str, Callable[[], None]]) -> None:
+        self._hooks = hooks
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        hook = self._hooks.pop(name, None)
+        if hook is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._hooks[name] = hook  # the caller may only be asking whether the module exists
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_hook(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name and self._hooks.pop(name, None):
+                    hook()
+
+            loader.exec_module = execute_then_hook
+        return spec

@@ -1,0 +1,279 @@
+"""A worker: it executes a call, appends it to the journal, and only then answers."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import select
+import socket
+from time import monotonic
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from isolate._wire import journal, linux
+from isolate._wire.board import BUCKETS, DEADLINE, IN_CALL, LIMIT, OVER, RESET_TIMES, STEP_TIMES, STEPS
+from isolate._wire.failures import failure_of
+from isolate._wire.framing import Frames, frame
+from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
+from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits
+from isolate.errors import EpisodeTaken, IsolateError, JournalError, ProtocolError
+from isolate.plugins import Adapter
+
+from . import handover
+from .builder import Builder, forkable
+from .control import Control
+from .episode import Episode, decode_call
+from .process import Process
+
+_SEND_BUFFER = 4 << 20
+
+
+class Worker:
+    def __init__(self, process: Process, builder: Builder) -> None:
+        self._process = process
+        self._builder = builder
+        self._holder: Holder
+        self._header: journal.Header
+        self._episode: Episode
+        self._traits: Traits
+        self._journal: journal.Writer | None = None
+        self._answered = b""  # the answer to the journal's last call, for a retry
+        self._forks: set[int] = set()
+        self._forked_at: int | None = None  # in a new live fork: how much of the parent's journal is ours
+        self._listener: socket.socket | None = None
+        self._lane: socket.socket | None = None
+        self._frames = Frames()
+        self._poll = select.poll()
+        self._poll.register(process.control, select.POLLIN)
+
+    def serve(self, order: Any) -> None:
+        if isinstance(order, Quit):
+            return
+        linux.adopt_orphans()  # so that the environment's daemons stay ours until we end
+        process = self._process
+        self._obey(order)
+        while True:
+            ready = process.control.fileno() if process.inbox else self._poll.poll()[0][0]
+            if self._lane is not None and ready == self._lane.fileno():
+                self._serve_lane(self._lane)
+            elif ready != process.control.fileno():
+                self._accept()
+            else:
+                message, raw = process.receive()
+                if isinstance(message, Quit):
+                    self._episode.adapter.close()
+                    return
+                if isinstance(message, Call):
+                    self._answer(process.control, message, raw)
+                else:
+                    self._obey(message)
+
+    # Calls
+
+    def _serve_lane(self, lane: socket.socket) -> None:
+        try:
+            data = lane.recv(self._frames.want)
+            messages = [(decode_call(raw), raw) for raw in self._frames.feed(data)]
+        except (msgspec.DecodeError, ProtocolError, RecursionError, UnicodeError) as error:
+            _send(lane, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
+            data = b""
+        except OSError:
+            data = b""
+        if not data:
+            self._drop_lane()
+            return
+        for call, raw in messages:
+            self._answer(lane, call, raw)
+
+    def _answer(self, peer: socket.socket, call: Any, raw: memoryview) -> None:
+        episode, kind = self._episode, type(call)
+        if kind is Locate:
+            reply = frame(episode.position())
+        elif kind is Get or call.seq == episode.seq + 1:
+            reply = self._execute(peer, call, raw)
+        elif call.seq == episode.seq and self._answered:
+            reply = self._answered
+        else:
+            reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
+        cells = self._process.cells
+        cells[DEADLINE] = cells[IN_CALL] = 0.0
+        _send(peer, reply)
+
+    def _execute(self, peer: socket.socket, call: Any, raw: memoryview) -> bytes:
+        episode, cells, kind = self._episode, self._process.cells, type(call)
+        started = monotonic()
+        cells[IN_CALL] = 1.0
+        cells[LIMIT] = timeout = call.timeout or 0.0
+        cells[DEADLINE] = timeout and started + timeout
+        if kind is Get:
+            return frame(episode.execute(call)[0])
+        try:
+            writer = self._journal or self._start_journal()
+            writer.reserve(len(raw))
+        except OSError as error:
+            return self._refusal(handover.unwritable(self._holder, error))
+        answer, outcome = episode.execute(call)
+        if outcome is None:
+            return frame(answer)
+        try:
+            writer.append(journal.Executed(Raw(raw), outcome))
+            if kind is Reset:
+                writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
+        except OSError as error:
+            self._give_up(peer, handover.unwritable(self._holder, error))
+        if self._holder.shared and writer.replaced():
+            self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
+        cells[STEPS] = episode.index
+        cells[OVER] = not episode.running
+        if self._holder.metered and (kind is Act or kind is Reset):
+            seconds = monotonic() - started
+            histogram = STEP_TIMES if kind is Act else RESET_TIMES
+            cells[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
+            cells[histogram + len(BUCKETS)] += seconds
+        self._answered = reply = frame(answer)
+        return reply
+
+    def _start_journal(self) -> journal.Writer:
+        holder = self._holder
+        writer = journal.Writer(journal.draft_of(holder.journals, holder.session), fsync=holder.fsync)
+        try:
+            writer.start(self._header)
+        except OSError:
+            writer.close()
+            raise
+        self._journal = writer
+        return writer
+
+    def _refusal(self, error: IsolateError) -> bytes:
+        return frame(Failed(self._episode.seq, failure_of(error)))
+
+    def _give_up(self, peer: socket.socket, error: IsolateError) -> None:
+        """The environment has moved and the journal hasn't, so this worker can serve no more."""
+        self._process.cells[IN_CALL] = 0.0
+        _send(peer, frame(Failed(self._episode.seq - 1, failure_of(error), fatal=True)))
+        os._exit(1)
+
+    # Orders
+
+    def _obey(self, order: Build | Replay | Adopt | Spawn | Reap) -> None:
+        if isinstance(order, Reap):
+            self._forks.discard(order.pid)
+            self._process.reap(order.pid)
+        elif isinstance(order, Spawn):
+            self._fork(order)
+        else:
+            try:
+                if isinstance(order, Build):
+                    self._build(order.holder, order.recipe, order.seed)
+                elif isinstance(order, Replay):
+                    self._replay(order)
+                else:
+                    self._adopt(order)
+            except IsolateError as error:
+                self._process.report(failure_of(error))
+                os._exit(1)
+            self._listen()
+            cells = self._process.cells
+            cells[STEPS], cells[OVER] = self._episode.index, self._episode.seq and not self._episode.running
+            self._process.report(Ready(None, self._traits, self._episode.position()))
+
+    def _build(self, holder: Holder, recipe: Recipe, seed: int, *, local: bool | None = None) -> None:
+        builder = self._builder
+        self._process.allow(recipe.reset_timeout)
+        if recipe.memory_limit is not None:
+            linux.limit_memory(recipe.memory_limit)
+        if recipe.control is None:
+            adapter, pristine = builder.build(seed)
+        else:
+            adapter, pristine = Adapter(Control(builder)), True
+        self._holder = holder
+        self._episode = episode = Episode(
+            adapter,
+            local=holder.local if local is None else local,
+            memory_limited=recipe.memory_limit is not None,
+        )
+        replayable = recipe.replayable
+        if replayable is None:
+            replayable = recipe.factory is None and builder.family.replayable(builder.name)
+        replayable = replayable and episode.seedable
+        self._traits = Traits(
+            episode.seedable, replayable, pristine, recipe.reuse_worker, recipe.step_timeout, recipe.reset_timeout
+        )
+        self._header = journal.Header(
+            recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local
+        )
+
+    def _replay(self, order: Replay) -> None:
+        self._process.rest()
+        self._journal = handover.take_over(order)
+        with journal.Reader(self._journal.path) as reader:
+            header = reader.header
+            self._build(order.holder, header.recipe, header.seed, local=header.local)
+            for call, answer in self._episode.replay(reader, self._builder.versions):
+                if answer is None:
+                    self._process.allow(call.timeout)
+
+    def _adopt(self, order: Adopt) -> None:
+        if self._journal is None:
+            raise JournalError("The episode has no journal yet. Try again when its reset has returned.")
+        self._holder = order.holder
+        self._episode.hand_over(order.episode_id, local=order.holder.local)
+        self._journal = handover.adopt(order, self._journal, self._forked_at)
+        self._forked_at = None
+
+    def _fork(self, order: Spawn) -> None:
+        assert self._journal is not None
+        ours = {self._journal.fd, *(peer.fileno() for peer in (self._listener, self._lane) if peer is not None)}
+        hazard = self._process.hazard(ours, self._forks)
+        if hazard or not forkable(self._episode.adapter.env):
+            self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))
+        elif self._process.spawn(order, keep_random=True):
+            linux.adopt_orphans()
+            self._forked_at = self._journal.size
+            self._forks = set()
+            self._stop_listening()
+            self._poll = select.poll()
+            self._poll.register(self._process.control, select.POLLIN)
+        else:
+            self._forks = set(linux.children())
+
+    # The lane: a socket that only the holder knows the name of
+
+    def _listen(self) -> None:
+        self._stop_listening()
+        if self._holder.local:
+            self._listener = socket.socket(socket.AF_UNIX)
+            self._listener.bind(f"{self._process.folder}.{self._holder.session}")
+            self._listener.listen(8)
+            self._poll.register(self._listener, select.POLLIN)
+
+    def _stop_listening(self) -> None:
+        self._drop_lane()
+        if self._listener is not None:
+            self._poll.unregister(self._listener)
+            self._listener.close()
+            self._listener = None
+
+    def _accept(self) -> None:
+        assert self._listener is not None
+        self._drop_lane()
+        self._lane, _ = self._listener.accept()
+        self._lane.setblocking(True)
+        self._lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        self._frames = Frames()
+        self._poll.register(self._lane, select.POLLIN)
+
+    def _drop_lane(self) -> None:
+        if self._lane is not None:
+            self._poll.unregister(self._lane)
+            self._lane.close()
+            self._lane = None
+
+
+def _send(peer: socket.socket, data: bytes) -> None:
+    try:  # noqa: SIM105 (contextlib.suppress costs a microsecond a step)
+        peer.sendall(data, socket.MSG_NOSIGNAL)
+    except OSError:
+        pass  # the caller has gone, and will ask again if it comes back
