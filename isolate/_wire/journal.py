@@ -203,7 +203,7 @@ class Writer:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(self.fd, fcntl.LOCK_EX)  # the file is new, so at most `in_use` is ahead of us
 
     def start(self, header: Header) -> None:
         self._write(_PREAMBLE + pack(header))
@@ -256,3 +256,13 @@ class Writer:
                 os.ftruncate(self.fd, self.size)
             raise
         self.size += written
+
+
+def in_use(path: str) -> bool:
+    """Does a writer hold this file, on this machine or another?"""
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    return False

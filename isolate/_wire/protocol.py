@@ -146,7 +146,7 @@ AnyAnswer = Stepped | Returned | Failed | Position
 
 
 class Hello(Struct, tag="hello"):
-    pid: int
+    pass
 
 
 class Begin(Struct, tag="begin"):
@@ -157,7 +157,6 @@ class Begin(Struct, tag="begin"):
     seed: Count
     episode_id: EpisodeId | None = None
     keep: bool = False  # the present worker will do, if it lives
-    build: bool = True  # False: only take a slot
 
 
 class Restore(Struct, tag="restore"):

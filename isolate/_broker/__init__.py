@@ -1,0 +1,1 @@
+"""The broker: a process that maps episodes to workers, and supervises them."""

@@ -1,0 +1,204 @@
+"""The supervisor's handle on one process, and the account of how that process ended."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from isolate._wire import board
+from isolate._wire.failures import printable
+from isolate._wire.framing import Frames, frame
+from isolate._wire.orders import Order, Quit, Report
+from isolate._wire.protocol import Failure
+from isolate.errors import ProtocolError
+
+#: How long an environment's own `close` may take.
+CLOSE_TIMEOUT = 5.0
+
+decode_report: Callable[[Any], Report] = msgspec.msgpack.Decoder(Report).decode
+OnReply = Callable[[memoryview | None], None]  # None if the process died first
+
+
+@dataclass
+class Death(Exception):
+    cause: str  # timeout, memory, signal or exit
+    signal: int | None = None
+    exit_code: int | None = None
+    output: str = ""
+    in_call: bool = False
+    limit: float = 0.0
+
+    @property
+    def accidental(self) -> bool:
+        """Was it killed from outside, so that another try may go better?"""
+        return self.cause == "signal" and self.signal == signal.SIGKILL
+
+    def summary(self) -> str:
+        if self.cause == "timeout":
+            return f"was killed at its deadline of {self.limit:g} s"
+        if self.cause == "memory":
+            return "ran out of memory: it went past its memory_limit"
+        if self.signal is None:
+            return f"exited with code {self.exit_code}"
+        name = signal.Signals(self.signal).name if self.signal in iter(signal.Signals) else self.signal
+        hint = " (the kernel sends that when memory runs out)" if self.accidental else ""
+        return f"was killed by signal {name}{hint}"
+
+    def failure(self, subject: str = "The worker", kind: str | None = None, advice: str = "") -> Failure:
+        message = f"{subject} {self.summary()}.{advice}"
+        if self.output.strip():
+            message += f"\nThe end of its output:\n{printable(self.output[-2000:].rstrip())}"
+        if kind is None and self.cause == "timeout":
+            return Failure("StepTimeout", message)
+        details: Any = {"signal": self.signal, "exit_code": self.exit_code, "stderr": self.output}
+        return Failure(kind or "WorkerDied", message, details=details)
+
+
+class Child:
+    """Messages to a process are answered in order. None of this ever blocks the broker."""
+
+    def __init__(self, slot: int, cells: memoryview[float], folder: str) -> None:
+        self.slot = slot
+        self.cells = cells
+        self.folder = folder
+        self.pid: int | None = None
+        self.death: Death | None = None
+        self.timed_out = False
+        self.retired = False  # we asked it to end, so its death is no fault
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Death] = self._loop.create_future()
+        self._socket, far_socket = socket.socketpair()
+        far_lifeline, self._lifeline = os.pipe()
+        #: The process's own ends, which are closed here once it has them.
+        self.far_ends = (far_socket.detach(), far_lifeline)
+        self._socket.setblocking(False)
+        self._frames = Frames()
+        self._waiting: collections.deque[OnReply] = collections.deque()
+        self._outbox: collections.deque[tuple[memoryview, Sequence[int]]] = collections.deque()
+        self._loop.add_reader(self._socket.fileno(), self._read)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self.cells[board.IN_CALL])
+
+    def send(self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = ()) -> None:
+        """Queue a message, with descriptors that are closed once they have been passed."""
+        if on_reply is not None:
+            self._waiting.append(on_reply)
+        self._outbox.append((memoryview(frame(message)), fds))
+        if self.death is not None:
+            self._abandon()
+        elif len(self._outbox) == 1 and not self._write():
+            self._loop.add_writer(self._socket.fileno(), self._write_more)
+
+    async def ask(self, order: Order, timeout: float | None) -> Report:
+        """Return the process's report, or raise its `Death`."""
+        reply: asyncio.Future[memoryview | None] = self._loop.create_future()
+        self.allow(timeout)
+        self.send(order, lambda data: None if reply.done() else reply.set_result(data))
+        data = await reply
+        if data is None:
+            assert self.death is not None
+            raise self.death
+        return decode_report(data)
+
+    def allow(self, timeout: float | None) -> None:
+        """Set a deadline for the process to take up a message. From there on it sets its own."""
+        if timeout and self.death is None and not self.cells[board.DEADLINE]:
+            self.cells[board.LIMIT] = timeout
+            self.cells[board.DEADLINE] = time.monotonic() + timeout
+
+    def retire(self, *, gently: bool = True) -> None:
+        """End the process: after its environment's `close` if it is idle, else at once."""
+        if self.death is None and not self.retired:
+            self.retired = True
+            if self.busy or not gently:
+                self.kill()
+            else:
+                self.allow(CLOSE_TIMEOUT)
+                self.send(Quit())
+
+    def kill(self) -> None:
+        if self.death is not None:
+            return
+        if self.pid is None:
+            self.end(Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]))
+        else:
+            kill_group(self.pid)
+
+    def end(self, death: Death) -> None:
+        """Record the death, and fail whatever still waits for an answer."""
+        if self.death is None:
+            while self._read():
+                pass
+            self.death = death
+            self._loop.remove_reader(self._socket.fileno())
+            if self._outbox:
+                self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            os.close(self._lifeline)
+            self._abandon()
+            self.ended.set_result(death)
+
+    def _abandon(self) -> None:
+        while self._outbox:
+            for fd in self._outbox.popleft()[1]:
+                os.close(fd)
+        while self._waiting:
+            self._waiting.popleft()(None)
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(self._frames.want)
+            messages = self._frames.feed(data)
+        except BlockingIOError:
+            return False
+        except (OSError, ProtocolError):
+            data = b""
+        if not data:
+            self._loop.remove_reader(self._socket.fileno())
+            self.allow(CLOSE_TIMEOUT)  # it is dying, or else it has closed our line and is of no more use
+            return False
+        for message in messages:
+            if self._waiting:
+                self._waiting.popleft()(message)
+        return True
+
+    def _write(self) -> bool:
+        """Send what the socket will take. Return whether that was all."""
+        while self._outbox:
+            data, fds = self._outbox[0]
+            try:
+                sent = socket.send_fds(self._socket, [data], fds) if fds else self._socket.send(data)
+            except BlockingIOError:
+                return False
+            except OSError:
+                sent = len(data)  # it is dying, and its waiters will hear of that
+            for fd in fds:
+                os.close(fd)
+            if sent < len(data):
+                self._outbox[0] = data[sent:], ()
+            else:
+                self._outbox.popleft()
+        return True
+
+    def _write_more(self) -> None:
+        if self._write():
+            self._loop.remove_writer(self._socket.fileno())
+
+
+def kill_group(pid: int) -> None:
+    """Kill a process that we haven't yet let be reaped, so that its id is still its own, and its group."""
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)

@@ -1,0 +1,40 @@
+"""The script of an embedded broker. Its one argument is a connection to the host."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    sys.path.append(str(Path(__file__).resolve().parents[2]))  # for a host that runs isolate from a checkout
+    import msgspec
+    from multiprocess.connection import Connection
+
+    from isolate._broker.service import serve
+    from isolate._files.settings import Embedding
+    from isolate._wire.failures import failure_of
+    from isolate.errors import IsolateError
+
+    with Connection(int(sys.argv[1])) as host:
+        embedding = msgspec.msgpack.decode(host.recv_bytes(), type=Embedding)
+
+        def tell(news: object) -> None:
+            with contextlib.suppress(OSError):
+                host.send_bytes(msgspec.msgpack.encode(news))
+
+        try:
+            asyncio.run(serve(embedding.settings, embedding.folder, tell, embedding))
+        except IsolateError as error:
+            tell(failure_of(error))
+        except ProcessLookupError:
+            pass  # the host ended before we could watch it
+        finally:
+            if embedding.host != os.getppid():  # or else the host may start another broker there
+                shutil.rmtree(embedding.folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""What an operator sees: a JSON line for each event, and Prometheus metrics with a health check."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from isolate._broker.child import Child
+from isolate._broker.seats import Seat, Seats
+from isolate._wire import board
+from isolate.errors import ConfigError
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_STATES = ("starting", "idle", "busy", "over", "lost")
+_CAUSES = ("signal", "exit", "timeout", "memory")
+
+
+class Monitor:
+    def __init__(self, seats: Seats, *, quiet: bool) -> None:
+        self._seats = seats
+        self._quiet = quiet
+        self.healthy = True
+        self.children: dict[int, Child] = {}
+        self._events: collections.Counter[str] = collections.Counter()
+        self._deaths = collections.Counter(dict.fromkeys(_CAUSES, 0))
+        self._refusals: collections.Counter[str] = collections.Counter()
+        self._times = [0.0] * board.WIDTH  # the histograms of workers that have ended
+        self._metered = False
+        self._refusals_logged = (0, 0)
+
+    def event(self, event: str, seat: Seat | None = None, **fields: Any) -> None:
+        self._events[event] += 1
+        if not self._quiet:
+            if seat is not None:
+                target = seat.recipe and (seat.recipe.alias or seat.recipe.target)
+                fields = {"episode_id": seat.episode_id, "target": target, **fields}
+            with contextlib.suppress(OSError):
+                sys.stderr.write(json.dumps({"time": round(time.time(), 3), "event": event, **fields}) + "\n")
+
+    def refusal(self, kind: str, message: str) -> None:
+        """Count it, and log up to 20 a second, so that a broken client can't flood the log."""
+        self._refusals[kind] += 1
+        second, logged = self._refusals_logged
+        self._refusals_logged = (second, logged + 1) if second == int(time.monotonic()) else (int(time.monotonic()), 1)
+        if self._refusals_logged[1] <= 20:
+            self.event("refused", kind=kind, message=message[:300])
+
+    def ended(self, child: Child) -> None:
+        if self._metered:
+            self._times = [total + cell for total, cell in zip(self._times, child.cells.tolist(), strict=True)]
+        if child.death is not None and not child.retired:
+            self._deaths[child.death.cause] += 1
+            seat = next((seat for seat in self._seats.by_session.values() if seat.worker is child), None)
+            self.event("died", seat, pid=child.pid, cause=child.death.cause, how=child.death.summary())
+
+    async def serve(self, address: str) -> asyncio.Server:
+        """Serve /metrics and /health from the broker's own loop, so that a stuck broker fails the check."""
+        from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+        self._metered = True
+        registry = CollectorRegistry()
+        registry.register(self)  # type: ignore[arg-type, unused-ignore]
+        ProcessCollector(registry=registry)
+
+        async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            problems = (OSError, IndexError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+            with contextlib.closing(writer), contextlib.suppress(*problems):
+                path = (await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 5)).split()[1].partition(b"?")[0]
+                status, body = b"404 Not Found", b"Try /metrics or /health.\n"
+                if path == b"/metrics":
+                    status, body = b"200 OK", generate_latest(registry)
+                elif path == b"/health":
+                    status, body = (b"200 OK", b"ok\n") if self.healthy else (b"503 Unavailable", b"draining\n")
+                head = b"HTTP/1.0 %b\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n" % status
+                writer.write(head + body)
+
+        host, _, port = address.rpartition(":")
+        try:
+            return await asyncio.start_server(respond, host or "127.0.0.1", int(port))
+        except (OSError, OverflowError) as error:
+            raise ConfigError(f"Setting `metrics`: can't listen on {address}: {error}.") from None
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        states = collections.Counter(dict.fromkeys(_STATES, 0))
+        states.update(seat.state for seat in self._seats.by_session.values() if seat.seated)
+        for family, name, text, label, counts in (
+            (GaugeMetricFamily, "sessions", "Open sessions.", "state", states),
+            (CounterMetricFamily, "deaths", "Processes that ended unasked.", "cause", self._deaths),
+            (CounterMetricFamily, "refusals", "Requests refused or dropped.", "kind", self._refusals),
+        ):
+            metric = family(f"isolate_{name}", text, labels=[label])
+            for value, count in counts.items():
+                metric.add_metric([value], count)
+            yield metric
+        yield GaugeMetricFamily("isolate_capacity", "The most sessions there may be.", self._seats.capacity)
+        yield CounterMetricFamily("isolate_episodes", "Episodes begun.", self._events["began"])
+        yield CounterMetricFamily("isolate_replays", "Episodes revived from journals.", self._events["replaying"])
+        yield CounterMetricFamily("isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"])
+        rows = [self._times, *(child.cells.tolist() for child in self.children.values())]
+        totals = [sum(column) for column in zip(*rows, strict=True)]
+        for name, start in (("step", board.STEP_TIMES), ("reset", board.RESET_TIMES)):
+            buckets = [
+                (str(bound).replace("inf", "+Inf"), sum(totals[start : start + number + 1]))
+                for number, bound in enumerate(board.BUCKETS)
+            ]
+            yield HistogramMetricFamily(
+                f"isolate_{name}_seconds", f"Time in a worker for a {name}.", buckets, totals[start + len(buckets)]
+            )

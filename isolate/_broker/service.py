@@ -1,0 +1,114 @@
+"""A broker's life: assemble the parts, serve, drain, stop. Embedded and standalone differ only in who calls."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+from isolate._broker.access import Access
+from isolate._broker.broker import Broker
+from isolate._broker.front import Front
+from isolate._broker.monitor import Monitor
+from isolate._broker.seats import Seats
+from isolate._broker.staffing import Staffing
+from isolate._broker.store import Store
+from isolate._broker.supervisor import Supervisor
+from isolate._broker.templates import Templates
+from isolate._files.settings import Embedding, Settings
+from isolate._wire import linux
+from isolate.errors import ConfigError, IsolateError
+
+# The supervisor holds three descriptors for each process. ZeroMQ aborts if it runs out, so we keep room
+# for workers that are still ending, for templates and for clients.
+_FILES_PER_SESSION = 4
+_FILES_IN_RESERVE = 400
+
+
+async def serve(
+    settings: Settings, folder: str, on_ready: Callable[[list[str]], None], embedding: Embedding | None = None
+) -> None:
+    """Run until SIGTERM or SIGINT, or until the embedding's host ends."""
+    linux.require()
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signum, stop.set)
+    if embedding is not None:
+        host = linux.watch(embedding.host)
+        loop.add_reader(host, lambda: (loop.remove_reader(host), stop.set()))
+    node = embedding and embedding.node
+
+    room = max(1, (linux.raise_file_limit() - _FILES_IN_RESERVE) // _FILES_PER_SESSION)
+    seats = Seats(min(settings.max_sessions, room), settings.max_sessions_per_client, settings.capacity_wait)
+    monitor = Monitor(seats, quiet=embedding is not None)
+    store = Store(settings, folder, shared=bool(node))
+    access = Access(settings, embedding.path if embedding else ["", *sys.path], folder)
+    supervisor = Supervisor(_processes_folder(folder), monitor.ended)
+    monitor.children = supervisor.children
+    templates = Templates(supervisor, settings.template_idle)
+    staffing = Staffing(settings, supervisor, templates, store, shared=bool(node))
+    broker = Broker(node or socket.gethostname(), seats, access, staffing, store, monitor)
+    front = Front(settings, broker, monitor, host=embedding and embedding.host, cluster=bool(node))
+
+    def live_journals() -> set[str]:
+        return {path for seat in seats.by_session.values() for path in seat.journals}
+
+    chores = [asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))]
+    chores.append(asyncio.create_task(templates.run()))
+    try:
+        addresses = [front.bind(address) for address in settings.bind]
+        if settings.metrics is not None:
+            metrics = await monitor.serve(settings.metrics)
+            monitor.event("metrics", port=metrics.sockets[0].getsockname()[1])
+        stopping = asyncio.create_task(stop.wait())
+        warming = asyncio.create_task(_warm(access, templates))
+        await asyncio.wait([stopping, warming], return_when=asyncio.FIRST_COMPLETED)
+        if warming.done():
+            warming.result()
+            monitor.event("ready", addresses=addresses, capacity=seats.capacity, pid=os.getpid())
+            on_ready(addresses)
+        # A chore never returns, so one that does has failed, and a broker without it isn't safe to run.
+        for task in (await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+        monitor.event("draining")
+        monitor.healthy, front.draining = False, True
+        deadline = time.monotonic() + settings.drain
+        while time.monotonic() < deadline and (
+            front.tasks or any(seat.worker and seat.worker.busy for seat in seats.by_session.values())
+        ):
+            await asyncio.sleep(0.02)
+    finally:
+        front.draining = True
+        for task in front.tasks:
+            task.cancel()
+        front.close()
+        templates.stop()
+        await supervisor.stop()
+        await store.prune(live_journals())
+    monitor.event("stopped")
+
+
+def _processes_folder(folder: str) -> str:
+    """Return a folder that is new, as an embedded broker may follow a killed one in the same run folder."""
+    for number in range(1 << 20):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path := os.path.join(folder, f"{number:x}"))
+            break
+    return path
+
+
+async def _warm(access: Access, templates: Templates) -> None:
+    """Start the named specs' templates, and never release them."""
+
+    async def warm(name: str) -> None:
+        try:
+            await templates.use(access.named[name]).ready()
+        except IsolateError as error:
+            raise ConfigError(f"Setting `specs.{name}`: {error}") from None
+
+    await asyncio.gather(*map(warm, access.named))

@@ -1,0 +1,1 @@
+"""The files that people write or keep: settings, keys and actions."""
