@@ -37,7 +37,7 @@ class NotAllowed(IsolateError):
 
 
 class ConfigError(IsolateError, ValueError):
-    """A setting, an address or a key is wrong, or another broker has the address or state folder."""
+    """An argument, setting or key is wrong, or another broker has the address or state folder."""
 
 
 class ProtocolError(IsolateError):

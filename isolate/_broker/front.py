@@ -181,8 +181,8 @@ class Front:
 
     def _take(self, line: _Line, batch: p.Requests) -> None:
         forgotten = batch.received
-        if batch.resumed:
-            forgotten = list(line.replies.keys() - {number for number, _ in batch.requests})
+        if batch.awaited is not None:
+            forgotten = list(line.replies.keys() - set(batch.awaited))
         for number in forgotten:
             line.reply_bytes -= len(line.replies.pop(number, None) or b"")
         for number, raw in batch.requests:

@@ -256,7 +256,7 @@ class Requests(Struct, array_like=True):
     version: int
     requests: list[tuple[Count, Raw]] = []
     received: list[int] = []  # replies that the broker may now forget
-    resumed: bool = False  # the first message of a connection, with every request still unanswered
+    awaited: list[int] | None = None  # on a new connection: the broker may forget all but these
 
 
 class Replies(Struct, array_like=True):

@@ -1,0 +1,47 @@
+"""Checks what callers pass to a session, before anything is sent."""
+
+from __future__ import annotations
+
+import reprlib
+import secrets
+from numbers import Integral, Real
+from typing import Any
+
+from isolate._wire.protocol import MAX_EPISODE_ID
+from isolate.errors import ConfigError, SeedError
+
+
+def as_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
+        shown = "a larger one" if isinstance(seed, int) and seed >= 2**64 else reprlib.repr(seed)
+        raise SeedError(f"A seed is an integer from 0 to 2**64 - 1, not {shown}.")
+    return int(seed)
+
+
+def as_timeout(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise ConfigError(f"timeout must be a positive number of seconds, not {reprlib.repr(timeout)}.")
+    return float(timeout)
+
+
+def new_episode_id() -> str:
+    return secrets.token_hex(10)
+
+
+def check_episode_id(episode_id: Any) -> str:
+    return _text(episode_id, "An episode id", MAX_EPISODE_ID)
+
+
+def check_path(path: Any) -> str:
+    return _text(path, "A path such as 'state.game_state'", 1024)
+
+
+def check_count(n: Any) -> None:
+    if isinstance(n, bool) or not isinstance(n, Integral) or not 0 <= int(n) <= 100_000:
+        raise ConfigError(f"n must be a whole number from 0 to 100,000, not {reprlib.repr(n)}.")
+
+
+def _text(text: Any, what: str, limit: int) -> str:
+    if not isinstance(text, str) or not 0 < len(text) <= limit or text.encode(errors="ignore").decode() != text:
+        raise ConfigError(f"{what} is Unicode text of 1 to {limit} characters, not {reprlib.repr(text)}.")
+    return str(text)

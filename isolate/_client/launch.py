@@ -1,0 +1,100 @@
+"""Starts an embedded broker, starts another if it dies, and stops it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+from multiprocess.connection import Pipe
+
+from isolate._files.settings import Embedding, Settings
+from isolate._wire import linux, places
+from isolate._wire.failures import error_of
+from isolate._wire.protocol import Failure
+from isolate.errors import BrokerUnavailable
+
+_SCRIPT = str(Path(__file__).resolve().parents[1] / "_broker" / "embedded.py")
+_START_TIMEOUT = 60.0
+_STOP_TIMEOUT = 20.0
+_ATTEMPTS = 3
+
+
+class EmbeddedBroker:
+    def __init__(self, settings: Settings, node: str | None = None) -> None:
+        linux.require()
+        self.folder = places.RunFolder()
+        self.addresses = [f"ipc://{self.folder.path}/broker", *settings.bind]
+        self._embedding = Embedding(settings, os.getpid(), self.folder.path, _host_path(), node)
+        self._environ = dict(os.environ)
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            self._start()
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def pid(self) -> int:
+        self.revive()
+        if self._process is None:
+            raise BrokerUnavailable("This runtime has been closed. Start another.")
+        return self._process.pid
+
+    def revive(self) -> None:
+        with self._lock:
+            if self._process is not None and self._embedding.host == os.getpid() and self._process.poll() is not None:
+                self._start()
+
+    def stop(self) -> None:
+        if self._embedding.host != os.getpid():
+            return  # a fork of the host has no say
+        with self._lock:
+            process, self._process = self._process, None
+            if process is not None:
+                process.terminate()
+                try:
+                    process.wait(_STOP_TIMEOUT)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    process.wait()
+            self.folder.remove()
+
+    def _start(self) -> None:
+        """Exec, never fork: the host may have threads that hold locks, and a `__main__` with no guard."""
+        settings = msgspec.structs.replace(self._embedding.settings, bind=self.addresses, drain=0.0)
+        for _ in range(_ATTEMPTS):
+            ours, theirs = Pipe()
+            with ours, theirs:
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-P", _SCRIPT, str(theirs.fileno())],
+                    env={**self._environ, "OPENBLAS_NUM_THREADS": self._environ.get("OPENBLAS_NUM_THREADS", "1")},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of reach of Ctrl-C, so that it can clean up after the host
+                )
+                theirs.close()
+                try:
+                    ours.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings)))
+                    if not ours.poll(_START_TIMEOUT):
+                        raise BrokerUnavailable(f"The broker didn't start in {_START_TIMEOUT:g} s.")
+                    news = msgspec.msgpack.decode(ours.recv_bytes(), type=list[str] | Failure)
+                except (EOFError, OSError):
+                    if process.wait(_STOP_TIMEOUT) == -signal.SIGKILL:
+                        continue
+                    break
+            if isinstance(news, Failure):
+                raise error_of(news)
+            self.addresses = news
+            return
+        raise BrokerUnavailable(f"The broker ended as it started (status {process.returncode}). See its output above.")
+
+
+def _host_path() -> list[str]:
+    return list(places.module_path(sys.path, foreign=False))

@@ -1,0 +1,246 @@
+"""A client's connection to one broker. A thread owns the ZeroMQ socket, and asks again after a reconnect."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import zmq
+from msgspec import Raw
+from zmq.utils.monitor import recv_monitor_message
+
+from isolate._files.keys import ClientKey
+from isolate._wire import protocol as p
+from isolate.errors import ConfigError, IsolateError
+
+#: Gets the reply, or None if the broker's whole node has been lost. It runs on the link's thread.
+OnReply = Callable[[p.Reply | None], None]
+
+_FIRST_PATIENCE = 5.0
+_BATCH_BYTES = 1 << 20
+_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED
+)
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_batch = msgspec.msgpack.Decoder(p.Replies).decode
+_decode_reply = msgspec.msgpack.Decoder(p.Reply).decode
+
+
+class Link:
+    """`post`, `cancel` and `flush` take no lock, so a finalizer may call them from anywhere."""
+
+    def __init__(
+        self, address: str, key: ClientKey | None, patience: float, revive: Callable[[], None] | None = None
+    ) -> None:
+        self.address = address
+        self.local = address.startswith("ipc://")
+        self.lost = False
+        self._key = key
+        self._patience = patience
+        self._revive = revive
+        self._numbers = itertools.count()
+        self._queue: collections.deque[tuple[int, Raw | None, OnReply | None]] = collections.deque()
+        self._ended: p.Failure | None = None
+        self._signalled = False
+        self._bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+
+        # From here down, only the thread touches these.
+        self._unanswered: dict[int, tuple[Raw, OnReply | None]] = {}
+        self._received: list[int] = []
+        self.connected = self._resume = self._met = False
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._monitor = self._socket.get_monitor_socket(_EVENTS)
+        try:
+            self._dial()
+        except zmq.ZMQError as error:
+            self._context.destroy(linger=0)
+            raise ConfigError(f"Can't connect to {address!r}: {error.strerror}.") from None
+        self._thread = threading.Thread(target=self._run, name="isolate-link", daemon=True)
+        self._thread.start()
+
+    def post(self, request: p.Request, on_reply: OnReply | None = None) -> int:
+        """Queue a request, which `flush` then sends along with any others."""
+        number = next(self._numbers)
+        self._queue.append((number, Raw(_encode(request)), on_reply))
+        if self._ended is not None:
+            self._fail_queued()
+        return number
+
+    def cancel(self, number: int) -> None:
+        self._queue.append((number, None, None))
+
+    def flush(self) -> None:
+        if self._queue and not self._signalled:
+            self._signalled = True
+            self._ring()
+
+    def close(self, *, lost: bool = False) -> None:
+        self.lost = lost
+        self._end(p.Failure("BrokerUnavailable", "This client has been closed. Start another."))
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=60)
+
+    def _end(self, failure: p.Failure) -> None:
+        self._ended = self._ended or failure
+        self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):
+            self._clapper.send(b"!")
+
+    def _dial(self) -> None:
+        options: dict[int, int | bytes] = {
+            zmq.ROUTING_ID: b"%d-%b" % (os.getpid(), secrets.token_hex(12).encode()),
+            zmq.IMMEDIATE: 1,  # queue nothing for a broker that isn't there: we decide what to send again
+            zmq.SNDHWM: 0,
+            zmq.RCVHWM: 0,
+            zmq.RECONNECT_IVL: 20,
+            zmq.RECONNECT_IVL_MAX: 250,
+            zmq.CONNECT_TIMEOUT: 2000,
+            zmq.HEARTBEAT_IVL: 1000,
+            zmq.HEARTBEAT_TIMEOUT: 10_000,
+            zmq.IPV6: "[" in self.address,
+        }
+        if self._key is not None and not self.local:
+            options[zmq.CURVE_SERVERKEY] = self._key.broker.encode()
+            options[zmq.CURVE_PUBLICKEY] = self._key.public.encode()
+            options[zmq.CURVE_SECRETKEY] = self._key.secret.encode()
+        for option, value in options.items():
+            self._socket.setsockopt(option, value)
+        self._socket.connect(self.address)
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        for source in (self._socket, self._monitor, self._bell.fileno()):
+            poller.register(source, zmq.POLLIN)
+        silence, then = 0.0, time.monotonic()
+        try:
+            while self._ended is None:
+                ready = dict(poller.poll(5 if self._resume else 250))
+                now = time.monotonic()
+                # Time for which this process was stopped doesn't count against the broker.
+                silence, then = silence + min(now - then, 1.0) if self._unanswered else 0.0, now
+                if self._monitor in ready:
+                    self._note(recv_monitor_message(self._monitor)["event"])
+                if self._bell.fileno() in ready:
+                    self._bell.recv(4096)
+                    self._signalled = False
+                if self._socket in ready:
+                    silence = 0.0
+                    self._read(self._socket.recv(copy=False).buffer)
+                self._write()
+                if not self.connected and self._revive is not None:
+                    self._restart(self._revive)
+                patience = self._patience if self._met else min(self._patience, _FIRST_PATIENCE)
+                if silence > patience:
+                    self._fail_unanswered(
+                        p.Failure(
+                            "BrokerUnavailable",
+                            f"The broker at {self.address} hasn't answered for {patience:g} s. Check that "
+                            "`isolate serve` is running there, and call again.",
+                        )
+                    )
+        finally:
+            self._end(p.Failure("BrokerUnavailable", "The connection to the broker failed. Connect again."))
+            self._fail_unanswered(self._ended)
+            self._fail_queued()
+            self._context.destroy(linger=0)
+            self._bell.close()
+            self._clapper.close()
+
+    def _note(self, event: int) -> None:
+        self.connected = self._resume = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            advice = "Ask its operator to add this key's public half to clients.toml."
+            self._end(p.Failure("NotAllowed", f"The broker at {self.address} refused this key. {advice}"))
+        elif not self._met and not self.local and not self.connected:
+            cause = "This key may be for another broker, or the broker may use no keys."
+            if self._key is None:
+                cause = "It probably wants a key: pass key=, or set ISOLATE_KEY."
+            self._end(p.Failure("BrokerUnavailable", f"The broker at {self.address} hangs up on us. {cause}"))
+
+    def _restart(self, revive: Callable[[], None]) -> None:
+        try:
+            revive()
+        except IsolateError as error:
+            self._end(p.Failure("BrokerUnavailable", f"The broker died, and another can't start: {error}"))
+
+    def _read(self, data: memoryview) -> None:
+        self._met = True
+        try:
+            # Whatever else a later protocol changes, a message starts with its version.
+            version = data[1] if data[1] == p.VERSION else msgspec.msgpack.decode(data)[0]
+            if version != p.VERSION:
+                raise ValueError(
+                    f"it speaks protocol version {version}, and this client version {p.VERSION}. Install the "
+                    "same release of isolate on both"
+                )
+            batch = _decode_batch(data)
+            for number, raw in batch.replies:
+                if number in self._unanswered:
+                    reply = _decode_reply(raw)
+                    self._received.append(number)
+                    if on_reply := self._unanswered.pop(number)[1]:
+                        on_reply(reply)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            self._end(p.Failure("ProtocolError", f"The broker at {self.address} can't be understood: {error}."))
+        else:
+            if batch.failure is not None:
+                self._end(batch.failure)
+
+    def _write(self) -> None:
+        fresh = []
+        while self._queue:
+            number, raw, on_reply = self._queue.popleft()
+            if raw is None:
+                self._unanswered.pop(number, None)
+                self._received.append(number)
+            else:
+                self._unanswered[number] = raw, on_reply
+                fresh.append((number, raw))
+        if self._resume:
+            fresh = [(number, raw) for number, (raw, _) in self._unanswered.items()]
+        # Acknowledgements ride with the next request, unless there are many.
+        if self.connected and (fresh or self._resume or len(self._received) > 64):
+            try:
+                self._send(fresh)
+            except zmq.Again:
+                self._resume = True
+            else:
+                self._resume, self._received = False, []
+
+    def _send(self, requests: list[tuple[int, Raw]]) -> None:
+        """Send in parts of a bounded size, since ZeroMQ drops an oversized message without a word."""
+        batch = p.Requests(p.VERSION, [], self._received, list(self._unanswered) if self._resume else None)
+        size = 0
+        for request in requests:
+            if size > _BATCH_BYTES:
+                self._socket.send(_encode(batch), zmq.NOBLOCK)
+                batch, size = p.Requests(p.VERSION, []), 0
+            batch.requests.append(request)
+            size += len(request[1])
+        self._socket.send(_encode(batch), zmq.NOBLOCK)
+
+    def _fail_unanswered(self, failure: p.Failure | None) -> None:
+        unanswered, self._unanswered = self._unanswered, {}
+        self._received += unanswered
+        for _, on_reply in unanswered.values():
+            if on_reply is not None:
+                on_reply(None if self.lost else failure)
+
+    def _fail_queued(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                if on_reply := self._queue.popleft()[2]:
+                    on_reply(None if self.lost else self._ended)

@@ -1,0 +1,157 @@
+"""The two ways to wait, for the same coroutines: by blocking this thread, or on an asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from isolate._client.lane import AsyncLane, BlockingLane, Lane, pause
+from isolate._client.link import Link
+from isolate._wire import protocol as p
+from isolate._wire.failures import error_of
+from isolate.errors import BrokerUnavailable, IsolateError, ProtocolError
+
+T = TypeVar("T")
+
+
+class NodeLost(BrokerUnavailable):
+    """The broker is gone for good, so the session is to look for another."""
+
+
+class Waiter:
+    lane: type[Lane]
+
+    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
+        """Return the broker's reply, or None if its node has been lost."""
+        raise NotImplementedError
+
+    async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
+        """Run the calls side by side, and return the result or the error of each."""
+        raise NotImplementedError
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """Call something that blocks."""
+        raise NotImplementedError
+
+    async def expect(self, link: Link, request: p.Request, kind: type[T], episode_id: str | None = None) -> T:
+        reply = await self.ask(link, request)
+        if isinstance(reply, kind):
+            return reply
+        raise unexpected(reply, episode_id)
+
+    async def survey(self, links: Sequence[Link], request: p.Survey) -> dict[Link, p.Listing]:
+        """Ask every broker at once, leaving out those that are lost."""
+        replies = await self.gather([self.expect(link, request, p.Listing) for link in links])
+        for reply in replies:
+            if isinstance(reply, IsolateError) and not isinstance(reply, NodeLost):
+                raise reply
+        return {link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)}
+
+
+def unexpected(reply: p.Reply | None, episode_id: str | None) -> IsolateError:
+    if reply is None:
+        return NodeLost("The session's node was lost. Call again.")
+    if isinstance(reply, p.Failure):
+        return error_of(reply, episode_id)
+    return ProtocolError(f"The broker gave an unexpected {type(reply).__name__}.")
+
+
+class _Blocking(Waiter):
+    """Each call pauses once between sending and waiting, so a batch is all sent before any is waited for."""
+
+    lane = BlockingLane
+
+    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
+        replies: list[p.Reply | None] = []
+        arrived = threading.Lock()
+        arrived.acquire()
+
+        def on_reply(reply: p.Reply | None) -> None:
+            replies.append(reply)
+            arrived.release()
+
+        number = link.post(request, on_reply)
+        try:
+            await pause()
+            link.flush()
+            arrived.acquire()
+        finally:
+            if not replies:
+                link.cancel(number)
+        return replies[0]
+
+    async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
+        return drive_all(calls)
+
+    async def run(self, function: Callable[[], T]) -> T:
+        return function()
+
+
+class _Async(Waiter):
+    lane = AsyncLane
+
+    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
+        loop = asyncio.get_running_loop()
+        arrived: asyncio.Future[p.Reply | None] = loop.create_future()
+
+        def on_reply(reply: p.Reply | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(lambda: arrived.done() or arrived.set_result(reply))
+
+        number = link.post(request, on_reply)
+        loop.call_soon(link.flush)
+        try:
+            return await arrived
+        except asyncio.CancelledError:
+            link.cancel(number)
+            raise
+
+    async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
+        results: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException) and not isinstance(result, IsolateError):
+                raise result
+        return results
+
+    async def run(self, function: Callable[[], T]) -> T:
+        return await asyncio.to_thread(function)
+
+
+BLOCKING = _Blocking()
+ASYNC = _Async()
+
+
+def drive(call: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine of the blocking waiter to its end."""
+    try:
+        while True:
+            call.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
+    """Run such coroutines in turns, each up to its next pause."""
+    results: list[Any] = [None] * len(calls)
+    running = list(enumerate(calls))
+    try:
+        while running:
+            paused = []
+            for entry in running:
+                try:
+                    entry[1].send(None)
+                except StopIteration as stop:
+                    results[entry[0]] = stop.value
+                except IsolateError as error:
+                    results[entry[0]] = error
+                else:
+                    paused.append(entry)
+            running = paused
+    finally:
+        for _, call in running:
+            call.close()
+    return results
