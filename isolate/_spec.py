@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -61,6 +61,12 @@ EnvLike = str | Spec | Callable[[], Any]
 
 def as_spec(env: EnvLike) -> Spec:
     return env if isinstance(env, Spec) else Spec(env)
+
+
+def face_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
+    """Return the spec for a face's `make`, where text is an id of that family."""
+    spec = as_spec(f"{family}:{env.removeprefix(f'{family}:')}" if isinstance(env, str) else env)
+    return replace(spec, kwargs={**spec.kwargs, **kwargs})
 
 
 class Step(msgspec.Struct, frozen=True):

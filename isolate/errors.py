@@ -52,6 +52,8 @@ class EnvError(IsolateError):
 
     #: The names of the raised exception's class and of its bases, nearest first.
     raised: tuple[str, ...] = ()
+    #: The raised exception's own message.
+    reason: str = ""
 
 
 class EncodeError(IsolateError):

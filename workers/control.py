@@ -24,6 +24,8 @@ from . import families, seeding
 from .builder import Builder, forkable
 from .episode import Episode, Result
 
+_SHIFT = 123_456_791
+
 Seeds = tuple[int, int] | None  # for `random` and for numpy; None leaves them as they are
 
 
@@ -52,6 +54,12 @@ class Control:
             _replace(os.urandom, stream.randbytes)
             random.Random.seed = lambda self, a=None, version=2: seed(self, 0 if a is None else a, version)  # type: ignore[method-assign]
 
+    def shift_clock(self) -> None:
+        """Move the time of day on by some years, days, hours, minutes and seconds."""
+        clock, clock_ns = time.time, time.time_ns
+        _replace(clock, lambda: clock() + _SHIFT)
+        _replace(clock_ns, lambda: clock_ns() + _SHIFT * 10**9)
+
     def shuffle_heap(self, seed: int) -> None:
         """Leave holes of every size in the heap, so that new objects get other addresses."""
         rng = random.Random(seed)
@@ -78,14 +86,14 @@ class Control:
             "prebuilt_by_default": self._builder.family.prebuild,
         }
 
-    def begin(self, seed: int, seeds: Seeds, native: bool) -> Fingerprint:
+    def begin(self, seed: int, seeds: Seeds, native: bool, episode_id: str = "control") -> Fingerprint:
         if seeds is not None:
             seeding.seed_each(*seeds)
         for channel in families.channels if native else ():
             if channel.applies(self._adapter.env):
                 channel.seed(self._adapter.env, seed)
         self._kept = []
-        return self._observe(lambda: self._adapter.reset(seed, "audit", {}))
+        return self._observe(lambda: self._adapter.reset(seed, episode_id, {}))
 
     def act(self, action: Any) -> Fingerprint:
         return self._observe(lambda: self._adapter.step(action))

@@ -148,6 +148,8 @@ class Episode:
             args, kwargs = argument
             return self._resolve(call.path)(*args, **kwargs)
         if isinstance(call, Get):
+            if call.path == "@describe":  # as a `Get`, it doesn't cost the worker its first reset
+                return self._resolve(call.path)()
             return self._probe(call.path) if call.probe else self._resolve(call.path)
         parent, _, name = call.path.rpartition(".")
         if not parent:
@@ -205,6 +207,7 @@ def _verb(call: Any) -> str:
 def _env_error(call: Any, raised: BaseException) -> IsolateError:
     error = EnvError(f"The environment raised in {_verb(call)}: {describe(raised)}")
     error.raised = tuple(cls.__name__ for cls in type(raised).__mro__[:-1])
+    error.reason = describe(raised).partition(": ")[2]
     error.__cause__ = raised
     return error
 

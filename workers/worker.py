@@ -199,7 +199,7 @@ class Worker:
             replayable = recipe.factory is None and builder.family.replayable(builder.name)
         replayable = replayable and episode.seedable
         self._traits = Traits(
-            episode.seedable, replayable, pristine, recipe.reuse_worker, recipe.step_timeout, recipe.reset_timeout
+            episode.seedable, replayable, pristine, seed, recipe.reuse_worker, recipe.step_timeout, recipe.reset_timeout
         )
         self._header = journal.Header(
             recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local

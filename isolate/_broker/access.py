@@ -19,7 +19,7 @@ from isolate._wire.protocol import AnyCall, Get, Invoke, Locate, Recipe, Reset, 
 from isolate.errors import NotAllowed
 
 # What our own faces need. An adapter's services, whose names start with @, are made to be called.
-_FACES_GET = ("state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
+_FACES_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
 _FACES_SET = ("state.error_allowance",)
 _FACES_CALL = ("@*", "render")
 
@@ -49,6 +49,9 @@ class Access:
             return self._placed(self._limited(recipe))
         if not peer.local and recipe.factory is not None:
             recipe = replace(recipe, factory=self._deposited(recipe.factory))
+        if not peer.local and recipe.path is not None:  # a driver on another node: ours come after its own
+            ours = places.module_path(self._path, foreign=recipe.python is not None)
+            recipe = replace(recipe, path=tuple(dict.fromkeys([*recipe.path, *ours])))
         return self._placed(replace(recipe, alias=None))
 
     def readmit(self, recipe: Recipe, context: Recipe | None, peer: Peer) -> Recipe:

@@ -231,7 +231,7 @@ class Broker:
         episodes = [self._describe(seat) for seat in seats]
         if request.memory:
             episodes = await asyncio.to_thread(lambda: [_with_memory(episode) for episode in episodes])
-        return p.Listing(episodes, self._seats.capacity - self._seats.taken)
+        return p.Listing(episodes, self._seats.taken, self._seats.capacity, [] if peer.guest else self._staffing.warm())
 
     def _describe(self, seat: Seat) -> Episode:
         worker, state = seat.worker, seat.state

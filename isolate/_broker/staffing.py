@@ -30,6 +30,9 @@ class Staffing:
         self._store = store
         self._shared = shared
 
+    def warm(self) -> list[str]:
+        return self._templates.targets()
+
     def assign(self, seat: Seat, recipe: Recipe | None) -> None:
         if recipe != seat.recipe:
             if seat.template is not None:

@@ -116,6 +116,9 @@ class Templates:
         assert child.death is not None
         raise child.death
 
+    def targets(self) -> list[str]:
+        return list({key[1] for key, template in self._templates.items() if template.family is not None})
+
     async def run(self) -> None:
         """End templates that have been idle for too long, and the oldest of too many."""
         while True:

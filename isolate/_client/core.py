@@ -97,6 +97,11 @@ class Core:
         core._take(grant)
         return core
 
+    @property
+    def running(self) -> bool:
+        """Is there an episode that calls can still reach, be it at its last step?"""
+        return self.last is not None and self._ended is None
+
     # Calls
 
     async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False) -> Step:
@@ -115,7 +120,8 @@ class Core:
             with contextlib.suppress(WorkerDied, TimeoutError, ReplayDiverged, EpisodeTaken):
                 await self._call(p.Locate, self._timeout)  # what it carries is worth a replay
         for _ in range(_ATTEMPTS):
-            reusable = self.state == "idle" and (carry or (self.traits.pristine and self.seq == 0))
+            fresh = self.seq == 0 and (self.traits.pristine or seed == self.traits.built_under)
+            reusable = self.state == "idle" and (carry or fresh)
             await self._begin(secrets.randbelow(2**31) if seed is None else seed, episode_id, keep=reusable, chosen=chosen)
             self.episode_id, self.seed, self.last = episode_id, seed, None
             call = p.Reset(self.seq + 1, self.traits.reset_timeout, episode_id, seed, encoded, self.watch)
@@ -145,8 +151,10 @@ class Core:
     async def set(self, path: str, value: Any) -> None:
         await self._reach(p.Set, path, self.codec.encode(value))
 
-    async def invoke(self, path: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-        return await self._reach(p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"))
+    async def invoke(
+        self, path: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, timeout: float | None = None
+    ) -> Any:
+        return await self._reach(p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"), timeout)
 
     async def fork(self, n: int) -> list[Core]:
         arguments.check_count(n)
@@ -184,8 +192,8 @@ class Core:
 
     # One call, with recovery
 
-    async def _reach(self, kind: Any, path: str, argument: Any) -> Any:
-        answer = await self._call(kind, self.traits.step_timeout, arguments.check_path(path), argument)
+    async def _reach(self, kind: Any, path: str, argument: Any, timeout: float | None = None) -> Any:
+        answer = await self._call(kind, timeout or self.traits.step_timeout, arguments.check_path(path), argument)
         return self.codec.decode(answer.value)
 
     async def _call(self, kind: Any, timeout: float | None, *fields: Any) -> Any:

@@ -18,7 +18,7 @@ from isolate._client.waiting import BLOCKING, Waiter, drive
 from isolate._files import keys
 from isolate._files.settings import Settings
 from isolate._spec import Episode, Spec
-from isolate._wire import places
+from isolate._wire import linux, places
 from isolate._wire import protocol as p
 from isolate._wire.codec import MAX_SIZE, Codec, dump_pickle
 from isolate._wire.failures import describe
@@ -48,6 +48,7 @@ class Hub:
             if self.closed:
                 raise BrokerUnavailable("This client has been closed. Start another.")
             if not self.started:
+                linux.raise_file_limit()  # each session has a descriptor for its lane
                 self._connect()
                 self.started = True
 
@@ -107,7 +108,7 @@ class Hub:
         """Add this process's module path and working directory, if workers are to share them."""
         if not self.shares_modules:
             return recipe
-        return replace(recipe, path=places.module_path(sys.path, foreign=recipe.python is not None), cwd=os.getcwd())
+        return replace(recipe, path=places.module_path([*sys.path, ""], foreign=recipe.python is not None), cwd=os.getcwd())
 
     async def episodes(self, waiter: Waiter, *, memory: bool) -> list[Episode]:
         await self.ready(waiter)
@@ -221,7 +222,7 @@ class EmbeddedHub(SingleHub):
     def _connect(self) -> None:
         if self._broker is None:
             self._broker = broker = EmbeddedBroker(self._settings)
-            self._link = Link(broker.addresses[0], None, PATIENCE, broker.revive)
+            self._link = Link(broker.addresses[0], None, PATIENCE, broker.revive, known=True)
             self._finalizer = weakref.finalize(self, _stop, self._link, broker, os.getpid())
         else:  # a fork of the host is one more client of the host's broker
             self._link = Link(self._broker.addresses[0], None, PATIENCE)

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from multiprocess.connection import Pipe
 
+from isolate._files import keys
 from isolate._files.settings import Embedding, Settings
 from isolate._wire import linux, places
 from isolate._wire.failures import error_of
@@ -25,9 +26,15 @@ _ATTEMPTS = 3
 
 
 class EmbeddedBroker:
-    def __init__(self, settings: Settings, node: str | None = None) -> None:
+    def __init__(
+        self, settings: Settings, node: str | None = None, cluster_keys: tuple[keys.BrokerKey, str] | None = None
+    ) -> None:
+        """On a Ray node, `cluster_keys` are the broker's key and the public key that all clients share."""
         linux.require()
         self.folder = places.RunFolder()
+        if cluster_keys is not None:
+            keys.install(self.folder.path, *cluster_keys)
+            settings = msgspec.structs.replace(settings, keys=self.folder.path)
         self.addresses = [f"ipc://{self.folder.path}/broker", *settings.bind]
         self._embedding = Embedding(settings, os.getpid(), self.folder.path, _host_path(), node)
         self._environ = dict(os.environ)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import secrets
 
 import msgspec
@@ -12,6 +13,7 @@ from isolate._client.link import Link
 from isolate._client.waiting import Waiter, unexpected
 from isolate._wire import protocol as p
 from isolate._wire.framing import frame
+from isolate.errors import AtCapacity
 
 _GRACE = 1.0
 
@@ -50,6 +52,8 @@ class Line:
                 return answer
             except (OSError, Silence) as error:
                 self.hang_up()
+                if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                    raise AtCapacity("This process has run out of file descriptors. Raise `ulimit -n`.") from None
                 request = p.Inquest(self.session, Raw(_encode(call)), isinstance(error, Silence))
         reply = await self._waiter.ask(self.link, request)
         if isinstance(reply, p.Relayed):

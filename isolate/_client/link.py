@@ -39,8 +39,15 @@ class Link:
     """`post`, `cancel` and `flush` take no lock, so a finalizer may call them from anywhere."""
 
     def __init__(
-        self, address: str, key: ClientKey | None, patience: float, revive: Callable[[], None] | None = None
+        self,
+        address: str,
+        key: ClientKey | None,
+        patience: float,
+        revive: Callable[[], None] | None = None,
+        *,
+        known: bool = False,
     ) -> None:
+        """A broker that is `known` to be there gets full patience from the start. Else a wrong address fails fast."""
         self.address = address
         self.local = address.startswith("ipc://")
         self.lost = False
@@ -57,7 +64,8 @@ class Link:
         # From here down, only the thread touches these.
         self._unanswered: dict[int, tuple[Raw, OnReply | None]] = {}
         self._received: list[int] = []
-        self.connected = self._resume = self._met = False
+        self.connected = self._resume = False
+        self._met = known
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._monitor = self._socket.get_monitor_socket(_EVENTS)

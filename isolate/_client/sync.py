@@ -8,10 +8,10 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from isolate._client.core import Core
-from isolate._client.hub import PATIENCE, RemoteHub
+from isolate._client.hub import PATIENCE, Hub, RemoteHub
 from isolate._client.shell import ClientView, EmbeddedView, SessionView
 from isolate._client.waiting import BLOCKING, drive, drive_all
-from isolate._spec import EnvLike, Episode, Step, as_spec
+from isolate._spec import EnvLike, Episode, Spec, Step, as_spec
 from isolate.errors import IsolateError
 
 T = TypeVar("T")
@@ -109,6 +109,22 @@ class Runtime(EmbeddedView, Client):
 
     def _created(self) -> None:
         self._hub.start()
+
+
+def open_many(hub: Hub, spec: Spec, count: int) -> list[Session]:
+    """Open sessions side by side: all of them, or none."""
+    recipe = hub.recipe(spec)
+    opened = drive_all([Core.open(hub, BLOCKING, recipe) for _ in range(count)])
+    if any(isinstance(core, IsolateError) for core in opened):
+        drive_all([core.close() for core in opened if isinstance(core, Core)])
+    return [Session(core) for core in succeeded(opened)]
+
+
+def succeeded(results: list[T | IsolateError]) -> list[T]:
+    for result in results:
+        if isinstance(result, IsolateError):
+            raise result
+    return results  # type: ignore[return-value]
 
 
 def connect(

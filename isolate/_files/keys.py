@@ -54,11 +54,11 @@ def generate(folder: str, names: list[str]) -> list[Path]:
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (root / BROKER_FILE).exists():
-            _write(root / BROKER_FILE, BrokerKey(*_pair()))
+            _write(root / BROKER_FILE, BrokerKey(*pair()))
         broker = read_broker_key(folder).public
         lines = read_text(clients).splitlines() if clients.exists() else []
         for name in names:
-            key = ClientKey(*_pair(), broker)
+            key = ClientKey(*pair(), broker)
             _write(root / f"{name}.key", key)
             lines.append(f'{name} = "{key.public}"')
         draft = clients.with_suffix(".draft")
@@ -69,7 +69,13 @@ def generate(folder: str, names: list[str]) -> list[Path]:
     return [root / f"{name}.key" for name in names]
 
 
-def _pair() -> tuple[str, str]:
+def install(folder: str, broker: BrokerKey, client: str) -> None:
+    """Write a broker's folder that admits the one public key `client`."""
+    _write(Path(folder, BROKER_FILE), broker)
+    Path(folder, CLIENTS_FILE).write_text(f'cluster = "{client}"\n')
+
+
+def pair() -> tuple[str, str]:
     public, secret = zmq.curve_keypair()
     return public.decode(), secret.decode()
 

@@ -7,7 +7,7 @@ import traceback
 from isolate import errors
 from isolate._wire.protocol import Failure
 
-_DETAILS = ("signal", "exit_code", "stderr", "raised", "step", "field")
+_DETAILS = ("signal", "exit_code", "stderr", "raised", "reason", "step", "field")
 _MAX_TEXT = 32 << 10
 
 
@@ -21,7 +21,7 @@ def failure_of(error: errors.IsolateError) -> Failure:
         trace = str(cause or "")
     else:
         trace = "\n" + "".join(traceback.format_exception(cause)).rstrip()
-    details = {name: getattr(error, name) for name in _DETAILS if name in vars(error)}
+    details = {name: _sendable(value) if isinstance(value, str) else value for name, value in vars(error).items() if name in _DETAILS}
     return Failure(type(error).__name__, _sendable(str(error)), _sendable(trace), details)
 
 

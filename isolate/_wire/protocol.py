@@ -48,6 +48,7 @@ class Traits(Struct, frozen=True):
     seedable: bool
     replayable: bool
     pristine: bool  # construction drew nothing, so this instance will do for any seed
+    built_under: int
     reuse_worker: bool
     step_timeout: float | None
     reset_timeout: float | None
@@ -240,7 +241,9 @@ class Gone(Struct, tag="gone"):
 
 class Listing(Struct, tag="listing"):
     episodes: list[Episode]
-    free: int
+    sessions: int
+    capacity: int
+    warm: list[str]  # targets that have a template, unless a guest asks
 
 
 class Done(Struct, tag="done"):

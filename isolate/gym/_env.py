@@ -1,0 +1,119 @@
+"""One isolated environment as a `gymnasium.Env`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Coroutine
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from isolate._client.hub import Hub
+from isolate._client.sync import Client, Session
+from isolate._spec import Spec, Step
+
+
+class Series:
+    """A session with Gymnasium's meaning of `reset`.
+
+    A seeded reset takes a new worker, so that nothing is left of earlier episodes. An unseeded one goes on in
+    the same worker, with the same random streams. Once the caller has changed the environment, by setting an
+    attribute or calling a method, a seeded reset keeps the worker too, or the change would be lost.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.core = session._core
+        self.changed = False
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> Coroutine[Any, Any, Step]:
+        kwargs = {} if options is None else {"options": options}
+        if seed is None and self.core.running:
+            return self.core.roll_over(kwargs)
+        return self.core.reset(seed, None, kwargs, keep=self.changed)
+
+    async def probe(self, name: str) -> tuple[bool, Any]:
+        """Return whether the attribute is a method, and otherwise its value."""
+        kind, value = await self.core.get(name, probe=True)
+        if kind == "missing":
+            raise AttributeError(value)
+        return kind == "callable", value
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name != "render":
+            is_method, value = await self.probe(name)
+            if not is_method:
+                return value
+            self.changed = True
+        return await self.core.invoke(name, args, kwargs)
+
+    async def set(self, name: str, value: Any) -> None:
+        await self.core.set(name, value)
+        self.changed = True
+
+
+class Env(gymnasium.Env[Any, Any]):
+    """An isolated environment. `get_wrapper_attr` and `set_wrapper_attr` reach into its worker."""
+
+    def __init__(self, hub: Hub, spec: Spec) -> None:
+        #: The session underneath, for `episode_id`, `fork` and the like.
+        self.session = Client(hub).open(spec)
+        self._series = Series(self.session)
+        description = self.session.get("@describe")
+        self.metadata, self.render_mode = description["metadata"], description["render_mode"]
+        self.observation_space = description["observation_space"]
+        self.action_space = description["action_space"]
+        if description["spec"] is not None:
+            self.spec = EnvSpec(**description["spec"], entry_point=_Remake(hub, spec))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        step = self.session._run(self._series.reset, seed, options)
+        if seed is not None:
+            super().reset(seed=step.seed)
+            self.action_space.seed(step.seed)
+        return step.observation, step.info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        step = self.session.step(action)
+        return step.observation, step.reward, step.terminated, step.truncated, step.info
+
+    def render(self) -> Any:
+        return self.session.call("render")
+
+    def close(self) -> None:
+        self.session.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        try:
+            self.get_wrapper_attr(name)
+        except AttributeError:
+            return False
+        return True
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        if hasattr(self, name):
+            return getattr(self, name)
+        is_method, value = self.session._run(self._series.probe, name)
+        if is_method:
+            return lambda *args, **kwargs: self.session._run(lambda: self._series.call(name, *args, **kwargs))
+        return value
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if not force and not self.has_wrapper_attr(name):
+            return False
+        self.session._run(self._series.set, name, value)
+        return True
+
+
+class _Remake:
+    """The entry point of an isolated environment's `spec`, so that `spec.make()` gives another such."""
+
+    def __init__(self, hub: Hub, spec: Spec) -> None:
+        self._hub = hub
+        self._spec = spec
+
+    def __call__(self, **kwargs: Any) -> Env:
+        return Env(self._hub, dataclasses.replace(self._spec, kwargs={**self._spec.kwargs, **kwargs}))
+
+    def __deepcopy__(self, memo: Any) -> _Remake:
+        return self  # wrappers copy the spec, and a connection can't be copied

@@ -1,0 +1,127 @@
+"""TextArena's own interface, with the game in a process of its own."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import textarena
+
+from isolate._client.shared import hub_of
+from isolate._client.shell import ClientView
+from isolate._client.sync import Client, Session
+from isolate._spec import EnvLike, Spec, Step, face_spec
+from isolate.errors import EpisodeOver
+
+__all__ = ["Env", "make"]
+
+_OURS = ("player_id", "rewards", "game_info")
+_PARTS = ("state", "env")  # attributes that are reached in place, where any other is copied
+
+
+def make(env_id: EnvLike | Sequence[str], *, runtime: ClientView | None = None, **kwargs: Any) -> Env:
+    """Like `textarena.make`. Pass a `Spec` to set timeouts or a memory limit."""
+    chosen: Any = secrets.choice(env_id) if isinstance(env_id, list | tuple) else env_id
+    return Env(_Game(Client(hub_of(runtime)), face_spec("textarena", chosen, kwargs)))
+
+
+class _Remote:
+    """Forwards attribute access to the object at a path in the worker."""
+
+    _game: _Game
+    _path: str
+
+    def __init__(self, game: _Game, path: str = "") -> None:
+        vars(self).update(_game=game, _path=path)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_game", "_path"):
+            raise AttributeError(name)
+        path = self._path + name
+        return _Remote(self._game, f"{path}.") if name in _PARTS else self._game.get(path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._game.set(self._path + name, value)
+
+
+class Env(_Remote, textarena.Env):  # type: ignore[misc]
+    """An isolated game. Assigning to an attribute changes the game; changing a value you have read doesn't."""
+
+    @property
+    def session(self) -> Session:
+        """The session underneath, for `episode_id`, `fork` and the like."""
+        return self._game.session()
+
+    def reset(self, num_players: int | None = None, seed: int | None = None, **kwargs: Any) -> None:
+        game, session = self._game, self.session
+        if num_players is not None:
+            kwargs["num_players"] = num_players
+        game.unread.clear()
+        game.show(session._run(functools.partial(session._core.reset, keep=game.changed), seed, None, kwargs))
+
+    def get_observation(self) -> tuple[int, Any]:
+        game = self._game
+        if game.last is None:
+            raise EpisodeOver("Call reset() to start an episode.")
+        player = game.last.info["player_id"]
+        if isinstance(game.last.observation, list):  # a -raw game hands each message over once
+            return player, game.unread.pop(player, [])
+        return player, game.last.observation
+
+    def step(self, action: str) -> tuple[bool, dict[str, Any]]:
+        step = self._game.show(self.session.step(action))
+        return step.done, {name: value for name, value in step.info.items() if name not in _OURS}
+
+    def close(self) -> Any:
+        """Return the rewards and game info, and free the worker. `state` can still be read; `reset` works."""
+        return self._game.close()
+
+
+class _Game:
+    def __init__(self, client: Client, spec: Spec) -> None:
+        self._open = functools.partial(client.open, spec)
+        self._session: Session | None = self._open()
+        self._result: Any = None, {}
+        self._final_state: dict[str, Any] = {}
+        self.last: Step | None = None
+        self.unread: dict[int, list[Any]] = {}
+        self.changed = False
+
+    def session(self) -> Session:
+        if self._session is None:
+            self._session = self._open()
+        return self._session
+
+    def show(self, step: Step) -> Step:
+        self.last, self._final_state = step, {}
+        if isinstance(step.observation, list):
+            self.unread.setdefault(step.info["player_id"], []).extend(step.observation)
+        return step
+
+    def get(self, path: str) -> Any:
+        if path in self._final_state:
+            return self._final_state[path]
+        session = self.session()
+        kind, value = session._run(functools.partial(session._core.get, probe=True), path)
+        if kind == "missing":
+            raise AttributeError(value)
+        return functools.partial(session.call, path) if kind == "callable" else value
+
+    def set(self, path: str, value: Any) -> None:
+        self.session().set(path, value)
+        # A reset replaces `state`. Anything else that the caller sets is meant to last, so the worker must.
+        self.changed |= "state." not in path
+
+    def close(self) -> Any:
+        if (session := self._session) is not None:
+            try:
+                if session._core.running and (last := session.last):
+                    self._result = (last.info["rewards"], last.info["game_info"]) if last.done else session.call("@close")
+                    self._final_state = {f"state.{name}": value for name, value in session.call("@state").items()}
+            finally:
+                if not self.changed:
+                    self._session = None
+                    session.close()
+        return self._result
