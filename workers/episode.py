@@ -174,7 +174,9 @@ class Episode:
 
     def _resolve(self, path: str) -> Any:
         if path.startswith("@"):
-            return {"suggest": self._suggest, **self.adapter.services()}[path[1:]]
+            if service := {"suggest": self._suggest, **self.adapter.services()}.get(path[1:]):
+                return service
+            raise AttributeError(f"{type(self.adapter).__name__} has no service {path!r}")
         first, *rest = path.split(".")
         value = self.adapter.attribute(first)
         for name in rest:

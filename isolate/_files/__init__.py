@@ -1,1 +1,1 @@
-"""The files that people write or keep: settings, keys and actions."""
+"""The text that people write and read: settings, keys, actions and JSON."""

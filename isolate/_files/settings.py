@@ -108,6 +108,13 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
     return settings
 
 
+def integer_variable(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise ConfigError(f"{name} must be a positive integer, not {text!r}.")
+    return int(text) if text else None
+
+
 def _convert(values: Any, kind: Any, prefix: str) -> Any:
     for name in values if isinstance(values, dict) else ():
         if name not in kind.__struct_fields__:

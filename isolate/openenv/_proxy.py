@@ -1,0 +1,139 @@
+"""What every stand-in for an OpenEnv environment does. The server makes one for each session and request."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import uuid
+from collections.abc import Coroutine
+from typing import Any, ClassVar, TypeVar
+
+from openenv.core.env_server.interfaces import Environment
+from openenv.core.utils import run_async_safely
+
+from isolate._client import arguments
+from isolate._client.core import Core
+from isolate._client.shared import hub_of
+from isolate._client.shell import ClientView
+from isolate._client.sync import Client, Session
+from isolate._client.waiting import ASYNC
+from isolate._spec import Spec, Step
+from isolate.errors import EnvError, EpisodeOver, IsolateError
+
+T = TypeVar("T")
+
+_CLOSED = "The server has closed this session. Connect again, and call reset()."
+
+
+class Proxy(Environment):  # type: ignore[misc]
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    action_cls: ClassVar[Any] = None
+    observation_cls: ClassVar[Any] = None
+    _spec: ClassVar[Spec]
+    _runtime: ClassVar[ClientView | None]
+    _name: ClassVar[str]
+    _watch: ClassVar[str | None] = None  # the service whose result `state` is made from
+
+    def __init__(self) -> None:
+        """Take no worker yet: most instances are closed without ever needing one."""
+        super().__init__()
+        self._core: Core | None = None
+        self._turn = asyncio.Lock()
+        self._closed = False
+        self._label: str | None = None
+        # The server builds a session's instance in a thread, and one for a single HTTP request on its loop.
+        self._one_shot = _on_a_loop()
+
+    async def reset_async(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Any:
+        return self._labelled(await self._in_turn(self._reset(seed, episode_id, kwargs)))
+
+    async def step_async(self, action: Any, **kwargs: Any) -> Any:
+        return self._labelled(await self._in_turn(self._step(action, kwargs)))
+
+    def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Any:
+        return run_async_safely(self.reset_async(seed, episode_id, **kwargs))
+
+    def step(self, action: Any, **kwargs: Any) -> Any:
+        return run_async_safely(self.step_async(action, **kwargs))
+
+    def close(self) -> None:
+        self._closed = True
+        if self._core is not None:
+            self._core.release()
+
+    # What each format defines
+
+    @classmethod
+    def _learn(cls, session: Session) -> None:
+        """Find out, at start-up, whatever a request is to get without a worker."""
+
+    def _reset_arguments(self, label: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _started(self, core: Core, step: Step) -> Any:
+        """Return the first observation."""
+        raise NotImplementedError
+
+    async def _step(self, action: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    # What they share
+
+    @classmethod
+    def _open_blocking(cls) -> Session:
+        return Client(hub_of(cls._runtime)).open(cls._spec)
+
+    async def _reset(self, seed: int | None, label: str | None, kwargs: dict[str, Any]) -> Any:
+        drawn = secrets.randbelow(2**31) if seed is None else arguments.as_seed(seed)
+        core = await self._worker(drawn)
+        # A group of rollouts may share one id, so it is only a label here, and the episode has its own.
+        label = str(uuid.uuid4()) if label is None else label
+        step = await core.reset(drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs))
+        self._label = label
+        return self._started(core, step)
+
+    async def _episode(self) -> Core:
+        """Return the core of a running episode. An HTTP step has none before it, so it gets a new one."""
+        if self._one_shot and self._core is None:
+            await self._reset(None, None, {})
+        if self._closed:
+            raise EpisodeOver(_CLOSED)
+        if self._core is None or self._core.last is None:
+            raise EpisodeOver("This session has no episode, as happens after a reconnect. Call reset().")
+        return self._core
+
+    async def _worker(self, seed: int | None = None) -> Core:
+        if self._core is None and not self._closed:
+            hub = hub_of(self._runtime)
+            self._core = await Core.open(hub, ASYNC, hub.recipe(self._spec), secrets.randbelow(2**31) if seed is None else seed)
+            self._core.watch = self._watch
+        if self._closed or self._core is None:
+            self.close()
+            raise EpisodeOver(_CLOSED)
+        return self._core
+
+    async def _in_turn(self, call: Coroutine[Any, Any, T]) -> T:
+        """The server sends only an error's text. So ours name their kind, and the environment's are its own."""
+        try:
+            async with self._turn:
+                return await call
+        except IsolateError as error:
+            own = isinstance(error, EnvError) and error.reason
+            error.args = (own or f"{type(error).__name__}: {error}",)
+            raise
+        finally:
+            call.close()
+
+    def _labelled(self, observation: Any) -> Any:
+        if self._core is not None and self._label is not None:
+            observation.metadata.update(episode_id=self._label, seed=self._core.seed)
+        return observation
+
+
+def _on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
