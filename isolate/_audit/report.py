@@ -1,0 +1,51 @@
+"""What an audit returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Cause = Literal[
+    "seed-ignored",
+    "global-random",
+    "global-numpy",
+    "constructor",
+    "hash-order",
+    "residue",
+    "reused-buffers",
+    "unreachable",
+    "hang",
+    "crash",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, with the seed, the first step and the field at which it showed."""
+
+    cause: Cause
+    detail: str
+    seed: int
+    step: int
+    field: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """An audit's verdicts. It is true if the environment is reproducible under isolate."""
+
+    target: str
+    alone: bool
+    isolated: bool
+    findings: tuple[Finding, ...]
+    warnings: tuple[str, ...]
+    advice: tuple[str, ...]
+    seeds: tuple[int, ...]
+    steps: int  # the most that any seed's episode lasted
+
+    @property
+    def causes(self) -> frozenset[Cause]:
+        return frozenset(finding.cause for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.isolated
