@@ -115,14 +115,14 @@ class Hub:
         listings = await waiter.survey(await self.links(waiter), p.Survey(memory))
         return [episode for listing in listings.values() for episode in listing.episodes]
 
-    # What a hub with many brokers does differently
-
-    @property
-    def address(self) -> str:
-        raise NotImplementedError
-
     @property
     def broker_pid(self) -> int:
+        return drive(BLOCKING.expect(self.nearest(), p.Hello(), p.Welcome)).pid
+
+    # What a hub with many brokers does differently
+
+    def nearest(self) -> Link:
+        """Return the link to this machine's broker, or else to any."""
         raise NotImplementedError
 
     async def links(self, waiter: Waiter) -> list[Link]:
@@ -156,6 +156,11 @@ class SingleHub(Hub):
         self._link: Link
         self._finalizer: Callable[[], object] = lambda: None
 
+    def nearest(self) -> Link:
+        if not (self.closed and hasattr(self, "_link")):
+            self.start()
+        return self._link
+
     async def links(self, waiter: Waiter) -> list[Link]:
         return [self._link]
 
@@ -175,15 +180,6 @@ class RemoteHub(SingleHub):
         key = key or os.environ.get("ISOLATE_KEY")
         self._key = keys.read_client_key(key) if key and self._address.startswith("tcp://") else None
         self._patience = patience
-
-    @property
-    def address(self) -> str:
-        return self._address
-
-    @property
-    def broker_pid(self) -> int:
-        self.start()
-        return drive(BLOCKING.expect(self._link, p.Hello(), p.Welcome)).pid
 
     def _connect(self) -> None:
         self._link = link = Link(self._address, self._key, self._patience)
@@ -206,18 +202,11 @@ class EmbeddedHub(SingleHub):
         self._broker: EmbeddedBroker | None = None
 
     @property
-    def address(self) -> str:
-        return self._running().addresses[0]
-
-    @property
     def broker_pid(self) -> int:
-        return self._running().pid
-
-    def _running(self) -> EmbeddedBroker:
-        if self._broker is None:
-            self.start()
+        """Known without asking, so also while the broker is stopped or being replaced."""
+        self.nearest()
         assert self._broker is not None
-        return self._broker
+        return self._broker.pid
 
     def _connect(self) -> None:
         if self._broker is None:

@@ -39,6 +39,7 @@ class EmbeddedBroker:
         self._embedding = Embedding(settings, os.getpid(), self.folder.path, _host_path(), node)
         self._environ = dict(os.environ)
         self._lock = threading.RLock()
+        self._pid = 0
         self._process: subprocess.Popen[bytes] | None = None
         try:
             self._start()
@@ -49,9 +50,7 @@ class EmbeddedBroker:
     @property
     def pid(self) -> int:
         self.revive()
-        if self._process is None:
-            raise BrokerUnavailable("This runtime has been closed. Start another.")
-        return self._process.pid
+        return self._pid
 
     def revive(self) -> None:
         with self._lock:
@@ -98,7 +97,7 @@ class EmbeddedBroker:
                     break
             if isinstance(news, Failure):
                 raise error_of(news)
-            self.addresses = news
+            self.addresses, self._pid = news, process.pid
             return
         raise BrokerUnavailable(f"The broker ended as it started (status {process.returncode}). See its output above.")
 

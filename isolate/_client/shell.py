@@ -45,7 +45,7 @@ class ClientView:
     @property
     def address(self) -> str:
         """Where `connect` reaches this client's broker."""
-        return self._hub.address
+        return self._hub.nearest().address
 
     @property
     def broker_pid(self) -> int:
