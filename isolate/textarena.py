@@ -118,8 +118,14 @@ class _Game:
         if (session := self._session) is not None:
             try:
                 if session._core.running and (last := session.last):
-                    self._result = (last.info["rewards"], last.info["game_info"]) if last.done else session.call("@close")
-                    self._final_state = {f"state.{name}": value for name, value in session.call("@state").items()}
+                    self._result = (
+                        (last.info["rewards"], last.info["game_info"])
+                        if last.done
+                        else session.call("@close")
+                    )
+                    self._final_state = {
+                        f"state.{name}": value for name, value in session.call("@state").items()
+                    }
             finally:
                 if not self.changed:
                     self._session = None

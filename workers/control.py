@@ -6,6 +6,7 @@ applies none of the promise unless told to: each source of variation is a separa
 
 from __future__ import annotations
 
+import importlib
 import os
 import random
 import sys
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._wire import journal
-from isolate._wire.failures import describe, failure_of
+from isolate._wire.failures import describe
 from isolate._wire.fingerprint import Fingerprint, fingerprint
 from isolate._wire.protocol import Failed, Stepped
 from isolate.errors import ReplayDiverged
@@ -40,7 +41,10 @@ class Control:
 
     # The audit
 
-    def names(self) -> list[str]:
+    def names(self, module: str) -> list[str]:
+        """Return the family's names, after importing a module that registers more."""
+        if module:
+            importlib.import_module(module)
         return self._builder.family.names()
 
     def hold_still(self, what: str) -> None:
@@ -87,11 +91,7 @@ class Control:
         }
 
     def begin(self, seed: int, seeds: Seeds, native: bool, episode_id: str = "control") -> Fingerprint:
-        if seeds is not None:
-            seeding.seed_each(*seeds)
-        for channel in families.channels if native else ():
-            if channel.applies(self._adapter.env):
-                channel.seed(self._adapter.env, seed)
+        self._seed(seed, seeds, native=native)
         self._kept = []
         return self._observe(lambda: self._adapter.reset(seed, episode_id, {}))
 
@@ -111,6 +111,13 @@ class Control:
                     return index, field
         return None
 
+    def _seed(self, seed: int, seeds: Seeds, *, native: bool) -> None:
+        if seeds is not None:
+            seeding.seed_each(*seeds)
+        for channel in families.channels if native else ():
+            if channel.applies(self._adapter.env):
+                channel.seed(self._adapter.env, seed)
+
     def _observe(self, call: Callable[[], Transition]) -> Fingerprint:
         try:
             transition = call()
@@ -124,8 +131,9 @@ class Control:
     def time_episode(self, seed: int, actions: list[Any]) -> tuple[float, float]:
         """Return the seconds that a reset takes in this process, and those that the actions take."""
         self.construct((seed, seed))
+        self._seed(seed, (seed, seed), native=True)
         started = time.perf_counter()
-        self.begin(seed, (seed, seed), native=True)
+        self._adapter.reset(seed, "control", {})
         middle = time.perf_counter()
         for action in actions:
             try:  # noqa: SIM105 (this loop is being timed)
@@ -147,7 +155,7 @@ class Control:
         try:
             _, answer = next(self._replay)
         except ReplayDiverged as error:
-            return {"diverged": failure_of(error).message, "step": error.step, "field": error.field}
+            return {"problem": f"ReplayDiverged: {error}", "step": error.step, "field": error.field}
         assert answer is not None
         if isinstance(answer, Failed):
             return {"error": answer.failure.message}

@@ -37,7 +37,10 @@ def main(path: str, number: str, context: str) -> None:
 
 def _debug(episode: Episode, call: object) -> None:
     debugger = pdb.Pdb(skip=[f"{__package__}.*", "isolate.*"])
-    print("Stopping at the environment's first line of this call. `s` steps, `c` goes on, `q` quits.", flush=True)
+    print(
+        "Stopping at the environment's first line of this call. `s` steps, `c` goes on, `q` quits.",
+        flush=True,
+    )
     try:
         if isinstance(call, Act):
             action = episode.codec.decode(call.action)

@@ -63,7 +63,9 @@ def of_target(recipe: Recipe) -> type[Adapter]:
         adapter: type[Adapter] = _load(points[family])
     except Exception as error:
         extra = f" Install isolate's `{family}` extra." if family in ("gym", "openenv") else ""
-        raise SpecError(f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}") from error
+        raise SpecError(
+            f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}"
+        ) from error
     return adapter
 
 

@@ -76,7 +76,7 @@ def _boot(order: Boot) -> Report:
 
 
 def _prepare(process: Process, builder: Builder, level: int) -> Report:
-    if level > BLANK:
+    if level > BLANK and not builder.recipe.target.endswith(":"):  # a bare family is only asked for its names
         builder.load()
         if linux.thread_count() > 1:
             return Unsafe("starts threads as it is imported")

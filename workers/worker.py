@@ -96,7 +96,9 @@ class Worker:
         elif call.seq == episode.seq and self._answered:
             reply = self._answered
         else:
-            reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
+            reply = self._refusal(
+                ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next.")
+            )
         cells = self._process.cells
         cells[DEADLINE] = cells[IN_CALL] = 0.0
         _send(peer, reply)
@@ -199,7 +201,13 @@ class Worker:
             replayable = recipe.factory is None and builder.family.replayable(builder.name)
         replayable = replayable and episode.seedable
         self._traits = Traits(
-            episode.seedable, replayable, pristine, seed, recipe.reuse_worker, recipe.step_timeout, recipe.reset_timeout
+            episode.seedable,
+            replayable,
+            pristine,
+            seed,
+            recipe.reuse_worker,
+            recipe.step_timeout,
+            recipe.reset_timeout,
         )
         self._header = journal.Header(
             recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local
@@ -225,7 +233,10 @@ class Worker:
 
     def _fork(self, order: Spawn) -> None:
         assert self._journal is not None
-        ours = {self._journal.fd, *(peer.fileno() for peer in (self._listener, self._lane) if peer is not None)}
+        ours = {
+            self._journal.fd,
+            *(peer.fileno() for peer in (self._listener, self._lane) if peer is not None),
+        }
         hazard = self._process.hazard(ours, self._forks)
         if hazard or not forkable(self._episode.adapter.env):
             self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))

@@ -19,7 +19,14 @@ SEEDS = (0, 42, 12345)
 STEPS = 60
 TIMEOUT = 20.0
 
-_ACROSS_PROCESSES = {"seed-ignored", "global-random", "global-numpy", "constructor", "hash-order", "unreachable"}
+_ACROSS_PROCESSES = {
+    "seed-ignored",
+    "global-random",
+    "global-numpy",
+    "constructor",
+    "hash-order",
+    "unreachable",
+}
 
 
 def check(
@@ -40,7 +47,9 @@ def check(
     if not chosen or steps < 0:
         raise ConfigError("An audit needs one seed or more, and no fewer than 0 steps.")
     with Runtime() if runtime is None else contextlib.nullcontext(runtime) as client:
-        return _Audit(Trials(client._hub, as_spec(env), arguments.as_timeout(timeout))).report(chosen, steps, actions)
+        return _Audit(Trials(client._hub, as_spec(env), arguments.as_timeout(timeout))).report(
+            chosen, steps, actions
+        )
 
 
 class _Audit:
@@ -69,7 +78,9 @@ class _Audit:
                 self._isolated = False
                 break
             if "error" in run[-1]:
-                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} and ended the trial.")
+                warnings.append(
+                    f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} and ended the trial."
+                )
             with trials.open(twin=True) as session:
                 difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
             self._audit_alone()
@@ -97,11 +108,25 @@ class _Audit:
             if self._note_fault(run):
                 self._alone = False
                 return
-            self._find("reused-buffers", "a later call overwrites what an earlier one returned", control.call("overwritten"))
+            self._find(
+                "reused-buffers",
+                "a later call overwrites what an earlier one returned",
+                control.call("overwritten"),
+            )
             # Once residue is known, a repeat adds nothing, and may hang again.
-            repeats = "residue" in self._findings or self._repeat(control, replace(casual, before=None), run) is None
+            repeats = (
+                "residue" in self._findings
+                or self._repeat(control, replace(casual, before=None), run) is None
+            )
         others = (
-            replace(casual, before=(seed + 201, seed + 202), hash_seed=1, import_seed=1, shift_clock=True, shuffle_heap=1),
+            replace(
+                casual,
+                before=(seed + 201, seed + 202),
+                hash_seed=1,
+                import_seed=1,
+                shift_clock=True,
+                shuffle_heap=1,
+            ),
             replace(casual, before=(seed + 301, seed + 302), hash_seed=2, shuffle_heap=2),
         )
         agrees = not any(parting(run, trials.run(conditions, actions, run)) for conditions in others)
@@ -113,7 +138,10 @@ class _Audit:
 
     def _repeat(self, control: Session, conditions: Conditions, run: Run) -> tuple[str, Run] | None:
         """Reset the same instance, then build another in the same process. Return the first that differs."""
-        for what, construct in (("a second reset of one instance", False), ("a second instance in one process", True)):
+        for what, construct in (
+            ("a second reset of one instance", False),
+            ("a second instance in one process", True),
+        ):
             again = self._trials.play(control, conditions, self._actions, run, construct=construct)
             if parting(run, again):
                 return what, again
@@ -135,29 +163,52 @@ class _Audit:
         def vary(cause: Cause, detail: str, *changes: dict[str, Any]) -> None:
             for change in changes:
                 if cause not in self._findings:
-                    self._find(cause, detail, parting(run, trials.run(replace(pinned, **change), self._actions, run)))
+                    self._find(
+                        cause, detail, parting(run, trials.run(replace(pinned, **change), self._actions, run))
+                    )
 
         if self._note_fault(run):
             return
         if where := parting(run, trials.run(pinned, self._actions, run)):
             self._find("unreachable", self._what_no_seed_reaches(), where)
         vary("unreachable", "it reads the clock", {"shift_clock": True})
-        vary("unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2})
-        vary("unreachable", "it differs between interpreters: addresses, or the clock or entropy at import", {"twin": True})
+        vary(
+            "unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2}
+        )
+        vary(
+            "unreachable",
+            "it differs between interpreters: addresses, or the clock or entropy at import",
+            {"twin": True},
+        )
         if "unreachable" in self._findings:
             return  # with no steady run to compare with, nothing else can be told apart
         others = (seed + 1, seed + 2, seed + 3)
         if trials.facts["has_channel"]:
-            vary("seed-ignored", "reset(seed=) doesn't reach the simulator's own generator", {"native": False})
+            vary(
+                "seed-ignored", "reset(seed=) doesn't reach the simulator's own generator", {"native": False}
+            )
         if trials.facts["drew"]:
-            vary("constructor", "its constructor draws from a global generator", *({"before": (n, n)} for n in others))
+            vary(
+                "constructor",
+                "its constructor draws from a global generator",
+                *({"before": (n, n)} for n in others),
+            )
         if trials.facts["import_drew"]:
             vary("constructor", "it draws from a global generator as it is imported", {"import_seed": 1})
         vary("global-random", "it draws from `random`, unseeded", *({"after": (n, seed)} for n in others))
-        vary("global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n)} for n in others))
-        vary("hash-order", "it depends on string hashes, as in a set's order", {"hash_seed": 1}, {"hash_seed": 2})
+        vary(
+            "global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n)} for n in others)
+        )
+        vary(
+            "hash-order",
+            "it depends on string hashes, as in a set's order",
+            {"hash_seed": 1},
+            {"hash_seed": 2},
+        )
         drawn = self._findings.get("global-random") or self._findings.get("global-numpy")
-        if drawn and self._with_generators(pinned) == self._with_generators(replace(pinned, seed=(seed + 1) % 2**31)):
+        if drawn and self._with_generators(pinned) == self._with_generators(
+            replace(pinned, seed=(seed + 1) % 2**31)
+        ):
             self._find("seed-ignored", "another seed changes nothing", (drawn.step, drawn.field))
 
     def _what_no_seed_reaches(self) -> str:
@@ -166,7 +217,9 @@ class _Audit:
             held = self._trials.run(conditions, self._actions)
             if not faulted(held) and not parting(held, self._trials.run(conditions, self._actions, held)):
                 return detail
-        return "it differs with every seed pinned: addresses, the date, the process id, threads or a C generator"
+        return (
+            "it differs with every seed pinned: addresses, the date, the process id, threads or a C generator"
+        )
 
     def _with_generators(self, conditions: Conditions) -> tuple[Run, int | None]:
         with self._trials.control(conditions) as control:
@@ -175,7 +228,9 @@ class _Audit:
 
     def _seeds_agree(self, seeds: tuple[int, ...], run: Run, actions: list[Any]) -> bool:
         with self._trials.open() as session:
-            return not any(parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:])
+            return not any(
+                parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:]
+            )
 
     def _advise(self, episodes: dict[int, tuple[Run, list[Any]]]) -> list[str]:
         """Name the speed-ups that were tried and left every episode as it was."""
@@ -185,10 +240,15 @@ class _Audit:
             "reuse_worker": not found & {"residue", "constructor", "hang"},
         }
         advice = []
-        for option in (name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)):
+        for option in (
+            name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)
+        ):
             with contextlib.suppress(IsolateError), trials.open(**{option: True}) as session:
                 twice = [*episodes.items()] * 2
-                if not any(parting(run, trials.isolated(session, seed, actions, run)) for seed, (run, actions) in twice):
+                if not any(
+                    parting(run, trials.isolated(session, seed, actions, run))
+                    for seed, (run, actions) in twice
+                ):
                     advice.append(option)
         return advice
 

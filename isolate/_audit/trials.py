@@ -78,7 +78,9 @@ class Trials:
     def open(self, *, twin: bool = False, **changes: Any) -> Session:
         return Client(self._hub).open(dataclasses.replace(self._in_interpreter(twin=twin), **changes))
 
-    def explore(self, session: Session, seed: int, steps: int, given: Sequence[Any] | None) -> tuple[Run, list[Any]]:
+    def explore(
+        self, session: Session, seed: int, steps: int, given: Sequence[Any] | None
+    ) -> tuple[Run, list[Any]]:
         """Play an episode under isolate, and return it with the actions that every other run is to repeat."""
         actions: list[Any] = []
 
@@ -111,7 +113,13 @@ class Trials:
             yield session
 
     def play(
-        self, control: Session, conditions: Conditions, actions: list[Any], against: Run | None, *, construct: bool = True
+        self,
+        control: Session,
+        conditions: Conditions,
+        actions: list[Any],
+        against: Run | None,
+        *,
+        construct: bool = True,
     ) -> Run:
         """Play in a control, up to the first step that differs from `against`."""
         invoke = partial(control._run, control._core.invoke)
@@ -121,7 +129,9 @@ class Trials:
                 self.facts = invoke("construct", (conditions.before,), None, self._reset_timeout)
             # A reset that takes ten times as long as any before it has hung.
             limit = min(self._reset_timeout, 5 + 10 * self._slowest_reset)
-            return invoke("begin", (conditions.seed, conditions.after, conditions.native, self._episode_id), None, limit)
+            return invoke(
+                "begin", (conditions.seed, conditions.after, conditions.native, self._episode_id), None, limit
+            )
 
         return _collect([begin, *(partial(control.call, "act", action) for action in actions)], against)
 

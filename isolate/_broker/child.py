@@ -132,7 +132,11 @@ class Child:
         if self.death is not None:
             return
         if self.pid is None:
-            self.end(Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]))
+            self.end(
+                Death(
+                    "timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]
+                )
+            )
         else:
             kill_group(self.pid)
 

@@ -54,7 +54,9 @@ class _Line:
 
 
 class Front:
-    def __init__(self, settings: Settings, broker: Broker, monitor: Monitor, *, host: int | None, cluster: bool) -> None:
+    def __init__(
+        self, settings: Settings, broker: Broker, monitor: Monitor, *, host: int | None, cluster: bool
+    ) -> None:
         self._settings = settings
         self._broker = broker
         self._monitor = monitor
@@ -93,7 +95,9 @@ class Front:
                 self._claim(address[6:])
             socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except (zmq.ZMQError, OSError) as error:
-            raise ConfigError(f"Can't listen on {address}: {error.strerror}. Is another broker there?") from None
+            raise ConfigError(
+                f"Can't listen on {address}: {error.strerror}. Is another broker there?"
+            ) from None
         finally:
             os.umask(mask)
         self._loop.add_reader(socket.getsockopt(zmq.FD), self._read, socket)
@@ -134,7 +138,9 @@ class Front:
         if os.path.lexists(path) and not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise ConfigError(f"Can't listen on ipc://{path}: something other than a socket is there.")
         if places.lock(f"{path}.lock", patience=1.0) is None:
-            raise ConfigError(f"Another broker is listening on ipc://{path}. Connect to it, or --bind elsewhere.")
+            raise ConfigError(
+                f"Another broker is listening on ipc://{path}. Connect to it, or --bind elsewhere."
+            )
         self._files += [path, f"{path}.lock"]
 
     def _require_keys(self, socket: zmq.Socket[bytes], folder: str) -> None:
@@ -176,7 +182,9 @@ class Front:
         if line is None:
             # The host of an embedded broker is watched by its pid, so it may be stopped for as long as it likes.
             is_host = local and identity.startswith(b"%d-" % (self._host or 0))
-            line = self._lines[socket, identity, owner] = _Line(socket, identity, Peer(local, guest, owner), not is_host)
+            line = self._lines[socket, identity, owner] = _Line(
+                socket, identity, Peer(local, guest, owner), not is_host
+            )
         return line
 
     def _take(self, line: _Line, batch: p.Requests) -> None:
@@ -189,14 +197,18 @@ class Front:
             if number in line.replies:
                 if (reply := line.replies[number]) is not None:
                     self._post(line, number, reply)
-            elif not self.draining:  # while draining, a request is left for the client to send to the next broker
+            elif (
+                not self.draining
+            ):  # while draining, a request is left for the client to send to the next broker
                 self._start(line, number, raw)
         if not batch.requests and not batch.received:
             self._post_soon(line)
 
     def _start(self, line: _Line, number: int, raw: Raw) -> None:
         if len(line.replies) >= MOST_REQUESTS or line.reply_bytes > MOST_BYTES:
-            error = AtCapacity("This client has too many requests unanswered or unread. Wait for those first.")
+            error = AtCapacity(
+                "This client has too many requests unanswered or unread. Wait for those first."
+            )
             self._post(line, number, _encode(self._refusal(error)))
             return
         line.replies[number] = None

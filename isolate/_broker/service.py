@@ -58,7 +58,9 @@ async def serve(
     def live_journals() -> set[str]:
         return {path for seat in seats.by_session.values() for path in seat.journals}
 
-    chores = [asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))]
+    chores = [
+        asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))
+    ]
     chores.append(asyncio.create_task(templates.run()))
     try:
         addresses = [front.bind(address) for address in settings.bind]

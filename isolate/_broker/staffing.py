@@ -101,7 +101,9 @@ class Staffing:
         while True:
             earlier = self.dismiss(seat)
             seat.worker = await self._templates.take(template, seat.peer.turn)
-            prebuilt = template.level == PREBUILT and (recipe.prebuild or recipe.target.startswith("textarena:"))
+            prebuilt = template.level == PREBUILT and (
+                recipe.prebuild or recipe.target.startswith("textarena:")
+            )
             if earlier is not None and not prebuilt:
                 # The constructor may want a port or a file that the earlier instance still holds.
                 await asyncio.wait([earlier.ended], timeout=2 * CLOSE_TIMEOUT)

@@ -34,9 +34,13 @@ class Store:
             os.makedirs(self.journals, mode=0o700, exist_ok=True)
             # A broker that was killed a moment ago may still be going down.
             if not (self.temporary or shared) and places.lock(str(root / "lock"), patience=2.0) is None:
-                raise ConfigError(f"Another broker is using the state folder {str(root)!r}. Connect to that one.")
+                raise ConfigError(
+                    f"Another broker is using the state folder {str(root)!r}. Connect to that one."
+                )
         except OSError as error:
-            raise ConfigError(f"Setting `state_dir`: {str(root)!r} can't be used: {error.strerror}.") from None
+            raise ConfigError(
+                f"Setting `state_dir`: {str(root)!r} can't be used: {error.strerror}."
+            ) from None
 
     def path(self, owner: str, episode_id: str) -> str:
         return journal.path_of(self.journals, owner, episode_id)

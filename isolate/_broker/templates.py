@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -14,6 +13,7 @@ import msgspec
 from isolate._broker.child import Child, Death
 from isolate._broker.supervisor import Supervisor
 from isolate._spec import RESET_TIMEOUT
+from isolate._wire import places
 from isolate._wire.failures import error_of
 from isolate._wire.orders import BLANK, PREBUILT, Boot, Order, Prepare, Ready, Report, Unsafe
 from isolate._wire.protocol import Failure, Recipe
@@ -22,13 +22,6 @@ from isolate.errors import SpecError
 #: How often something that was killed from outside is tried. Any other failure is reported at once.
 ATTEMPTS = 4
 _MOST_IDLE = 128
-
-_ENVIRON = {
-    "PYTHONHASHSEED": "0",
-    "MALLOC_ARENA_MAX": "1",
-    "ISOLATE_WORKER": "1",
-    **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS")},
-}
 
 
 class Template:
@@ -86,7 +79,15 @@ class Templates:
             recipe.cwd,
         )
         kwargs = tuple(sorted(recipe.kwargs.items()))
-        key = (family_key, recipe.target, recipe.factory, kwargs, recipe.prebuild, recipe.control, recipe.reset_timeout)
+        key = (
+            family_key,
+            recipe.target,
+            recipe.factory,
+            kwargs,
+            recipe.prebuild,
+            recipe.control,
+            recipe.reset_timeout,
+        )
         if key not in self._templates:
             if family_key not in self._templates:
                 self._templates[family_key] = Template(lambda own: self._boot(own, recipe), BLANK + 1)
@@ -138,16 +139,12 @@ class Templates:
             template.spare = self._supervisor.fork(parent)
 
     async def _boot(self, template: Template, recipe: Recipe) -> Child:
-        environ = {**os.environ, **_ENVIRON, **recipe.environ}
-        if recipe.python is not None:
-            environ = {name: text for name, text in environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-            environ |= recipe.environ
         # The library's import is no part of the environment's own time limit.
         patient = msgspec.structs.replace(recipe, reset_timeout=RESET_TIMEOUT)
 
         async def start() -> Child:
             try:
-                return self._supervisor.start(recipe.python or sys.executable, environ)
+                return self._supervisor.start(recipe.python or sys.executable, places.worker_environ(recipe))
             except (OSError, ValueError) as error:
                 raise SpecError(f"The interpreter {recipe.python!r} can't be started: {error}.") from None
 
@@ -160,7 +157,11 @@ class Templates:
         return await self._raise_up(template, start, lambda: Prepare(recipe, template.level), recipe)
 
     async def _raise_up(
-        self, template: Template, start: Callable[[], Awaitable[Child]], order: Callable[[], Order], recipe: Recipe
+        self,
+        template: Template,
+        start: Callable[[], Awaitable[Child]],
+        order: Callable[[], Order],
+        recipe: Recipe,
     ) -> Child:
         """Start a process and have it do as much as is safe to do before a fork."""
         attempts = ATTEMPTS
@@ -172,7 +173,9 @@ class Templates:
             except Death as death:
                 attempts -= 1
                 if not (death.accidental and attempts):
-                    raise error_of(death.failure(f"{recipe.target} can't be built: its process", "SpecError")) from None
+                    raise error_of(
+                        death.failure(f"{recipe.target} can't be built: its process", "SpecError")
+                    ) from None
             finally:
                 if not isinstance(report, Ready):
                     child.retire(gently=False)
@@ -184,5 +187,7 @@ class Templates:
                 if template.level == BLANK:
                     raise SpecError(f"Workers can't be forked: the interpreter {report.reason}.")
                 if template.level == PREBUILT and recipe.prebuild:
-                    raise SpecError(f"{recipe.target} can't be prebuilt: it {report.reason}. Drop prebuild=True.")
+                    raise SpecError(
+                        f"{recipe.target} can't be prebuilt: it {report.reason}. Drop prebuild=True."
+                    )
                 template.level -= 1

@@ -104,7 +104,9 @@ class Core:
 
     # Calls
 
-    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False) -> Step:
+    async def reset(
+        self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False
+    ) -> Step:
         """Start an episode. `keep` asks for the same worker, as `reuse_worker` does."""
         if self.state == "closed":
             self._refuse()
@@ -113,7 +115,9 @@ class Core:
         if self.traits.seedable:
             seed = secrets.randbelow(2**31) if seed is None else arguments.as_seed(seed)
         chosen = episode_id is not None
-        episode_id = arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
+        episode_id = (
+            arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
+        )
         encoded = self.codec.encode(kwargs, "kwargs")
         carry = (keep or self.traits.reuse_worker) and self.seq > 0 and self._ended is None
         if carry and (self.traits.replayable or self.state == "busy"):
@@ -122,7 +126,9 @@ class Core:
         for _ in range(_ATTEMPTS):
             fresh = self.seq == 0 and (self.traits.pristine or seed == self.traits.built_under)
             reusable = self.state == "idle" and (carry or fresh)
-            await self._begin(secrets.randbelow(2**31) if seed is None else seed, episode_id, keep=reusable, chosen=chosen)
+            await self._begin(
+                secrets.randbelow(2**31) if seed is None else seed, episode_id, keep=reusable, chosen=chosen
+            )
             self.episode_id, self.seed, self.last = episode_id, seed, None
             call = p.Reset(self.seq + 1, self.traits.reset_timeout, episode_id, seed, encoded, self.watch)
             answer = await self._exchange(call)
@@ -143,7 +149,9 @@ class Core:
         return self._step_of(await self._call(p.Act, timeout, encoded, self.watch))
 
     async def roll_over(self, kwargs: dict[str, Any]) -> Step:
-        return self._step_of(await self._call(p.Rollover, self.traits.reset_timeout, self.codec.encode(kwargs, "kwargs")))
+        return self._step_of(
+            await self._call(p.Rollover, self.traits.reset_timeout, self.codec.encode(kwargs, "kwargs"))
+        )
 
     async def get(self, path: str, *, probe: bool = False) -> Any:
         return await self._reach(p.Get, path, probe)
@@ -152,9 +160,15 @@ class Core:
         await self._reach(p.Set, path, self.codec.encode(value))
 
     async def invoke(
-        self, path: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, timeout: float | None = None
+        self,
+        path: str,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> Any:
-        return await self._reach(p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"), timeout)
+        return await self._reach(
+            p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"), timeout
+        )
 
     async def fork(self, n: int) -> list[Core]:
         arguments.check_count(n)
@@ -193,7 +207,9 @@ class Core:
     # One call, with recovery
 
     async def _reach(self, kind: Any, path: str, argument: Any, timeout: float | None = None) -> Any:
-        answer = await self._call(kind, timeout or self.traits.step_timeout, arguments.check_path(path), argument)
+        answer = await self._call(
+            kind, timeout or self.traits.step_timeout, arguments.check_path(path), argument
+        )
         return self.codec.decode(answer.value)
 
     async def _call(self, kind: Any, timeout: float | None, *fields: Any) -> Any:
@@ -283,9 +299,13 @@ class Core:
                 try:
                     if moved and await self.hub.reserve(self.waiter, episode_id):
                         raise about(EpisodeTaken("Another session has attached to it."), episode_id)
-                    request = p.Restore(self.line.session, episode_id, self.seq, self.hub.placed(p.Recipe("")))
+                    request = p.Restore(
+                        self.line.session, episode_id, self.seq, self.hub.placed(p.Recipe(""))
+                    )
                     with contextlib.suppress(NodeLost):
-                        return self._take(await self.waiter.expect(self.line.link, request, p.Grant, episode_id))
+                        return self._take(
+                            await self.waiter.expect(self.line.link, request, p.Grant, episode_id)
+                        )
                 finally:
                     if moved:
                         self.hub.unreserve(episode_id)
@@ -309,7 +329,10 @@ class Core:
         live_at = await self.hub.reserve(self.waiter, episode_id) if chosen and episode_id else None
         try:
             if live_at not in (None, self.line.link):
-                raise about(EpisodeExists("Another session has this id. Choose another, or attach() to it."), episode_id)
+                raise about(
+                    EpisodeExists("Another session has this id. Choose another, or attach() to it."),
+                    episode_id,
+                )
             self._move("begin")
             self.last = None
             for _ in range(_ATTEMPTS):
@@ -352,7 +375,12 @@ class Core:
             self._stand_at(grant.position)
 
     def _stand_at(self, position: p.Position) -> None:
-        self.seq, self.episode_id, self.seed, self.last = position.seq, position.episode_id, position.seed, None
+        self.seq, self.episode_id, self.seed, self.last = (
+            position.seq,
+            position.episode_id,
+            position.seed,
+            None,
+        )
         if position.last is not None:
             self._step_of(position.last)
 
@@ -391,6 +419,10 @@ class Core:
         raise error_of(gone.failure or p.Failure("WorkerDied", _VANISHED), self.episode_id, advice) from None
 
     def _refuse(self) -> NoReturn:
-        reason = "It has ended. Call reset() to start another." if self.last else "Call reset() to start an episode."
+        reason = (
+            "It has ended. Call reset() to start another."
+            if self.last
+            else "Call reset() to start an episode."
+        )
         kind, reason = self._ended or (EpisodeOver, reason)
         raise about(kind(reason), self.episode_id)

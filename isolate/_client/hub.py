@@ -64,7 +64,9 @@ class Hub:
         self._lock = threading.RLock()
         self.started = False
         for session in list(self.sessions):
-            session.disown("It belongs to the parent of this process. attach() takes it over.", inherited=True)
+            session.disown(
+                "It belongs to the parent of this process. attach() takes it over.", inherited=True
+            )
 
     async def ready(self, waiter: Waiter) -> None:
         if not self.started:
@@ -74,7 +76,9 @@ class Hub:
         target, factory = spec.target, None
         if not isinstance(target, str):
             named = getattr(target, "func", target)
-            label = f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
+            label = (
+                f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
+            )
             try:
                 target, factory = f"callable:{label}", dump_pickle(target)
             except Exception as error:
@@ -108,7 +112,11 @@ class Hub:
         """Add this process's module path and working directory, if workers are to share them."""
         if not self.shares_modules:
             return recipe
-        return replace(recipe, path=places.module_path([*sys.path, ""], foreign=recipe.python is not None), cwd=os.getcwd())
+        return replace(
+            recipe,
+            path=places.module_path([*sys.path, ""], foreign=recipe.python is not None),
+            cwd=os.getcwd(),
+        )
 
     async def episodes(self, waiter: Waiter, *, memory: bool) -> list[Episode]:
         await self.ready(waiter)

@@ -27,7 +27,10 @@ _ATTEMPTS = 3
 
 class EmbeddedBroker:
     def __init__(
-        self, settings: Settings, node: str | None = None, cluster_keys: tuple[keys.BrokerKey, str] | None = None
+        self,
+        settings: Settings,
+        node: str | None = None,
+        cluster_keys: tuple[keys.BrokerKey, str] | None = None,
     ) -> None:
         """On a Ray node, `cluster_keys` are the broker's key and the public key that all clients share."""
         linux.require()
@@ -54,7 +57,11 @@ class EmbeddedBroker:
 
     def revive(self) -> None:
         with self._lock:
-            if self._process is not None and self._embedding.host == os.getpid() and self._process.poll() is not None:
+            if (
+                self._process is not None
+                and self._embedding.host == os.getpid()
+                and self._process.poll() is not None
+            ):
                 self._start()
 
     def stop(self) -> None:
@@ -79,7 +86,10 @@ class EmbeddedBroker:
             with ours, theirs:
                 self._process = process = subprocess.Popen(
                     [sys.executable, "-P", _SCRIPT, str(theirs.fileno())],
-                    env={**self._environ, "OPENBLAS_NUM_THREADS": self._environ.get("OPENBLAS_NUM_THREADS", "1")},
+                    env={
+                        **self._environ,
+                        "OPENBLAS_NUM_THREADS": self._environ.get("OPENBLAS_NUM_THREADS", "1"),
+                    },
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
@@ -87,7 +97,9 @@ class EmbeddedBroker:
                 )
                 theirs.close()
                 try:
-                    ours.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings)))
+                    ours.send_bytes(
+                        msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings))
+                    )
                     if not ours.poll(_START_TIMEOUT):
                         raise BrokerUnavailable(f"The broker didn't start in {_START_TIMEOUT:g} s.")
                     news = msgspec.msgpack.decode(ours.recv_bytes(), type=list[str] | Failure)
@@ -99,7 +111,9 @@ class EmbeddedBroker:
                 raise error_of(news)
             self.addresses, self._pid = news, process.pid
             return
-        raise BrokerUnavailable(f"The broker ended as it started (status {process.returncode}). See its output above.")
+        raise BrokerUnavailable(
+            f"The broker ended as it started (status {process.returncode}). See its output above."
+        )
 
 
 def _host_path() -> list[str]:

@@ -48,12 +48,16 @@ class Line:
                 lane = self._lane
                 if lane is None:
                     lane = self._lane = self._waiter.lane(self._path)
-                answer: p.AnyAnswer = _decode_answer(await lane.exchange(frame(call), call.timeout and call.timeout + _GRACE))
+                answer: p.AnyAnswer = _decode_answer(
+                    await lane.exchange(frame(call), call.timeout and call.timeout + _GRACE)
+                )
                 return answer
             except (OSError, Silence) as error:
                 self.hang_up()
                 if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-                    raise AtCapacity("This process has run out of file descriptors. Raise `ulimit -n`.") from None
+                    raise AtCapacity(
+                        "This process has run out of file descriptors. Raise `ulimit -n`."
+                    ) from None
                 request = p.Inquest(self.session, Raw(_encode(call)), isinstance(error, Silence))
         reply = await self._waiter.ask(self.link, request)
         if isinstance(reply, p.Relayed):

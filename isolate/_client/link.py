@@ -26,9 +26,7 @@ OnReply = Callable[[p.Reply | None], None]
 
 _FIRST_PATIENCE = 5.0
 _BATCH_BYTES = 1 << 20
-_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED
-)
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_batch = msgspec.msgpack.Decoder(p.Replies).decode
@@ -202,7 +200,9 @@ class Link:
                     if on_reply := self._unanswered.pop(number)[1]:
                         on_reply(reply)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
-            self._end(p.Failure("ProtocolError", f"The broker at {self.address} can't be understood: {error}."))
+            self._end(
+                p.Failure("ProtocolError", f"The broker at {self.address} can't be understood: {error}.")
+            )
         else:
             if batch.failure is not None:
                 self._end(batch.failure)

@@ -48,7 +48,9 @@ class Waiter:
         for reply in replies:
             if isinstance(reply, IsolateError) and not isinstance(reply, NodeLost):
                 raise reply
-        return {link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)}
+        return {
+            link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)
+        }
 
 
 def unexpected(reply: p.Reply | None, episode_id: str | None) -> IsolateError:

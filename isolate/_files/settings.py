@@ -93,7 +93,7 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
     values |= {name: value for name, value in overrides.items() if value is not None}
     for name in _LISTS:
         items = [values[name]] if isinstance(values.get(name), str) else values.get(name)
-        if isinstance(items, list):
+        if isinstance(items, list | tuple):
             values[name] = [item.strip() if isinstance(item, str) else item for item in items]
     for name in ("keys", "state_dir"):
         if isinstance(values.get(name), str | os.PathLike):

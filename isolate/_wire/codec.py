@@ -130,7 +130,9 @@ class Codec:
         for key, item in mapping.items():
             try:
                 low_key = key if type(key) is str and key.isascii() else self._lower(key, depth - 1, room)
-                lowered[_Key(low_key) if type(low_key) is Ext else low_key] = self._lower(item, depth - 1, room)
+                lowered[_Key(low_key) if type(low_key) is Ext else low_key] = self._lower(
+                    item, depth - 1, room
+                )
             except _Unfit as unfit:
                 unfit.path.append(f"[{reprlib.repr(key)}]")
                 raise

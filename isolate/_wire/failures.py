@@ -21,7 +21,11 @@ def failure_of(error: errors.IsolateError) -> Failure:
         trace = str(cause or "")
     else:
         trace = "\n" + "".join(traceback.format_exception(cause)).rstrip()
-    details = {name: _sendable(value) if isinstance(value, str) else value for name, value in vars(error).items() if name in _DETAILS}
+    details = {
+        name: _sendable(value) if isinstance(value, str) else value
+        for name, value in vars(error).items()
+        if name in _DETAILS
+    }
     return Failure(type(error).__name__, _sendable(str(error)), _sendable(trace), details)
 
 

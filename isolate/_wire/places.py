@@ -1,4 +1,4 @@
-"""Where things are: addresses, private folders, and the paths on which workers find modules."""
+"""Where things are: addresses, private folders, and the paths and variables that workers start with."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from isolate._wire.protocol import Recipe
 from isolate.errors import ConfigError
 
 #: The script that starts a template. It is run by path, never imported.
@@ -24,6 +25,13 @@ _MAX_SOCKET_PATH = 107
 _RUN_PREFIX = "isolate-run-"
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:]+\]|[\w.*-]+):(\d{1,5}|\*)", re.ASCII)
 
+_ENVIRON = {
+    "PYTHONHASHSEED": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "ISOLATE_WORKER": "1",
+    **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS")},
+}
+
 
 def default_address() -> str:
     if address := os.environ.get("ISOLATE_ADDRESS", "").strip():
@@ -32,14 +40,18 @@ def default_address() -> str:
     with contextlib.suppress(FileNotFoundError):
         status = folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise ConfigError(f"{folder} is not a private folder of yours. Remove it, or set ISOLATE_ADDRESS.")
+            raise ConfigError(
+                f"{folder} is not a private folder of yours. Remove it, or set ISOLATE_ADDRESS."
+            )
     return f"ipc://{folder}/broker"
 
 
 def check_address(address: str) -> None:
     if address.startswith("ipc://") and address[6:7] not in ("", "@", "*") and "\0" not in address:
         if len(os.fsencode(address[6:])) > _MAX_SOCKET_PATH:
-            raise ConfigError(f"{address!r} is too long: a socket's path is at most {_MAX_SOCKET_PATH} bytes.")
+            raise ConfigError(
+                f"{address!r} is too long: a socket's path is at most {_MAX_SOCKET_PATH} bytes."
+            )
     elif not (match := _TCP.fullmatch(address)) or (match[2] != "*" and int(match[2]) > 65535):
         raise ConfigError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
 
@@ -86,12 +98,23 @@ class RunFolder:
 
 def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
     """Return a module path for workers. A `foreign` interpreter gets none of this one's own libraries."""
-    libraries = tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))
+    libraries = tuple(
+        os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix)
+    )
     paths = (os.path.abspath(entry) for entry in entries if isinstance(entry, str))
     return tuple(
         path
         for path in dict.fromkeys(paths)
         if not (foreign and (path.startswith(libraries) or re.search("(site|dist)-packages", path)))
+    )
+
+
+def worker_environ(recipe: Recipe) -> dict[str, str]:
+    ours_alone = () if recipe.python is None else ("PYTHONPATH", "PYTHONHOME")
+    return (
+        {name: text for name, text in os.environ.items() if name not in ours_alone}
+        | _ENVIRON
+        | recipe.environ
     )
 
 

@@ -89,7 +89,9 @@ class Proxy(Environment):  # type: ignore[misc]
         core = await self._worker(drawn)
         # A group of rollouts may share one id, so it is only a label here, and the episode has its own.
         label = str(uuid.uuid4()) if label is None else label
-        step = await core.reset(drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs))
+        step = await core.reset(
+            drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs)
+        )
         self._label = label
         return self._started(core, step)
 
@@ -106,7 +108,9 @@ class Proxy(Environment):  # type: ignore[misc]
     async def _worker(self, seed: int | None = None) -> Core:
         if self._core is None and not self._closed:
             hub = hub_of(self._runtime)
-            self._core = await Core.open(hub, ASYNC, hub.recipe(self._spec), secrets.randbelow(2**31) if seed is None else seed)
+            self._core = await Core.open(
+                hub, ASYNC, hub.recipe(self._spec), secrets.randbelow(2**31) if seed is None else seed
+            )
             self._core.watch = self._watch
         if self._closed or self._core is None:
             self.close()

@@ -68,7 +68,9 @@ class Keeper:
 
     _broker: EmbeddedBroker
 
-    async def start(self, settings: Settings, key: keys.BrokerKey, client: str) -> tuple[str, str, dict[str, str]]:
+    async def start(
+        self, settings: Settings, key: keys.BrokerKey, client: str
+    ) -> tuple[str, str, dict[str, str]]:
         host = ray.util.get_node_ip_address()
         settings = msgspec.structs.replace(settings, bind=[f"tcp://{f'[{host}]' if ':' in host else host}:*"])
         self._broker = EmbeddedBroker(settings, ray.get_runtime_context().get_node_id(), (key, client))
@@ -195,9 +197,13 @@ class Coordinator:
         name, settings = node["NodeID"], deployment.fleet.settings
         keeper = actor(Keeper, scheduling_strategy=NodeAffinitySchedulingStrategy(name, soft=False))
         try:
-            ipc, tcp, versions = await keeper.start.remote(settings, self._broker_key, self._client_key.public)
+            ipc, tcp, versions = await keeper.start.remote(
+                settings, self._broker_key, self._client_key.public
+            )
             deployment.failed.pop(name, None)
-            deployment.stations[name] = Station(name, ipc, tcp, node["Resources"].get("CPU", 1), versions, keeper)
+            deployment.stations[name] = Station(
+                name, ipc, tcp, node["Resources"].get("CPU", 1), versions, keeper
+            )
             await keeper.watch.remote()
         except RayError as error:
             if deployment.stations.pop(name, None) is None:

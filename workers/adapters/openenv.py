@@ -46,7 +46,9 @@ class OpenEnvAdapter(Adapter):
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         reset = self._entry("reset")
-        return _transition(self._run(reset(**_accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs}))))
+        return _transition(
+            self._run(reset(**_accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs})))
+        )
 
     def step(self, action: Any) -> Transition:
         return _transition(self._act(action))
@@ -72,7 +74,9 @@ class OpenEnvAdapter(Adapter):
         if action_class is CallToolAction:
             return ListToolsAction()
         schema = action_class.model_json_schema()
-        return {name: _example(schema["properties"][name], schema, rng) for name in schema.get("required", ())}
+        return {
+            name: _example(schema["properties"][name], schema, rng) for name in schema.get("required", ())
+        }
 
     def _act(self, action: Any, /, **kwargs: Any) -> Any:
         if isinstance(action, dict):

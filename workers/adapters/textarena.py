@@ -126,6 +126,20 @@ class TextArenaAdapter(Adapter):
             game_state = _loosely(state.game_state)
         except (TypeError, ValueError, OverflowError, RecursionError):
             game_state = _loosely({})
-        names = ("turn", "num_players", "current_player_id", "rewards", "done", "role_mapping", "game_info", "step_info")
-        logs = [(sender, str(text).encode(errors="replace").decode()) for sender, text in state.logs[self._logged :]]
-        return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
+        names = (
+            "turn",
+            "num_players",
+            "current_player_id",
+            "rewards",
+            "done",
+            "role_mapping",
+            "game_info",
+            "step_info",
+        )
+        logs = [
+            (sender, str(text).encode(errors="replace").decode())
+            for sender, text in state.logs[self._logged :]
+        ]
+        return _loosely(
+            {**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state}
+        )

@@ -1,0 +1,40 @@
+"""The `isolate` command. Each subcommand has a file of its own."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+import isolate
+from isolate._cli import bench, check, openenv, ps, replay, run, serve
+from isolate._wire.failures import printable
+
+
+@click.group(
+    commands=[
+        run.run,
+        check.check,
+        replay.replay,
+        serve.serve,
+        serve.keygen,
+        ps.ps,
+        openenv.openenv,
+        bench.bench,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(isolate.__version__, prog_name="isolate")
+def commands() -> None:
+    """A process for every RL-environment session."""
+
+
+def main() -> None:
+    """Exit with 0 for a yes, 1 for a no, and 2 if the command can't run."""
+    if "" not in sys.path:
+        sys.path.insert(0, "")  # targets name modules in the working directory, as with `python -m`
+    try:
+        commands(prog_name="isolate")
+    except isolate.IsolateError as error:
+        print(f"isolate: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

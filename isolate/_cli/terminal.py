@@ -1,0 +1,110 @@
+"""What the commands share: options that name an environment, tables, progress and JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from isolate._files.plain import as_json
+from isolate._files.text import read_lines
+from isolate._wire.failures import printable
+from isolate.errors import ConfigError
+
+SEED = click.IntRange(0, 2**64 - 1)
+
+
+def literal(text: str) -> Any:
+    """Return the JSON value that `text` spells, or else the text."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+
+
+def assignments(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any]:
+    pairs = [item.partition("=") for item in items]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise click.BadParameter("write it as NAME=VALUE.")
+    return {name: literal(value) for name, _, value in pairs}
+
+
+kwarg_option = click.option(
+    "--kwarg",
+    "kwargs",
+    multiple=True,
+    callback=assignments,
+    metavar="NAME=VALUE",
+    help="For the constructor.",
+)
+json_option = click.option("--json", "as_data", is_flag=True, help="Print JSON instead.")
+actions_option = click.option(
+    "--actions", metavar="FILE", help="One action a line: text for TextArena, otherwise JSON or text."
+)
+
+
+def read_actions(path: str | None, target: str) -> list[Any] | None:
+    if path is None:
+        return None
+    if not (lines := read_lines(path)):
+        raise ConfigError(f"{path!r} has no actions. Write one on each line.")
+    return lines if target.startswith("textarena:") else [literal(line) for line in lines]
+
+
+def console() -> Console:
+    """In a pipe there is no width to fit, so rows stay whole."""
+    fitted = Console(markup=False, highlight=False, emoji=False)
+    return fitted if fitted.is_terminal else Console(markup=False, highlight=False, emoji=False, width=400)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    """Lay out the rows. A cell is always plain text, whatever it holds."""
+    laid_out = Table(box=None, pad_edge=False)
+    for column in columns:
+        laid_out.add_column(column, overflow="fold")
+    for row in rows:
+        laid_out.add_row(
+            *(Text("-" if cell is None else printable(str(cell)).replace("\n", "\\n")) for cell in row)
+        )
+    return laid_out
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with (out := console()).capture() as captured:
+        out.print(table(columns, rows))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(as_json(value), indent=2))
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Callable[[str], None]]:
+    """Show what is going on, on standard error and only if that is a terminal."""
+    errors = Console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda doing: None
+        return
+    with errors.status(Text(printable(doing))) as status:
+        yield lambda doing: status.update(Text(printable(doing)))
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(
+            f"{error}. Install the extra, from isolate's folder: pip install '.[{extra}]'"
+        ) from None
+
+
+def mebibytes(size: float | None) -> str | None:
+    return None if size is None else f"{size / 2**20:.1f} MiB"
