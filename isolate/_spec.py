@@ -48,9 +48,7 @@ class Spec:
                 raise SpecError(f"environ[{key!r}] = {text!r} can't be an environment variable: pass text.")
         for name, kind in (("step_timeout", Real), ("reset_timeout", Real), ("memory_limit", Integral)):
             value = getattr(self, name)
-            if value is not None and (
-                isinstance(value, bool) or not isinstance(value, kind) or not value > 0
-            ):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not float(value) > 0):
                 unit = "seconds" if kind is Real else "bytes"
                 raise SpecError(f"{name} must be a positive number of {unit} or None, not {value!r}.")
         for name in ("prebuild", "reuse_worker", "replayable"):

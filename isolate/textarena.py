@@ -119,13 +119,9 @@ class _Game:
             try:
                 if session._core.running and (last := session.last):
                     self._result = (
-                        (last.info["rewards"], last.info["game_info"])
-                        if last.done
-                        else session.call("@close")
+                        (last.info["rewards"], last.info["game_info"]) if last.done else session.call("@close")
                     )
-                    self._final_state = {
-                        f"state.{name}": value for name, value in session.call("@state").items()
-                    }
+                    self._final_state = {f"state.{name}": value for name, value in session.call("@state").items()}
             finally:
                 if not self.changed:
                     self._session = None

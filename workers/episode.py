@@ -99,9 +99,7 @@ class Episode:
             answer, outcome = Failed(self.seq, failure_of(_env_error(call, error))), type(error).__name__
         return answer, None if kind is Get else outcome
 
-    def replay(
-        self, reader: journal.Reader, versions: Mapping[str, str]
-    ) -> Iterator[tuple[Any, Result | None]]:
+    def replay(self, reader: journal.Reader, versions: Mapping[str, str]) -> Iterator[tuple[Any, Result | None]]:
         """Execute the journal's calls, checking each. Yield each call before it, and again with its answer."""
         for record in reader:
             if isinstance(record, journal.Handover):

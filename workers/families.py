@@ -63,9 +63,7 @@ def of_target(recipe: Recipe) -> type[Adapter]:
         adapter: type[Adapter] = _load(points[family])
     except Exception as error:
         extra = f" Install isolate's `{family}` extra." if family in ("gym", "openenv") else ""
-        raise SpecError(
-            f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}"
-        ) from error
+        raise SpecError(f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}") from error
     return adapter
 
 
@@ -127,7 +125,8 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
             def execute_then_hook(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name and self._hooks.pop(name, None):
+                if module.__name__ == name and name in self._hooks:
+                    del self._hooks[name]
                     hook()
 
             loader.exec_module = execute_then_hook

@@ -96,9 +96,7 @@ class Worker:
         elif call.seq == episode.seq and self._answered:
             reply = self._answered
         else:
-            reply = self._refusal(
-                ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next.")
-            )
+            reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
         cells = self._process.cells
         cells[DEADLINE] = cells[IN_CALL] = 0.0
         _send(peer, reply)

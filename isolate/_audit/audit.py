@@ -47,9 +47,7 @@ def check(
     if not chosen or steps < 0:
         raise ConfigError("An audit needs one seed or more, and no fewer than 0 steps.")
     with Runtime() if runtime is None else contextlib.nullcontext(runtime) as client:
-        return _Audit(Trials(client._hub, as_spec(env), arguments.as_timeout(timeout))).report(
-            chosen, steps, actions
-        )
+        return _Audit(Trials(client._hub, as_spec(env), arguments.as_timeout(timeout))).report(chosen, steps, actions)
 
 
 class _Audit:
@@ -78,9 +76,7 @@ class _Audit:
                 self._isolated = False
                 break
             if "error" in run[-1]:
-                warnings.append(
-                    f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} and ended the trial."
-                )
+                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} and ended the trial.")
             with trials.open(twin=True) as session:
                 difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
             self._audit_alone()
@@ -114,10 +110,7 @@ class _Audit:
                 control.call("overwritten"),
             )
             # Once residue is known, a repeat adds nothing, and may hang again.
-            repeats = (
-                "residue" in self._findings
-                or self._repeat(control, replace(casual, before=None), run) is None
-            )
+            repeats = "residue" in self._findings or self._repeat(control, replace(casual, before=None), run) is None
         others = (
             replace(
                 casual,
@@ -163,18 +156,14 @@ class _Audit:
         def vary(cause: Cause, detail: str, *changes: dict[str, Any]) -> None:
             for change in changes:
                 if cause not in self._findings:
-                    self._find(
-                        cause, detail, parting(run, trials.run(replace(pinned, **change), self._actions, run))
-                    )
+                    self._find(cause, detail, parting(run, trials.run(replace(pinned, **change), self._actions, run)))
 
         if self._note_fault(run):
             return
         if where := parting(run, trials.run(pinned, self._actions, run)):
             self._find("unreachable", self._what_no_seed_reaches(), where)
         vary("unreachable", "it reads the clock", {"shift_clock": True})
-        vary(
-            "unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2}
-        )
+        vary("unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2})
         vary(
             "unreachable",
             "it differs between interpreters: addresses, or the clock or entropy at import",
@@ -184,9 +173,7 @@ class _Audit:
             return  # with no steady run to compare with, nothing else can be told apart
         others = (seed + 1, seed + 2, seed + 3)
         if trials.facts["has_channel"]:
-            vary(
-                "seed-ignored", "reset(seed=) doesn't reach the simulator's own generator", {"native": False}
-            )
+            vary("seed-ignored", "reset(seed=) doesn't reach the simulator's own generator", {"native": False})
         if trials.facts["drew"]:
             vary(
                 "constructor",
@@ -196,9 +183,7 @@ class _Audit:
         if trials.facts["import_drew"]:
             vary("constructor", "it draws from a global generator as it is imported", {"import_seed": 1})
         vary("global-random", "it draws from `random`, unseeded", *({"after": (n, seed)} for n in others))
-        vary(
-            "global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n)} for n in others)
-        )
+        vary("global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n)} for n in others))
         vary(
             "hash-order",
             "it depends on string hashes, as in a set's order",
@@ -206,9 +191,7 @@ class _Audit:
             {"hash_seed": 2},
         )
         drawn = self._findings.get("global-random") or self._findings.get("global-numpy")
-        if drawn and self._with_generators(pinned) == self._with_generators(
-            replace(pinned, seed=(seed + 1) % 2**31)
-        ):
+        if drawn and self._with_generators(pinned) == self._with_generators(replace(pinned, seed=(seed + 1) % 2**31)):
             self._find("seed-ignored", "another seed changes nothing", (drawn.step, drawn.field))
 
     def _what_no_seed_reaches(self) -> str:
@@ -217,9 +200,7 @@ class _Audit:
             held = self._trials.run(conditions, self._actions)
             if not faulted(held) and not parting(held, self._trials.run(conditions, self._actions, held)):
                 return detail
-        return (
-            "it differs with every seed pinned: addresses, the date, the process id, threads or a C generator"
-        )
+        return "it differs with every seed pinned: addresses, the date, the process id, threads or a C generator"
 
     def _with_generators(self, conditions: Conditions) -> tuple[Run, int | None]:
         with self._trials.control(conditions) as control:
@@ -228,9 +209,7 @@ class _Audit:
 
     def _seeds_agree(self, seeds: tuple[int, ...], run: Run, actions: list[Any]) -> bool:
         with self._trials.open() as session:
-            return not any(
-                parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:]
-            )
+            return not any(parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:])
 
     def _advise(self, episodes: dict[int, tuple[Run, list[Any]]]) -> list[str]:
         """Name the speed-ups that were tried and left every episode as it was."""
@@ -240,14 +219,11 @@ class _Audit:
             "reuse_worker": not found & {"residue", "constructor", "hang"},
         }
         advice = []
-        for option in (
-            name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)
-        ):
+        for option in (name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)):
             with contextlib.suppress(IsolateError), trials.open(**{option: True}) as session:
                 twice = [*episodes.items()] * 2
                 if not any(
-                    parting(run, trials.isolated(session, seed, actions, run))
-                    for seed, (run, actions) in twice
+                    parting(run, trials.isolated(session, seed, actions, run)) for seed, (run, actions) in twice
                 ):
                     advice.append(option)
         return advice

@@ -78,9 +78,7 @@ class Trials:
     def open(self, *, twin: bool = False, **changes: Any) -> Session:
         return Client(self._hub).open(dataclasses.replace(self._in_interpreter(twin=twin), **changes))
 
-    def explore(
-        self, session: Session, seed: int, steps: int, given: Sequence[Any] | None
-    ) -> tuple[Run, list[Any]]:
+    def explore(self, session: Session, seed: int, steps: int, given: Sequence[Any] | None) -> tuple[Run, list[Any]]:
         """Play an episode under isolate, and return it with the actions that every other run is to repeat."""
         actions: list[Any] = []
 

@@ -83,13 +83,9 @@ class Access:
         if isinstance(call, Get | Set | Invoke):
             verb, patterns = self._reach[type(call)]
             if any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
-                raise NotAllowed(
-                    f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore."
-                )
+                raise NotAllowed(f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore.")
             if not _matches(call.path, patterns):
-                raise NotAllowed(
-                    f"A TCP client can't {verb} {call.path!r}. The operator may add it to allow_{verb}."
-                )
+                raise NotAllowed(f"A TCP client can't {verb} {call.path!r}. The operator may add it to allow_{verb}.")
 
     def _limited(self, recipe: Recipe) -> Recipe:
         """Hold a guest's recipe to the operator's rules."""
@@ -101,9 +97,7 @@ class Access:
         self._check_target(recipe.target)
         for name in recipe.kwargs:
             if name.startswith("_") or not _matches(name, settings.allow_kwargs):
-                raise NotAllowed(
-                    f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs."
-                )
+                raise NotAllowed(f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs.")
         limits = {}
         for field, default in (
             ("step_timeout", STEP_TIMEOUT),
@@ -124,16 +118,12 @@ class Access:
             patterns = [pattern for pattern in patterns if pattern == "*" or pattern.count(":") > 1]
         if not _matches(target, patterns):
             offered = ", ".join([*self._settings.allow, *self.named]) or "nothing yet"
-            raise NotAllowed(
-                f"This broker doesn't offer {target!r} over TCP (see its --allow). It offers {offered}."
-            )
+            raise NotAllowed(f"This broker doesn't offer {target!r} over TCP (see its --allow). It offers {offered}.")
 
     def _placed(self, recipe: Recipe) -> Recipe:
         if recipe.path is not None:
             return recipe
-        return replace(
-            recipe, path=places.module_path(self._path, foreign=recipe.python is not None), cwd=self._cwd
-        )
+        return replace(recipe, path=places.module_path(self._path, foreign=recipe.python is not None), cwd=self._cwd)
 
     def _named(self, name: str, spec: NamedSpec) -> Recipe:
         encode, settings = Codec(local=True).encode, self._settings

@@ -77,9 +77,7 @@ class Broker:
         worker.allow(call.timeout)
         worker.send(
             request.call,
-            lambda data: reply(
-                self._gone(seat, worker, request.call) if data is None else p.Relayed(Raw(data))
-            ),
+            lambda data: reply(self._gone(seat, worker, request.call) if data is None else p.Relayed(Raw(data))),
         )
 
     def close(self, seat: Seat, *, abandoned: bool = False) -> Child | None:
@@ -157,9 +155,7 @@ class Broker:
         with journal.Reader(path) as reader:
             header = reader.header
         if not header.replayable:
-            raise NotReplayable(
-                f"{_LOST}, and it isn't replayable, so it is never executed again. Call reset()."
-            )
+            raise NotReplayable(f"{_LOST}, and it isn't replayable, so it is never executed again. Call reset().")
         self._staffing.assign(seat, seat.recipe or self._access.readmit(header.recipe, context, seat.peer))
         self._seats.name(seat, episode_id)
         seat.journals = [path]
@@ -223,25 +219,19 @@ class Broker:
         advice = ""
         if death.in_call and seat.recipe is not None and seat.recipe.control is None:
             paths = [journal.draft_of(self._store.journals, seat.session), *seat.journals]
-            if command := await self._store.keep_crash(
-                paths, _decode_call(call).seq - 1, call, death.summary()
-            ):
+            if command := await self._store.keep_crash(paths, _decode_call(call).seq - 1, call, death.summary()):
                 advice = f"\nTo reproduce it: {command}"
         return p.Gone(death.failure(advice=advice), death.in_call)
 
     async def _survey(self, peer: Peer, request: p.Survey) -> p.Listing:
         if request.episode_id is None:
-            seats = [
-                seat for seat in self._seats.by_episode.values() if not peer.guest or seat.owner == peer.owner
-            ]
+            seats = [seat for seat in self._seats.by_episode.values() if not peer.guest or seat.owner == peer.owner]
         else:
             seats = [seat] if (seat := self._holder_of(peer, request.episode_id)) else []
         episodes = [self._describe(seat) for seat in seats]
         if request.memory:
             episodes = await asyncio.to_thread(lambda: [_with_memory(episode) for episode in episodes])
-        return p.Listing(
-            episodes, self._seats.taken, self._seats.capacity, [] if peer.guest else self._staffing.warm()
-        )
+        return p.Listing(episodes, self._seats.taken, self._seats.capacity, [] if peer.guest else self._staffing.warm())
 
     def _describe(self, seat: Seat) -> Episode:
         worker, state = seat.worker, seat.state
@@ -291,9 +281,7 @@ class Broker:
         """Each key has ids of its own. The broker's own user may reach everyone's."""
         seat = self._seats.by_episode.get((peer.owner, episode_id))
         if seat is None and not peer.guest:
-            return next(
-                (seat for seat in self._seats.by_episode.values() if seat.episode_id == episode_id), None
-            )
+            return next((seat for seat in self._seats.by_episode.values() if seat.episode_id == episode_id), None)
         return seat
 
 

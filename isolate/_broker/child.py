@@ -50,7 +50,7 @@ class Death(Exception):
             return "ran out of memory: it went past its memory_limit"
         if self.signal is None:
             return f"exited with code {self.exit_code}"
-        name = signal.Signals(self.signal).name if self.signal in iter(signal.Signals) else self.signal
+        name = {known.value: known.name for known in signal.Signals}.get(self.signal, self.signal)
         hint = " (the kernel sends that when memory runs out)" if self.accidental else ""
         return f"was killed by signal {name}{hint}"
 
@@ -132,11 +132,7 @@ class Child:
         if self.death is not None:
             return
         if self.pid is None:
-            self.end(
-                Death(
-                    "timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]
-                )
-            )
+            self.end(Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]))
         else:
             kill_group(self.pid)
 

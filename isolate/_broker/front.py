@@ -95,12 +95,10 @@ class Front:
                 self._claim(address[6:])
             socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except (zmq.ZMQError, OSError) as error:
-            raise ConfigError(
-                f"Can't listen on {address}: {error.strerror}. Is another broker there?"
-            ) from None
+            raise ConfigError(f"Can't listen on {address}: {error.strerror}. Is another broker there?") from None
         finally:
             os.umask(mask)
-        self._loop.add_reader(socket.getsockopt(zmq.FD), self._read, socket)
+        self._loop.add_reader(socket.fileno(), self._read, socket)
         self._loop.call_soon(self._read, socket)
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -123,7 +121,7 @@ class Front:
     def close(self) -> None:
         self._flush()
         for socket in self._sockets:
-            self._loop.remove_reader(socket.getsockopt(zmq.FD))
+            self._loop.remove_reader(socket.fileno())
             socket.close()
         if self._authenticator is not None:
             self._authenticator.stop()
@@ -138,9 +136,7 @@ class Front:
         if os.path.lexists(path) and not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise ConfigError(f"Can't listen on ipc://{path}: something other than a socket is there.")
         if places.lock(f"{path}.lock", patience=1.0) is None:
-            raise ConfigError(
-                f"Another broker is listening on ipc://{path}. Connect to it, or --bind elsewhere."
-            )
+            raise ConfigError(f"Another broker is listening on ipc://{path}. Connect to it, or --bind elsewhere.")
         self._files += [path, f"{path}.lock"]
 
     def _require_keys(self, socket: zmq.Socket[bytes], folder: str) -> None:
@@ -160,7 +156,7 @@ class Front:
 
     def _read(self, socket: zmq.Socket[bytes]) -> None:
         for _ in range(_READS_PER_TURN):
-            if socket.closed or not socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if socket.closed or not int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
                 return
             identity, *frames = socket.recv_multipart(zmq.NOBLOCK, copy=False)
             line = self._line(socket, identity.bytes, frames[0])
@@ -177,7 +173,7 @@ class Front:
         guest = not local and not self._cluster
         owner = ""
         if guest:
-            owner = "anyone" if self._authenticator is None else str(frame.get("User-Id"))  # type: ignore[arg-type]
+            owner = "anyone" if self._authenticator is None else str(frame.get("User-Id"))
         line = self._lines.get((socket, identity, owner))
         if line is None:
             # The host of an embedded broker is watched by its pid, so it may be stopped for as long as it likes.
@@ -197,18 +193,14 @@ class Front:
             if number in line.replies:
                 if (reply := line.replies[number]) is not None:
                     self._post(line, number, reply)
-            elif (
-                not self.draining
-            ):  # while draining, a request is left for the client to send to the next broker
+            elif not self.draining:  # while draining, a request is left for the client to send to the next broker
                 self._start(line, number, raw)
         if not batch.requests and not batch.received:
             self._post_soon(line)
 
     def _start(self, line: _Line, number: int, raw: Raw) -> None:
         if len(line.replies) >= MOST_REQUESTS or line.reply_bytes > MOST_BYTES:
-            error = AtCapacity(
-                "This client has too many requests unanswered or unread. Wait for those first."
-            )
+            error = AtCapacity("This client has too many requests unanswered or unread. Wait for those first.")
             self._post(line, number, _encode(self._refusal(error)))
             return
         line.replies[number] = None

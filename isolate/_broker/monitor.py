@@ -49,17 +49,13 @@ class Monitor:
         """Count it, and log up to 20 a second, so that a broken client can't flood the log."""
         self._refusals[kind] += 1
         second, logged = self._refusals_logged
-        self._refusals_logged = (
-            (second, logged + 1) if second == int(time.monotonic()) else (int(time.monotonic()), 1)
-        )
+        self._refusals_logged = (second, logged + 1) if second == int(time.monotonic()) else (int(time.monotonic()), 1)
         if self._refusals_logged[1] <= 20:
             self.event("refused", kind=kind, message=message[:300])
 
     def ended(self, child: Child) -> None:
         if self._metered:
-            self._times = [
-                total + cell for total, cell in zip(self._times, child.cells.tolist(), strict=True)
-            ]
+            self._times = [total + cell for total, cell in zip(self._times, child.cells.tolist(), strict=True)]
         if child.death is not None and not child.retired:
             self._deaths[child.death.cause] += 1
             seat = next((seat for seat in self._seats.by_session.values() if seat.worker is child), None)
@@ -77,19 +73,13 @@ class Monitor:
         async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             problems = (OSError, IndexError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
             with contextlib.closing(writer), contextlib.suppress(*problems):
-                path = (
-                    (await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 5)).split()[1].partition(b"?")[0]
-                )
+                path = (await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 5)).split()[1].partition(b"?")[0]
                 status, body = b"404 Not Found", b"Try /metrics or /health.\n"
                 if path == b"/metrics":
                     status, body = b"200 OK", generate_latest(registry)
                 elif path == b"/health":
-                    status, body = (
-                        (b"200 OK", b"ok\n") if self.healthy else (b"503 Unavailable", b"draining\n")
-                    )
-                head = (
-                    b"HTTP/1.0 %b\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n" % status
-                )
+                    status, body = (b"200 OK", b"ok\n") if self.healthy else (b"503 Unavailable", b"draining\n")
+                head = b"HTTP/1.0 %b\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n" % status
                 writer.write(head + body)
 
         host, _, port = address.rpartition(":")
@@ -114,12 +104,8 @@ class Monitor:
             yield metric
         yield GaugeMetricFamily("isolate_capacity", "The most sessions there may be.", self._seats.capacity)
         yield CounterMetricFamily("isolate_episodes", "Episodes begun.", self._events["began"])
-        yield CounterMetricFamily(
-            "isolate_replays", "Episodes revived from journals.", self._events["replaying"]
-        )
-        yield CounterMetricFamily(
-            "isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"]
-        )
+        yield CounterMetricFamily("isolate_replays", "Episodes revived from journals.", self._events["replaying"])
+        yield CounterMetricFamily("isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"])
         rows = [self._times, *(child.cells.tolist() for child in self.children.values())]
         totals = [sum(column) for column in zip(*rows, strict=True)]
         for name, start in (("step", board.STEP_TIMES), ("reset", board.RESET_TIMES)):

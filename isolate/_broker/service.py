@@ -39,8 +39,13 @@ async def serve(
     for signum in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(signum, stop.set)
     if embedding is not None:
-        host = linux.watch(embedding.host)
-        loop.add_reader(host, lambda: (loop.remove_reader(host), stop.set()))
+        pidfd = linux.watch(embedding.host)
+
+        def on_host_end() -> None:
+            loop.remove_reader(pidfd)
+            stop.set()
+
+        loop.add_reader(pidfd, on_host_end)
     node = embedding and embedding.node
 
     room = max(1, (linux.raise_file_limit() - _FILES_IN_RESERVE) // _FILES_PER_SESSION)
@@ -53,14 +58,12 @@ async def serve(
     templates = Templates(supervisor, settings.template_idle)
     staffing = Staffing(settings, supervisor, templates, store, shared=bool(node))
     broker = Broker(node or socket.gethostname(), seats, access, staffing, store, monitor)
-    front = Front(settings, broker, monitor, host=embedding and embedding.host, cluster=bool(node))
+    front = Front(settings, broker, monitor, host=embedding.host if embedding else None, cluster=bool(node))
 
     def live_journals() -> set[str]:
         return {path for seat in seats.by_session.values() for path in seat.journals}
 
-    chores = [
-        asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))
-    ]
+    chores = [asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))]
     chores.append(asyncio.create_task(templates.run()))
     try:
         addresses = [front.bind(address) for address in settings.bind]

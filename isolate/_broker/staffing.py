@@ -37,7 +37,7 @@ class Staffing:
         if recipe != seat.recipe:
             if seat.template is not None:
                 seat.template.release()
-            seat.recipe, seat.template = recipe, recipe and self._templates.use(recipe)
+            seat.recipe, seat.template = recipe, None if recipe is None else self._templates.use(recipe)
 
     def dismiss(self, seat: Seat, *, gently: bool = True) -> Child | None:
         """End the seat's worker, and return it."""
@@ -101,9 +101,7 @@ class Staffing:
         while True:
             earlier = self.dismiss(seat)
             seat.worker = await self._templates.take(template, seat.peer.turn)
-            prebuilt = template.level == PREBUILT and (
-                recipe.prebuild or recipe.target.startswith("textarena:")
-            )
+            prebuilt = template.level == PREBUILT and (recipe.prebuild or recipe.target.startswith("textarena:"))
             if earlier is not None and not prebuilt:
                 # The constructor may want a port or a file that the earlier instance still holds.
                 await asyncio.wait([earlier.ended], timeout=2 * CLOSE_TIMEOUT)

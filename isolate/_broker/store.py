@@ -34,13 +34,9 @@ class Store:
             os.makedirs(self.journals, mode=0o700, exist_ok=True)
             # A broker that was killed a moment ago may still be going down.
             if not (self.temporary or shared) and places.lock(str(root / "lock"), patience=2.0) is None:
-                raise ConfigError(
-                    f"Another broker is using the state folder {str(root)!r}. Connect to that one."
-                )
+                raise ConfigError(f"Another broker is using the state folder {str(root)!r}. Connect to that one.")
         except OSError as error:
-            raise ConfigError(
-                f"Setting `state_dir`: {str(root)!r} can't be used: {error.strerror}."
-            ) from None
+            raise ConfigError(f"Setting `state_dir`: {str(root)!r} can't be used: {error.strerror}.") from None
 
     def path(self, owner: str, episode_id: str) -> str:
         return journal.path_of(self.journals, owner, episode_id)
@@ -81,9 +77,10 @@ class Store:
 
     async def prune(self, live: Collection[str]) -> None:
         age, size = self._settings.keep_seconds, self._settings.keep_bytes
-        groups = [([self.journals, self._crashes], size)]
+        crashes = str(self._crashes)
+        groups = [([self.journals, crashes], size)]
         if self.temporary:
-            groups = [([self.journals], size), ([self._crashes], _CRASH_BYTES)]
+            groups = [([self.journals], size), ([crashes], _CRASH_BYTES)]
         for folders, limit in groups:
             await asyncio.to_thread(_prune, folders, age, limit, live)
 
@@ -105,7 +102,7 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
-def _prune(folders: Collection[str | Path], max_age: float, max_size: int, live: Collection[str]) -> None:
+def _prune(folders: list[str], max_age: float, max_size: int, live: Collection[str]) -> None:
     """Remove finished journals, oldest first, until the rest are young enough and fit."""
     found = []
     for folder in folders:

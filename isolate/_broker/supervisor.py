@@ -118,9 +118,7 @@ class Supervisor:
             self.children[slot] = child = Child(slot, self._board.slot(slot), folder)
         except OSError as error:
             heapq.heappush(self._free, slot)
-            raise AtCapacity(
-                f"The broker can't start another process: {error}. Close some sessions."
-            ) from None
+            raise AtCapacity(f"The broker can't start another process: {error}. Close some sessions.") from None
         return child
 
     def _watch(self, child: Child, pid: int) -> None:

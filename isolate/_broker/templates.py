@@ -173,9 +173,7 @@ class Templates:
             except Death as death:
                 attempts -= 1
                 if not (death.accidental and attempts):
-                    raise error_of(
-                        death.failure(f"{recipe.target} can't be built: its process", "SpecError")
-                    ) from None
+                    raise error_of(death.failure(f"{recipe.target} can't be built: its process", "SpecError")) from None
             finally:
                 if not isinstance(report, Ready):
                     child.retire(gently=False)
@@ -187,7 +185,5 @@ class Templates:
                 if template.level == BLANK:
                     raise SpecError(f"Workers can't be forked: the interpreter {report.reason}.")
                 if template.level == PREBUILT and recipe.prebuild:
-                    raise SpecError(
-                        f"{recipe.target} can't be prebuilt: it {report.reason}. Drop prebuild=True."
-                    )
+                    raise SpecError(f"{recipe.target} can't be prebuilt: it {report.reason}. Drop prebuild=True.")
                 template.level -= 1

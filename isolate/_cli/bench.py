@@ -21,9 +21,7 @@ _LONGEST = 200
 @click.command()
 @click.argument("target")
 @click.option("--sessions", type=click.IntRange(1, 4096), default=16)
-@click.option(
-    "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2.0, help="For each of three phases."
-)
+@click.option("--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2.0, help="For each of three phases.")
 @click.option("--seed", type=terminal.SEED, default=0)
 @terminal.actions_option
 @terminal.kwarg_option
@@ -100,21 +98,15 @@ def _throughput(
     steps = resets = 0
     while stepping + resetting < seconds:
         started = time.perf_counter()
-        resets += len(
-            succeeded(together(group, lambda: [session._core.reset(seed, None, {}) for session in group]))
-        )
+        resets += len(succeeded(together(group, lambda: [session._core.reset(seed, None, {}) for session in group])))
         middle = time.perf_counter()
         for action in script:
-            steps += len(
-                succeeded(runtime.step_many((s, action) for s in group if s.last and not s.last.done))
-            )
+            steps += len(succeeded(runtime.step_many((s, action) for s in group if s.last and not s.last.done)))
         resetting, stepping = resetting + middle - started, stepping + time.perf_counter() - middle
     return steps / stepping, resets / resetting
 
 
-def _latencies(
-    session: Session, seed: int, script: list[Any], seconds: float
-) -> tuple[list[float], list[float]]:
+def _latencies(session: Session, seed: int, script: list[Any], seconds: float) -> tuple[list[float], list[float]]:
     steps: list[float] = []
     resets: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -130,9 +122,7 @@ def _latencies(
     return steps, resets
 
 
-def _in_process(
-    runtime: Runtime, spec: Spec, seed: int, script: list[Any], seconds: float
-) -> tuple[float, float]:
+def _in_process(runtime: Runtime, spec: Spec, seed: int, script: list[Any], seconds: float) -> tuple[float, float]:
     timings: list[tuple[float, float]] = []
     with open_control(runtime._hub, runtime._hub.recipe(spec)) as control:
         deadline = time.perf_counter() + seconds

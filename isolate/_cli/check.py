@@ -80,9 +80,7 @@ def check(
             show(f"Checking {target} ({len(results)} of {len(chosen)} done)")
             try:
                 spec = Spec(target, kwargs)
-                return audit.check(
-                    spec, seeds, steps=steps, actions=chosen[target], timeout=timeout, runtime=runtime
-                )
+                return audit.check(spec, seeds, steps=steps, actions=chosen[target], timeout=timeout, runtime=runtime)
             except IsolateError as error:
                 return error
 
@@ -120,9 +118,7 @@ def _as_data(target: str, result: Report | IsolateError) -> dict[str, Any]:
 def _row(target: str, result: Report | IsolateError) -> list[str]:
     if isinstance(result, IsolateError):
         return [target, "can't run", "can't run", "", ""]
-    verdicts = [
-        "reproducible" if verdict else "not reproducible" for verdict in (result.alone, result.isolated)
-    ]
+    verdicts = ["reproducible" if verdict else "not reproducible" for verdict in (result.alone, result.isolated)]
     return [target, *verdicts, str(result.steps), ", ".join(finding.cause for finding in result.findings)]
 
 
@@ -134,27 +130,20 @@ def _print_readably(results: dict[str, Report | IsolateError]) -> None:
         if isinstance(result, IsolateError):
             notes = [str(result)]
         else:
-            notes = [
-                f"{f.cause}: {f.detail} (seed {f.seed}, step {f.step}, {f.field})" for f in result.findings
-            ]
+            notes = [f"{f.cause}: {f.detail} (seed {f.seed}, step {f.step}, {f.field})" for f in result.findings]
             notes += [f"warning: {warning}" for warning in result.warnings]
             notes += [
-                f"advice: Spec({option}=True) left these episodes unchanged, and is faster."
-                for option in result.advice
+                f"advice: Spec({option}=True) left these episodes unchanged, and is faster." for option in result.advice
             ]
         if notes:
             print(printable("\n  ".join([f"\n{target}", *notes])))
 
 
 def _print_markdown(results: dict[str, Report | IsolateError]) -> None:
-    print(
-        "| target | alone | under isolate | steps | causes | notes |\n| --- | --- | --- | --- | --- | --- |"
-    )
+    print("| target | alone | under isolate | steps | causes | notes |\n| --- | --- | --- | --- | --- | --- |")
     for target, result in results.items():
         if isinstance(result, IsolateError):
             note = str(result.__cause__ or result).strip().splitlines()[-1].partition(" (/")[0][:100]
         else:
             note = " ".join(result.warnings)
-        print(
-            printable(f"| {' | '.join(cell.replace('|', '/') for cell in [*_row(target, result), note])} |")
-        )
+        print(printable(f"| {' | '.join(cell.replace('|', '/') for cell in [*_row(target, result), note])} |"))

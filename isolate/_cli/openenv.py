@@ -56,9 +56,7 @@ def openenv(target: str | None, host: str, port: int, kwargs: dict[str, Any], **
         target = f"textarena:{game}"
     assert target is not None
     if target.startswith("textarena:"):
-        settings = {
-            name[len(_KW) :].lower(): text for name, text in os.environ.items() if name.startswith(_KW)
-        }
+        settings = {name[len(_KW) :].lower(): text for name, text in os.environ.items() if name.startswith(_KW)}
         kwargs = {name: terminal.literal(text) for name, text in settings.items()} | kwargs
     options = {name: flags[name] for name in ("step_timeout", "memory_limit", "prebuild", "reuse_worker")}
     spec, capacity = (
@@ -68,24 +66,16 @@ def openenv(target: str | None, host: str, port: int, kwargs: dict[str, Any], **
     with _client(flags) as client:
         with terminal.progress(f"Starting {target}"):
             proxy = isolated(spec, runtime=client)
-        action, observation = (
-            _model(flags, kind, getattr(proxy, f"{kind}_cls")) for kind in ("action", "observation")
-        )
+        action, observation = (_model(flags, kind, getattr(proxy, f"{kind}_cls")) for kind in ("action", "observation"))
         state = {"state_cls": _model(flags, "state", None)} if flags["state_class"] else {}
-        app = create_app(
-            proxy, action, observation, flags["name"], max_concurrent_envs=capacity or 1024, **state
-        )
+        app = create_app(proxy, action, observation, flags["name"], max_concurrent_envs=capacity or 1024, **state)
         # A client whose model is thinking may not answer a ping for a long while.
-        uvicorn.run(
-            app, host=host, port=port, ws_ping_timeout=3600, timeout_graceful_shutdown=10, access_log=False
-        )
+        uvicorn.run(app, host=host, port=port, ws_ping_timeout=3600, timeout_graceful_shutdown=10, access_log=False)
 
 
 def _client(flags: dict[str, Any]) -> Client:
     if flags["broker"] and (flags["ray"] or flags["state_dir"]):
-        raise ConfigError(
-            "--broker goes with neither --ray nor --state-dir: that broker has its own settings."
-        )
+        raise ConfigError("--broker goes with neither --ray nor --state-dir: that broker has its own settings.")
     if flags["broker"]:
         return connect(flags["broker"], flags["key"])
     if flags["ray"]:
@@ -102,7 +92,5 @@ def _model(flags: dict[str, Any], kind: str, found: Any) -> Any:
         except (ImportError, AttributeError, ValueError) as error:
             raise SpecError(f"--{kind}-class {name} can't be imported: {error}.") from None
     if found is None or (kind == "action" and found.__module__ == "openenv.core.env_server.types"):
-        raise SpecError(
-            f"The environment's {kind} class can't be found. Annotate step(), or pass --{kind}-class."
-        )
+        raise SpecError(f"The environment's {kind} class can't be found. Annotate step(), or pass --{kind}-class.")
     return found

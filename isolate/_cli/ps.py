@@ -19,9 +19,7 @@ _COLUMNS = ("episode", "target", "state", "steps", "age", "memory", "pid", "node
 
 
 @click.command()
-@click.option(
-    "--broker", "--address", "address", metavar="ADDRESS", help="[default: ISOLATE_ADDRESS, or your own]"
-)
+@click.option("--broker", "--address", "address", metavar="ADDRESS", help="[default: ISOLATE_ADDRESS, or your own]")
 @click.option("--key", metavar="FILE", help="[default: ISOLATE_KEY]")
 @click.option("--ray", metavar="ADDRESS", help="List a Ray cluster's episodes instead.")
 @click.option("--watch", is_flag=True, help="Refresh each second, until Ctrl-C.")

@@ -58,10 +58,14 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         command = [python, "-P", places.BOOT, "debug", path, str(len(calls)), json.dumps([recipe.path, cwd])]
         os.execvpe(python, command, places.worker_environ(recipe))
 
-    named = [record.episode_id for record in records if isinstance(record, journal.Handover)]
     resets = [call for call, _ in calls if isinstance(call, p.Reset)]
-    about = {"target": recipe.target, "episode_id": (named or [r.episode_id for r in resets] or [None])[-1]}
-    about["seed"] = resets[-1].seed if resets else None  # type: ignore[assignment]
+    # A fork's own id comes after the reset that it shares with its parent.
+    named: list[p.Reset | journal.Handover] = [
+        *resets,
+        *(record for record in records if isinstance(record, journal.Handover)),
+    ]
+    episode_id, seed = named[-1].episode_id if named else None, resets[-1].seed if resets else None
+    about = {"target": recipe.target, "episode_id": episode_id, "seed": seed}
     if not as_data:
         print(printable("{target}, episode {episode_id!r}, seed {seed}".format_map(about)))
     entries, shown = [], ""
@@ -97,9 +101,7 @@ def _calls(records: list[journal.Record], until: int | None) -> Iterator[tuple[p
                 return
 
 
-def _execute(
-    recipe: p.Recipe, path: str, calls: list[tuple[p.AnyCall, str | None]]
-) -> Iterator[dict[str, Any]]:
+def _execute(recipe: p.Recipe, path: str, calls: list[tuple[p.AnyCall, str | None]]) -> Iterator[dict[str, Any]]:
     with terminal.progress(f"Starting {recipe.target}"):
         runtime = Runtime()
         control = open_control(runtime._hub, replace(recipe, step_timeout=None))
@@ -148,11 +150,7 @@ def _show(entry: dict[str, Any], before: str) -> str:
     )
     title = f"step {entry['index']}" if entry["call"] == "step" and "index" in entry else entry["call"]
     flags = "".join(f", {flag}" for flag in ("terminated", "truncated") if entry.get(flag))
-    print(
-        printable(
-            f"\n{title}: {asked}" + (f" -> reward {entry['reward']}{flags}" if "reward" in entry else "")
-        )
-    )
+    print(printable(f"\n{title}: {asked}" + (f" -> reward {entry['reward']}{flags}" if "reward" in entry else "")))
     text = str(entry.get("observation", entry.get("error", "")))
     new = text.removeprefix(before).strip("\n")
     if new:

@@ -51,9 +51,7 @@ def run(
         if seed is None and group[0]._core.traits.seedable:
             seed = secrets.randbelow(2**31)
         show(f"Resetting {sessions} sessions")
-        firsts = succeeded(
-            together(group, lambda: [session._core.reset(seed, None, options) for session in group])
-        )
+        firsts = succeeded(together(group, lambda: [session._core.reset(seed, None, options) for session in group]))
         tallies = {session: _Tally(first) for session, first in zip(group, firsts, strict=True)}
         _play(runtime, tallies, 20 if steps is None else steps, script, show)
         rows = [
@@ -70,9 +68,7 @@ def run(
         if errors:
             print(f"{len(errors)} of {sessions} sessions failed. {printable(str(errors[0]))}")
         elif agree:
-            print(
-                f"All {sessions} sessions agree." if sessions > 1 else "One session has none to differ from."
-            )
+            print(f"All {sessions} sessions agree." if sessions > 1 else "One session has none to differ from.")
         else:
             print(f"The sessions differ. `isolate check {printable(target)}` finds out why.")
     sys.exit(0 if agree else 1)
@@ -111,10 +107,6 @@ def _play(
         if not playing:
             return
         show(f"Step {index + 1} of {steps}")
-        action = (
-            playing[0].call("@suggest", tallies[playing[0]].last.seed) if script is None else script[index]
-        )
-        for session, result in zip(
-            playing, runtime.step_many((each, action) for each in playing), strict=True
-        ):
+        action = playing[0].call("@suggest", tallies[playing[0]].last.seed) if script is None else script[index]
+        for session, result in zip(playing, runtime.step_many((each, action) for each in playing), strict=True):
             tallies[session].add(result)

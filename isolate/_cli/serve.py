@@ -20,9 +20,7 @@ from isolate._wire import linux, places
     help="tcp://HOST:PORT or ipc://PATH.  [default: your own ipc address]",
 )
 @click.option("--state-dir", metavar="DIR", help="Keep journals here, so that episodes outlive a restart.")
-@click.option(
-    "--allow", multiple=True, metavar="TARGET", help="What a TCP client may open, such as 'textarena:*'."
-)
+@click.option("--allow", multiple=True, metavar="TARGET", help="What a TCP client may open, such as 'textarena:*'.")
 @click.option("--allow-kwargs", multiple=True, metavar="NAME", help="Constructor arguments that it may pass.")
 @click.option("--allow-get", multiple=True, metavar="PATH", help="What else it may get.")
 @click.option("--allow-set", multiple=True, metavar="PATH", help="What else it may set.")
@@ -49,9 +47,7 @@ def serve(config: str | None, **flags: Any) -> None:
     linux.require()
     folder = places.RunFolder()
     try:
-        asyncio.run(
-            service.serve(chosen, folder.path, lambda bound: print("Listening on", *bound, flush=True))
-        )
+        asyncio.run(service.serve(chosen, folder.path, lambda bound: print("Listening on", *bound, flush=True)))
     finally:
         folder.remove()
 

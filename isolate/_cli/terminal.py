@@ -69,9 +69,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for column in columns:
         laid_out.add_column(column, overflow="fold")
     for row in rows:
-        laid_out.add_row(
-            *(Text("-" if cell is None else printable(str(cell)).replace("\n", "\\n")) for cell in row)
-        )
+        laid_out.add_row(*(Text("-" if cell is None else printable(str(cell)).replace("\n", "\\n")) for cell in row))
     return laid_out
 
 
@@ -101,9 +99,7 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ConfigError(
-            f"{error}. Install the extra, from isolate's folder: pip install '.[{extra}]'"
-        ) from None
+        raise ConfigError(f"{error}. Install the extra, from isolate's folder: pip install '.[{extra}]'") from None
 
 
 def mebibytes(size: float | None) -> str | None:

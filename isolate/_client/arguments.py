@@ -42,10 +42,6 @@ def check_count(n: Any) -> None:
 
 
 def _text(text: Any, what: str, limit: int) -> str:
-    if (
-        not isinstance(text, str)
-        or not 0 < len(text) <= limit
-        or text.encode(errors="ignore").decode() != text
-    ):
+    if not isinstance(text, str) or not 0 < len(text) <= limit or text.encode(errors="ignore").decode() != text:
         raise ConfigError(f"{what} is Unicode text of 1 to {limit} characters, not {reprlib.repr(text)}.")
     return str(text)

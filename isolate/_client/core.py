@@ -104,9 +104,7 @@ class Core:
 
     # Calls
 
-    async def reset(
-        self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False
-    ) -> Step:
+    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False) -> Step:
         """Start an episode. `keep` asks for the same worker, as `reuse_worker` does."""
         if self.state == "closed":
             self._refuse()
@@ -115,9 +113,7 @@ class Core:
         if self.traits.seedable:
             seed = secrets.randbelow(2**31) if seed is None else arguments.as_seed(seed)
         chosen = episode_id is not None
-        episode_id = (
-            arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
-        )
+        episode_id = arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
         encoded = self.codec.encode(kwargs, "kwargs")
         carry = (keep or self.traits.reuse_worker) and self.seq > 0 and self._ended is None
         if carry and (self.traits.replayable or self.state == "busy"):
@@ -134,9 +130,10 @@ class Core:
             answer = await self._exchange(call)
             if not isinstance(answer, p.Gone):
                 return self._step_of(self._accept(answer))
-            if answer.in_call or not (answer.failure or self.traits.replayable):
+            gone = answer
+            if gone.in_call or not (gone.failure or self.traits.replayable):
                 break
-        self._end(answer, "It didn't start. Call reset() again.")
+        self._end(gone, "It didn't start. Call reset() again.")
 
     async def step(self, action: Any, timeout: float | None = None) -> Step:
         if self.last is None or (self.state != "busy" and (self.last.terminated or self.last.truncated)):
@@ -166,9 +163,7 @@ class Core:
         kwargs: dict[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        return await self._reach(
-            p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"), timeout
-        )
+        return await self._reach(p.Invoke, path, self.codec.encode([args, kwargs or {}], "arguments"), timeout)
 
     async def fork(self, n: int) -> list[Core]:
         arguments.check_count(n)
@@ -207,9 +202,7 @@ class Core:
     # One call, with recovery
 
     async def _reach(self, kind: Any, path: str, argument: Any, timeout: float | None = None) -> Any:
-        answer = await self._call(
-            kind, timeout or self.traits.step_timeout, arguments.check_path(path), argument
-        )
+        answer = await self._call(kind, timeout or self.traits.step_timeout, arguments.check_path(path), argument)
         return self.codec.decode(answer.value)
 
     async def _call(self, kind: Any, timeout: float | None, *fields: Any) -> Any:
@@ -224,8 +217,9 @@ class Core:
             answer = await self._exchange(call)
             if not isinstance(answer, p.Gone):
                 return self._accept(answer)
-            self._mourn(answer, blame=answer.in_call and kind is not p.Locate)
-        self._mourn(answer, blame=True)
+            gone = answer
+            self._mourn(gone, blame=gone.in_call and kind is not p.Locate)
+        self._end(gone, "So has each worker that took its place. Call reset().")
 
     async def _exchange(self, call: p.AnyCall) -> p.AnyAnswer | p.Gone:
         self.state = TRANSITIONS[self.state]["send"]
@@ -299,13 +293,9 @@ class Core:
                 try:
                     if moved and await self.hub.reserve(self.waiter, episode_id):
                         raise about(EpisodeTaken("Another session has attached to it."), episode_id)
-                    request = p.Restore(
-                        self.line.session, episode_id, self.seq, self.hub.placed(p.Recipe(""))
-                    )
+                    request = p.Restore(self.line.session, episode_id, self.seq, self.hub.placed(p.Recipe("")))
                     with contextlib.suppress(NodeLost):
-                        return self._take(
-                            await self.waiter.expect(self.line.link, request, p.Grant, episode_id)
-                        )
+                        return self._take(await self.waiter.expect(self.line.link, request, p.Grant, episode_id))
                 finally:
                     if moved:
                         self.hub.unreserve(episode_id)
@@ -419,10 +409,6 @@ class Core:
         raise error_of(gone.failure or p.Failure("WorkerDied", _VANISHED), self.episode_id, advice) from None
 
     def _refuse(self) -> NoReturn:
-        reason = (
-            "It has ended. Call reset() to start another."
-            if self.last
-            else "Call reset() to start an episode."
-        )
+        reason = "It has ended. Call reset() to start another." if self.last else "Call reset() to start an episode."
         kind, reason = self._ended or (EpisodeOver, reason)
         raise about(kind(reason), self.episode_id)

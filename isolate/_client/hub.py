@@ -7,7 +7,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from msgspec.structs import replace
@@ -64,9 +63,7 @@ class Hub:
         self._lock = threading.RLock()
         self.started = False
         for session in list(self.sessions):
-            session.disown(
-                "It belongs to the parent of this process. attach() takes it over.", inherited=True
-            )
+            session.disown("It belongs to the parent of this process. attach() takes it over.", inherited=True)
 
     async def ready(self, waiter: Waiter) -> None:
         if not self.started:
@@ -76,9 +73,7 @@ class Hub:
         target, factory = spec.target, None
         if not isinstance(target, str):
             named = getattr(target, "func", target)
-            label = (
-                f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
-            )
+            label = f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
             try:
                 target, factory = f"callable:{label}", dump_pickle(target)
             except Exception as error:
@@ -183,7 +178,7 @@ class RemoteHub(SingleHub):
         super().__init__()
         self._address = places.default_address() if address is None else address
         places.check_address(self._address)
-        if not isinstance(patience, Real) or not patience > 0:
+        if not isinstance(patience, int | float) or not patience > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, not {patience!r}.")
         key = key or os.environ.get("ISOLATE_KEY")
         self._key = keys.read_client_key(key) if key and self._address.startswith("tcp://") else None

@@ -103,7 +103,8 @@ class AsyncLane(Lane):
             self._unregister()
             self._loop, self._ticking = loop, False
             loop.add_reader(self._fd, self._read)
-        self._answer = answer = loop.create_future()
+        answer: asyncio.Future[memoryview] = loop.create_future()
+        self._answer = answer
         self._waited, self._patience = -_TICK, patience
         if not self._ticking:
             self._ticking = True

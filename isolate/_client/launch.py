@@ -57,11 +57,7 @@ class EmbeddedBroker:
 
     def revive(self) -> None:
         with self._lock:
-            if (
-                self._process is not None
-                and self._embedding.host == os.getpid()
-                and self._process.poll() is not None
-            ):
+            if self._process is not None and self._embedding.host == os.getpid() and self._process.poll() is not None:
                 self._start()
 
     def stop(self) -> None:
@@ -97,9 +93,7 @@ class EmbeddedBroker:
                 )
                 theirs.close()
                 try:
-                    ours.send_bytes(
-                        msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings))
-                    )
+                    ours.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings)))
                     if not ours.poll(_START_TIMEOUT):
                         raise BrokerUnavailable(f"The broker didn't start in {_START_TIMEOUT:g} s.")
                     news = msgspec.msgpack.decode(ours.recv_bytes(), type=list[str] | Failure)
@@ -111,9 +105,7 @@ class EmbeddedBroker:
                 raise error_of(news)
             self.addresses, self._pid = news, process.pid
             return
-        raise BrokerUnavailable(
-            f"The broker ended as it started (status {process.returncode}). See its output above."
-        )
+        raise BrokerUnavailable(f"The broker ended as it started (status {process.returncode}). See its output above.")
 
 
 def _host_path() -> list[str]:

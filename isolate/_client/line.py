@@ -55,9 +55,7 @@ class Line:
             except (OSError, Silence) as error:
                 self.hang_up()
                 if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-                    raise AtCapacity(
-                        "This process has run out of file descriptors. Raise `ulimit -n`."
-                    ) from None
+                    raise AtCapacity("This process has run out of file descriptors. Raise `ulimit -n`.") from None
                 request = p.Inquest(self.session, Raw(_encode(call)), isinstance(error, Silence))
         reply = await self._waiter.ask(self.link, request)
         if isinstance(reply, p.Relayed):

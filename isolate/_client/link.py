@@ -200,9 +200,7 @@ class Link:
                     if on_reply := self._unanswered.pop(number)[1]:
                         on_reply(reply)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
-            self._end(
-                p.Failure("ProtocolError", f"The broker at {self.address} can't be understood: {error}.")
-            )
+            self._end(p.Failure("ProtocolError", f"The broker at {self.address} can't be understood: {error}."))
         else:
             if batch.failure is not None:
                 self._end(batch.failure)

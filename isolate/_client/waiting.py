@@ -48,9 +48,7 @@ class Waiter:
         for reply in replies:
             if isinstance(reply, IsolateError) and not isinstance(reply, NodeLost):
                 raise reply
-        return {
-            link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)
-        }
+        return {link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)}
 
 
 def unexpected(reply: p.Reply | None, episode_id: str | None) -> IsolateError:
@@ -101,7 +99,7 @@ class _Async(Waiter):
 
         def on_reply(reply: p.Reply | None) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has been closed
-                loop.call_soon_threadsafe(lambda: arrived.done() or arrived.set_result(reply))
+                loop.call_soon_threadsafe(lambda: None if arrived.done() else arrived.set_result(reply))
 
         number = link.post(request, on_reply)
         loop.call_soon(link.flush)

@@ -48,13 +48,9 @@ def generate(folder: str, names: list[str]) -> list[Path]:
     listed = read_clients(folder) if clients.exists() else {}
     for name in names:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name) or f"{name}.key" == BROKER_FILE:
-            raise ConfigError(
-                f"{name!r} can't name a client: use letters, digits, - and _, and not 'broker'."
-            )
+            raise ConfigError(f"{name!r} can't name a client: use letters, digits, - and _, and not 'broker'.")
         if name in listed or names.count(name) > 1 or (root / f"{name}.key").exists():
-            raise ConfigError(
-                f"There is a key named {name!r} already. Remove it first, or pick another name."
-            )
+            raise ConfigError(f"There is a key named {name!r} already. Remove it first, or pick another name.")
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (root / BROKER_FILE).exists():

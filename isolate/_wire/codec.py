@@ -24,9 +24,7 @@ from isolate.errors import EncodeError
 MAX_SIZE = 256 << 20
 MAX_DEPTH = 100
 
-TUPLE, SET, FROZENSET, BIG_INT, TEXT, BYTEARRAY, COMPLEX, ARRAY, SCALAR, DTYPE, ENUM, OBJECT, PICKLE = range(
-    1, 14
-)
+TUPLE, SET, FROZENSET, BIG_INT, TEXT, BYTEARRAY, COMPLEX, ARRAY, SCALAR, DTYPE, ENUM, OBJECT, PICKLE = range(1, 14)
 
 _AS_IS = frozenset({type(None), bool, float})
 _ARRAY_KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
@@ -130,9 +128,7 @@ class Codec:
         for key, item in mapping.items():
             try:
                 low_key = key if type(key) is str and key.isascii() else self._lower(key, depth - 1, room)
-                lowered[_Key(low_key) if type(low_key) is Ext else low_key] = self._lower(
-                    item, depth - 1, room
-                )
+                lowered[_Key(low_key) if type(low_key) is Ext else low_key] = self._lower(item, depth - 1, room)
             except _Unfit as unfit:
                 unfit.path.append(f"[{reprlib.repr(key)}]")
                 raise

@@ -64,8 +64,7 @@ def describe(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Escape what a terminal would act on, keeping line breaks and tabs."""
     return "".join(
-        char if char.isprintable() or char in "\n\t" else char.encode("unicode_escape").decode()
-        for char in text
+        char if char.isprintable() or char in "\n\t" else char.encode("unicode_escape").decode() for char in text
     )
 
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import msgspec
 from msgspec import Raw, Struct
-from xxhash import xxh3_64_intdigest as digest
+from xxhash import xxh3_64_intdigest
 
 from isolate._wire import linux
 from isolate._wire.protocol import Recipe
@@ -25,6 +25,8 @@ from isolate.errors import JournalError
 VERSION = 1
 SUFFIX = ".journal"
 MAX_SIZE = 1 << 30
+
+digest = xxh3_64_intdigest
 
 _MAGIC = b"isolate journal "
 _PREAMBLE = _MAGIC + b"%d\n" % VERSION

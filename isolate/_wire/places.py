@@ -40,18 +40,14 @@ def default_address() -> str:
     with contextlib.suppress(FileNotFoundError):
         status = folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise ConfigError(
-                f"{folder} is not a private folder of yours. Remove it, or set ISOLATE_ADDRESS."
-            )
+            raise ConfigError(f"{folder} is not a private folder of yours. Remove it, or set ISOLATE_ADDRESS.")
     return f"ipc://{folder}/broker"
 
 
 def check_address(address: str) -> None:
     if address.startswith("ipc://") and address[6:7] not in ("", "@", "*") and "\0" not in address:
         if len(os.fsencode(address[6:])) > _MAX_SOCKET_PATH:
-            raise ConfigError(
-                f"{address!r} is too long: a socket's path is at most {_MAX_SOCKET_PATH} bytes."
-            )
+            raise ConfigError(f"{address!r} is too long: a socket's path is at most {_MAX_SOCKET_PATH} bytes.")
     elif not (match := _TCP.fullmatch(address)) or (match[2] != "*" and int(match[2]) > 65535):
         raise ConfigError(f"{address!r} is not an address. Write tcp://HOST:PORT or ipc://PATH.")
 
@@ -98,9 +94,7 @@ class RunFolder:
 
 def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
     """Return a module path for workers. A `foreign` interpreter gets none of this one's own libraries."""
-    libraries = tuple(
-        os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix)
-    )
+    libraries = tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))
     paths = (os.path.abspath(entry) for entry in entries if isinstance(entry, str))
     return tuple(
         path
@@ -111,11 +105,7 @@ def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
 
 def worker_environ(recipe: Recipe) -> dict[str, str]:
     ours_alone = () if recipe.python is None else ("PYTHONPATH", "PYTHONHOME")
-    return (
-        {name: text for name, text in os.environ.items() if name not in ours_alone}
-        | _ENVIRON
-        | recipe.environ
-    )
+    return {name: text for name, text in os.environ.items() if name not in ours_alone} | _ENVIRON | recipe.environ
 
 
 def _short_temp() -> str:

@@ -66,9 +66,7 @@ class Env(gymnasium.Env[Any, Any]):
         if description["spec"] is not None:
             self.spec = EnvSpec(**description["spec"], entry_point=_Remake(hub, spec))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         step = self.session._run(self._series.reset, seed, options)
         if seed is not None:
             super().reset(seed=step.seed)

@@ -41,11 +41,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         seeds: list[Any] = [None] * self.num_envs
         if seed is not None:
-            seeds = (
-                [int(seed) + at for at in range(self.num_envs)]
-                if isinstance(seed, int | Integral)
-                else list(seed)
-            )
+            seeds = [int(seed) + at for at in range(self.num_envs)] if isinstance(seed, int | Integral) else list(seed)
         self._check_length(seeds, "seeds")
         chosen = list(range(self.num_envs))
         if options is not None and "reset_mask" in options:
@@ -67,9 +63,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         each = list(iterate(self.action_space, actions))
         self._check_length(each, "actions")
         if self.autoreset_mode is AutoresetMode.DISABLED and any(self._finished):
-            raise EpisodeOver(
-                f"Environment {self._finished.index(True)} has ended. Reset it with a reset_mask."
-            )
+            raise EpisodeOver(f"Environment {self._finished.index(True)} has ended. Reset it with a reset_mask.")
         results = self._together(lambda: [self._advance(at, action) for at, action in enumerate(each)])
         infos: dict[str, Any] = {}
         for at, (step, shown) in enumerate(results):
@@ -99,9 +93,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Set an attribute to one value, or to each of a list or tuple."""
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
         self._check_length(each, "values")
-        self._together(
-            lambda: [series.set(name, value) for series, value in zip(self._series, each, strict=True)]
-        )
+        self._together(lambda: [series.set(name, value) for series, value in zip(self._series, each, strict=True)])
 
     def close_extras(self, **kwargs: Any) -> None:
         drive_all([series.core.close() for series in self._series])

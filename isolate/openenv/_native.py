@@ -59,9 +59,7 @@ class NativeProxy(Proxy):
             with contextlib.suppress(ImportError, AttributeError):
                 setattr(cls, f"{kind}_cls", classes.find(description[kind], may_import=True))
         for method in description["tasks"]:
-            setattr(
-                cls, method, lambda self, *args, name=method: asyncio.to_thread(self._desk.ask, name, *args)
-            )
+            setattr(cls, method, lambda self, *args, name=method: asyncio.to_thread(self._desk.ask, name, *args))
 
     def _reset_arguments(self, label: str, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**kwargs, "episode_id": label}
@@ -74,9 +72,7 @@ class NativeProxy(Proxy):
         # Tools need no episode, and an HTTP step comes to an instance that was never reset.
         needs_episode = not (self._one_shot or isinstance(action, CallToolAction | ListToolsAction))
         core = await (self._episode() if needs_episode else self._worker())
-        if (
-            core.last is None or core.last.done or kwargs
-        ):  # OpenEnv leaves it to the environment to refuse these
+        if core.last is None or core.last.done or kwargs:  # OpenEnv leaves it to the environment to refuse these
             observation, self._state = await core.invoke("@act", (action, kwargs))
             return observation
         return self._started(core, await core.step(action))
@@ -93,16 +89,12 @@ class _Tools:
 
     async def list_tools(self) -> Any:
         proxy = self._proxy
-        return (
-            proxy._tools if proxy._core is None else await proxy._in_turn(proxy._core.invoke("@list_tools"))
-        )
+        return proxy._tools if proxy._core is None else await proxy._in_turn(proxy._core.invoke("@list_tools"))
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
         async def call() -> Any:
             core = await self._proxy._worker()
-            result, self._proxy._state = await core.invoke(
-                "@call_tool", (), {"name": name, "arguments": arguments}
-            )
+            result, self._proxy._state = await core.invoke("@call_tool", (), {"name": name, "arguments": arguments})
             return result
 
         return await self._proxy._in_turn(call())

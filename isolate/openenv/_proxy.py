@@ -89,9 +89,7 @@ class Proxy(Environment):  # type: ignore[misc]
         core = await self._worker(drawn)
         # A group of rollouts may share one id, so it is only a label here, and the episode has its own.
         label = str(uuid.uuid4()) if label is None else label
-        step = await core.reset(
-            drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs)
-        )
+        step = await core.reset(drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs))
         self._label = label
         return self._started(core, step)
 

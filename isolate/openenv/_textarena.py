@@ -105,9 +105,7 @@ class TextArenaProxy(Proxy):
         observation = self._observe(core, step)
         self._steps = step.index
         self._info = {
-            name: value
-            for name, value in step.info.items()
-            if name not in ("player_id", "rewards", "game_info")
+            name: value for name, value in step.info.items() if name not in ("player_id", "rewards", "game_info")
         }
         if self._env_id == "Wordle-v0":
             self._signals = {"reward_signals": self._wordle_signals(action.message, observation.messages)}
@@ -128,9 +126,7 @@ class TextArenaProxy(Proxy):
             prompt="\n".join(prompts).strip(),
             messages=messages,
             current_player_id=step.info["player_id"],
-            legal_players=sorted(
-                player for player in game["role_mapping"] if isinstance(player, int) and player >= 0
-            ),
+            legal_players=sorted(player for player in game["role_mapping"] if isinstance(player, int) and player >= 0),
             info=game["step_info"],
             done=step.done,
             reward=self._reward,
@@ -157,9 +153,7 @@ def _messages(observation: Any) -> list[dict[str, Any]]:
     """A wrapped game's text is one message. A raw game's runs of one sender and kind are each joined."""
     if isinstance(observation, str):
         observation = [(-1, observation, "MESSAGE")] if observation else []
-    runs = itertools.groupby(
-        observation, lambda message: (message[0], getattr(message[2], "name", message[2]))
-    )
+    runs = itertools.groupby(observation, lambda message: (message[0], getattr(message[2], "name", message[2])))
     return [
         {"sender_id": sender, "content": "".join(str(message[1]) for message in run), "category": category}
         for (sender, category), run in runs

@@ -68,9 +68,7 @@ class Keeper:
 
     _broker: EmbeddedBroker
 
-    async def start(
-        self, settings: Settings, key: keys.BrokerKey, client: str
-    ) -> tuple[str, str, dict[str, str]]:
+    async def start(self, settings: Settings, key: keys.BrokerKey, client: str) -> tuple[str, str, dict[str, str]]:
         host = ray.util.get_node_ip_address()
         settings = msgspec.structs.replace(settings, bind=[f"tcp://{f'[{host}]' if ':' in host else host}:*"])
         self._broker = EmbeddedBroker(settings, ray.get_runtime_context().get_node_id(), (key, client))
@@ -189,21 +187,17 @@ class Coordinator:
             await asyncio.sleep(POLL)
 
     def _deploy(self, deployment: _Deployment) -> None:
-        for node in filter(deployment.fleet.wants, ray.nodes()):
-            if node["NodeID"] not in deployment.tasks:
+        for node in ray.nodes():
+            if deployment.fleet.wants(node) and node["NodeID"] not in deployment.tasks:
                 deployment.tasks[node["NodeID"]] = asyncio.create_task(self._keep(deployment, node))
 
     async def _keep(self, deployment: _Deployment, node: dict[str, Any]) -> None:
         name, settings = node["NodeID"], deployment.fleet.settings
         keeper = actor(Keeper, scheduling_strategy=NodeAffinitySchedulingStrategy(name, soft=False))
         try:
-            ipc, tcp, versions = await keeper.start.remote(
-                settings, self._broker_key, self._client_key.public
-            )
+            ipc, tcp, versions = await keeper.start.remote(settings, self._broker_key, self._client_key.public)
             deployment.failed.pop(name, None)
-            deployment.stations[name] = Station(
-                name, ipc, tcp, node["Resources"].get("CPU", 1), versions, keeper
-            )
+            deployment.stations[name] = Station(name, ipc, tcp, node["Resources"].get("CPU", 1), versions, keeper)
             await keeper.watch.remote()
         except RayError as error:
             if deployment.stations.pop(name, None) is None:

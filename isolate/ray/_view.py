@@ -117,14 +117,10 @@ class View:
             pinned = {"resources": {_HEAD: 0.001}} if _HEAD in ray.cluster_resources() else {}
             with contextlib.suppress(RayError, ValueError):
                 coordinator = actor(Coordinator, lifetime="detached", get_if_exists=True, **_NAME, **pinned)
-                if ray.get(
-                    coordinator.join.remote(self._fleet, self._member, self._anchor), timeout=PATIENCE
-                ):
+                if ray.get(coordinator.join.remote(self._fleet, self._member, self._anchor), timeout=PATIENCE):
                     return coordinator
             time.sleep(POLL / 5)  # the last runtime's coordinator is on its way out
-        raise BrokerUnavailable(
-            "Ray can't start isolate's coordinator. Is isolate installed on the head node?"
-        )
+        raise BrokerUnavailable("Ray can't start isolate's coordinator. Is isolate installed on the head node?")
 
     def _follow(self) -> None:
         while not self._closed.wait(POLL) and ray.is_initialized():
@@ -137,6 +133,4 @@ class View:
             if len(nodes) > 1:
                 self._reported.add(name)
                 found = ", ".join(f"{version} on {node}" for version, node in nodes.items())
-                log.warning(
-                    "Nodes differ in %s (%s), so an episode may differ, or fail to move.", name, found
-                )
+                log.warning("Nodes differ in %s (%s), so an episode may differ, or fail to move.", name, found)

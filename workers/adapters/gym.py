@@ -23,9 +23,7 @@ class GymAdapter(Adapter):
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
         module, _, env_id = name.rpartition(":")
-        module = module or next(
-            (found for start, found in _REGISTERED_BY.items() if env_id.startswith(start)), ""
-        )
+        module = module or next((found for start, found in _REGISTERED_BY.items() if env_id.startswith(start)), "")
         if module:
             importlib.import_module(module)
         registry = gymnasium.registry

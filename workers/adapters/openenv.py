@@ -46,9 +46,7 @@ class OpenEnvAdapter(Adapter):
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         reset = self._entry("reset")
-        return _transition(
-            self._run(reset(**_accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs})))
-        )
+        return _transition(self._run(reset(**_accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs}))))
 
     def step(self, action: Any) -> Transition:
         return _transition(self._act(action))
@@ -74,9 +72,7 @@ class OpenEnvAdapter(Adapter):
         if action_class is CallToolAction:
             return ListToolsAction()
         schema = action_class.model_json_schema()
-        return {
-            name: _example(schema["properties"][name], schema, rng) for name in schema.get("required", ())
-        }
+        return {name: _example(schema["properties"][name], schema, rng) for name in schema.get("required", ())}
 
     def _act(self, action: Any, /, **kwargs: Any) -> Any:
         if isinstance(action, dict):
@@ -127,7 +123,7 @@ class OpenEnvAdapter(Adapter):
         return self._loop.run_until_complete(result)
 
     def _model(self, base: Any, method: str, parameter: str) -> Any:
-        return _find_model(type(self.env), base, method, parameter)
+        return _find_model(self.env.__class__, base, method, parameter)
 
 
 @functools.cache
@@ -172,5 +168,5 @@ def _example(schema: dict[str, Any], root: dict[str, Any], rng: random.Random) -
     if "enum" in schema:
         return rng.choice(schema["enum"])
     number = min(int(schema.get("minimum", 0)) + rng.randrange(2), schema.get("maximum", sys.maxsize))
-    examples = {"integer": number, "number": number, "boolean": bool(number), "array": [], "object": {}}
+    examples: dict[str, Any] = {"integer": number, "number": number, "boolean": bool(number), "array": [], "object": {}}
     return schema.get("const", examples.get(schema.get("type", ""), str(number)))

@@ -96,7 +96,7 @@ class TextArenaAdapter(Adapter):
             observation = " ".join(str(message[1]) for message in observation)
         known = " ".join(text for sender, text in self.env.state.logs if sender == textarena.GAME_ID)
         text = f"{known} {observation}"
-        moves = _EXAMPLE.findall(text) or [f"[{word}]" for word in _LISTED.findall(text)]
+        moves: list[str] = _EXAMPLE.findall(text) or [f"[{word}]" for word in _LISTED.findall(text)]
         return rng.choice(sorted(set(moves)) or [f"[{number}]" for number in range(4)])
 
     def _reset_with_fewest(self, seed: int | None, kwargs: dict[str, Any]) -> None:
@@ -136,10 +136,5 @@ class TextArenaAdapter(Adapter):
             "game_info",
             "step_info",
         )
-        logs = [
-            (sender, str(text).encode(errors="replace").decode())
-            for sender, text in state.logs[self._logged :]
-        ]
-        return _loosely(
-            {**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state}
-        )
+        logs = [(sender, str(text).encode(errors="replace").decode()) for sender, text in state.logs[self._logged :]]
+        return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
