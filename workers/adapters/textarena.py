@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
@@ -20,7 +21,6 @@ from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
 from ..families import near
-from ..seeding import seed_all
 
 _CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
 _MOST_PLAYERS = 16
@@ -101,14 +101,15 @@ class TextArenaAdapter(Adapter):
 
     def _reset_with_fewest(self, seed: int | None, kwargs: dict[str, Any]) -> None:
         """Games don't declare how many can play, but each checks the number before it does anything else."""
-        refusals = []
+        refusals, states = [], (random.getstate(), np.random.get_state())
         for players in range(1, _MOST_PLAYERS + 1):
             try:
                 self.env.reset(num_players=players, seed=seed, **kwargs)
                 return
             except (AssertionError, ValueError) as error:
                 refusals.append(error)
-                seed_all(seed)
+                random.setstate(states[0])
+                np.random.set_state(states[1])
         raise next((error for error in refusals if "player" not in str(error).lower()), refusals[0])
 
     def _plain_state(self) -> dict[str, Any]:
