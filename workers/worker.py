@@ -13,12 +13,12 @@ import msgspec
 from msgspec import Raw
 
 from isolate._wire import journal, linux
-from isolate._wire.board import BUCKETS, DEADLINE, IN_CALL, LIMIT, OVER, RESET_TIMES, STEP_TIMES, STEPS
+from isolate._wire.board import BUCKETS, CALLS, DEADLINE, IN_CALL, LIMIT, OVER, RESET_TIMES, STEP_TIMES, STEPS
 from isolate._wire.failures import failure_of
 from isolate._wire.framing import Frames, frame
 from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
 from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits
-from isolate.errors import EpisodeTaken, IsolateError, JournalError, ProtocolError
+from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 from isolate.plugins import Adapter
 
 from . import handover
@@ -110,22 +110,23 @@ class Worker:
         if kind is Get:
             return frame(episode.execute(call)[0])
         try:
-            writer = self._journal or self._start_journal()
-            writer.reserve(len(raw))
+            if writer := self._journal or self._start_journal():
+                writer.reserve(len(raw))
         except OSError as error:
             return self._refusal(handover.unwritable(self._holder, error))
         answer, outcome = episode.execute(call)
         if outcome is None:
             return frame(answer)
-        try:
-            writer.append(journal.Executed(Raw(raw), outcome))
-            if kind is Reset:
-                writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
-        except OSError as error:
-            self._give_up(peer, handover.unwritable(self._holder, error))
-        if self._holder.shared and writer.replaced():
-            self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
-        cells[STEPS] = episode.index
+        if writer is not None:
+            try:
+                writer.append(journal.Executed(Raw(raw), outcome))
+                if kind is Reset:
+                    writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
+            except OSError as error:
+                self._give_up(peer, handover.unwritable(self._holder, error))
+            if self._holder.shared and writer.replaced():
+                self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
+        cells[CALLS], cells[STEPS] = episode.seq, episode.index
         cells[OVER] = not episode.running
         if self._holder.metered and (kind is Act or kind is Reset):
             seconds = monotonic() - started
@@ -135,8 +136,10 @@ class Worker:
         self._answered = reply = frame(answer)
         return reply
 
-    def _start_journal(self) -> journal.Writer:
+    def _start_journal(self) -> journal.Writer | None:
         holder = self._holder
+        if not holder.journals:
+            return None
         writer = journal.Writer(journal.draft_of(holder.journals, holder.session), fsync=holder.fsync)
         try:
             writer.start(self._header)
@@ -176,6 +179,7 @@ class Worker:
                 os._exit(1)
             self._listen()
             cells = self._process.cells
+            cells[CALLS] = self._episode.seq
             cells[STEPS], cells[OVER] = self._episode.index, self._episode.seq and not self._episode.running
             self._process.report(Ready(None, self._traits, self._episode.position()))
 
@@ -197,7 +201,7 @@ class Worker:
         replayable = recipe.replayable
         if replayable is None:
             replayable = recipe.factory is None and builder.family.replayable(builder.name)
-        replayable = replayable and episode.seedable
+        replayable = replayable and episode.seedable and bool(holder.journals)
         self._traits = Traits(
             episode.seedable,
             replayable,
@@ -222,15 +226,13 @@ class Worker:
                     self._process.allow(call.timeout)
 
     def _adopt(self, order: Adopt) -> None:
-        if self._journal is None:
-            raise JournalError("The episode has no journal yet. Try again when its reset has returned.")
         self._holder = order.holder
         self._episode.hand_over(order.episode_id, local=order.holder.local)
-        self._journal = handover.adopt(order, self._journal, self._forked_at)
+        if self._journal is not None:
+            self._journal = handover.adopt(order, self._journal, self._forked_at)
         self._forked_at = None
 
     def _fork(self, order: Spawn) -> None:
-        assert self._journal is not None
         ours = {
             self._journal.fd,
             *(peer.fileno() for peer in (self._listener, self._lane) if peer is not None),
@@ -240,7 +242,7 @@ class Worker:
             self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))
         elif self._process.spawn(order, keep_random=True):
             linux.adopt_orphans()
-            self._forked_at = self._journal.size
+            self._forked_at = self._journal.size if self._journal else None
             self._forks = set()
             self._stop_listening()
             self._poll = select.poll()

@@ -127,6 +127,8 @@ class Broker:
     async def _attach(self, peer: Peer, request: p.Attach) -> p.Grant:
         while (seat := self._holder_of(peer, request.episode_id)) is not None and seat.task is not None:
             await asyncio.wait([seat.task])
+        if seat is not None and seat.state == "idle" and not (seat.worker and seat.worker.cells[board.CALLS]):
+            raise UnknownEpisode("Its reset hasn't begun yet. Attach when that has returned.")
         if seat is not None and request.session not in self._seats.by_session:
             if seat.worker is not None:
                 with contextlib.suppress(OSError):

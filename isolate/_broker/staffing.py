@@ -89,7 +89,7 @@ class Staffing:
         return Grant(
             seat.worker.pid,
             f"{seat.worker.folder}.{seat.session}" if seat.peer.local else None,
-            seat.episode_id and self._store.path(seat.owner, seat.episode_id),
+            self._store.path(seat.owner, seat.episode_id) if seat.episode_id and self._settings.journal else None,
             seat.traits,
             position,
         )
@@ -130,7 +130,7 @@ class Staffing:
             seat.session,
             seat.owner,
             seat.peer.local,
-            self._store.journals,
+            self._store.journals if settings.journal else "",
             settings.fsync,
             self._shared,
             settings.metrics is not None,

@@ -47,6 +47,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     metrics: str | None = None
 
     state_dir: str | None = None
+    journal: bool = True
     fsync: bool = False
     keep_seconds: Seconds = KEEP_SECONDS
     keep_bytes: Size = KEEP_BYTES

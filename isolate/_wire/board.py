@@ -14,7 +14,7 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
 
 # A slot is a row of doubles. DEADLINE is on the monotonic clock, and 0 when there is none. LIMIT is the
 # timeout that set it. A histogram is a count for each bucket, then the sum of the seconds.
-DEADLINE, LIMIT, IN_CALL, STEPS, OVER, OUT_OF_MEMORY, STEP_TIMES = range(7)
+DEADLINE, LIMIT, IN_CALL, CALLS, STEPS, OVER, OUT_OF_MEMORY, STEP_TIMES = range(8)
 RESET_TIMES = STEP_TIMES + len(BUCKETS) + 1
 WIDTH = RESET_TIMES + len(BUCKETS) + 1
 SIZE = SLOTS * WIDTH * 8

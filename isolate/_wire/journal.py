@@ -243,6 +243,9 @@ class Writer:
         """Has another worker put its own copy in this file's place?"""
         return os.fstat(self.fd).st_nlink == 0
 
+    def fileno(self) -> int:
+        return self.fd
+
     def close(self) -> None:
         os.close(self.fd)
 

@@ -47,7 +47,7 @@ class Holder(Struct, array_like=True):
     session: str
     owner: str
     local: bool
-    journals: str
+    journals: str  # empty if journals are off
     fsync: bool
     shared: bool  # other machines may take the journal over
     metered: bool

@@ -35,7 +35,7 @@ class Runtime(Client):
         address: str | None = None,
         **options: Any,
     ) -> None:
-        if unknown := options.keys() - {"capacity_wait", "fsync", "keep_seconds", "keep_bytes"}:
+        if unknown := options.keys() - {"capacity_wait", "journal", "fsync", "keep_seconds", "keep_bytes"}:
             raise TypeError(f"Runtime() got an unexpected keyword argument {min(unknown)!r}")
         chosen = settings.load(state_dir=state_dir, max_sessions=max_sessions, **options)
         super().__init__(ClusterHub(Fleet(chosen, dict(resources or {}), dict(labels or {})), address))

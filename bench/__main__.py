@@ -1,0 +1,84 @@
+"""Runs isolate beside its peers, and writes results.json, results.md and plots."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+import platform
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a little of everything, to show that it works")
+    parser.add_argument("--out", type=Path, default=Path("bench/out"))
+    parser.add_argument("--work", nargs="+", help="measure only the throughput of these")
+    parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
+    parser.add_argument("--no-ray", action="store_true")
+    options = parser.parse_args()
+    if not options.no_ray and "BENCH_OFFLINE" not in os.environ:
+        # Ray probes outside addresses as it starts, so the run gets a network with only loopback.
+        unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        os.execvpe(
+            "unshare", [*unshare, sys.executable, "-m", "bench", *sys.argv[1:]], {**os.environ, "BENCH_OFFLINE": "1"}
+        )
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
+    warnings.simplefilter("ignore")
+    logging.getLogger("isolate").setLevel(logging.ERROR)
+
+    results = _measure(options)
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    if not options.work:
+        from bench import report
+
+        print(report.write(results, options.out))
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any]:
+    from bench import costs, throughput
+    from bench.rig import Rig
+    from bench.work import WORKS
+
+    scale, repeats, few, many = (0.02, 1, 1, 2) if options.quick else (1.0, 5, 3, 64)
+    cells = [(name, count) for name in options.work or WORKS for count in ([2] if options.quick else options.sessions)]
+    results: dict[str, Any] = {
+        "machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+    }
+
+    def rates(rig: Rig, *, ray: bool) -> list[dict[str, Any]]:
+        rows = []
+        for name, count in cells[:1] if ray and options.quick else cells:
+            if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
+                for row in throughput.measure(rig, name, count, chosen, repeats, scale):
+                    print(
+                        "{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr
+                    )
+                    rows.append(row)
+        return rows
+
+    if not options.work:
+        floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
+        results["floors"] = json.loads(floors.stdout)
+        results["lifecycle"] = costs.lifecycle(scale) | costs.crowd(int(2000 * scale))
+    with Rig() as rig:
+        if not options.work:
+            results["opening"], results["tail"] = costs.opening(rig, few, many), costs.tail(rig, 5 * scale)
+        results["throughput"] = rates(rig, ray=False)
+        if not options.no_ray:  # last, since an idle Ray takes a share of the processors
+            results["beside_ray"] = rates(rig, ray=True)
+            if not options.work:
+                results["opening"] |= costs.opening_on_ray(rig, few, many)
+            rig.ray_stack.close()
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Steps a second: every runner on the same script, in interleaved repeats, checked against a reference."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from typing import Any
+
+from bench.rig import Rig
+from bench.runners import RUNNERS, solo
+from bench.work import WORKS
+
+_SLOW = ("OpenEnv", "OpenEnv on isolate", "Ray actors")  # these play the first quarter of a long script
+_CHECKED = 4  # sessions whose trajectories are compared with the reference's
+
+
+def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
+    """A peer is left out where its sessions would take minutes to open, or more memory than there is."""
+    if ray:
+        return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count <= 16 else []
+    chosen = ["isolate"]
+    if count <= 16 or (count <= 256 and name != "wordle"):
+        chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
+    if count > 256 and name not in ("bandit", "cartpole"):
+        return []
+    if count == 16:
+        extras = {
+            "bandit": ["isolate, asyncio", "isolate, TCP", "OpenEnv on isolate"],
+            "5 ms": ["OpenEnv on isolate", "all cores"],
+        }
+        chosen += extras.get(name, [])
+    return chosen
+
+
+def spread(samples: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(samples), "low": min(samples), "high": max(samples)}
+
+
+@functools.cache
+def _reference(name: str) -> Any:
+    return WORKS[name].plain(right=True)
+
+
+def measure(rig: Rig, name: str, count: int, chosen: list[str], repeats: int, scale: float) -> list[dict[str, Any]]:
+    work = WORKS[name]
+    rounds = int(work.steps * scale * (4 if count > 16 and work.steps > 1000 else 1) / max(count, 2))
+    reference = [
+        solo(_reference(name), name, n, [("reset", 0), *work.script(rounds)])[1:] for n in range(min(count, _CHECKED))
+    ]
+    running = {runner: RUNNERS[runner](rig, name, count) for runner in chosen}
+    plays = {runner: next(generator) for runner, generator in running.items()}
+    rates: dict[str, list[float]] = {runner: [] for runner in chosen}
+    right = dict.fromkeys(chosen, True)
+    for _ in range(repeats):
+        for runner, play in plays.items():
+            script = work.script(
+                rounds // (16 if name == "nethack" else 4) if runner in _SLOW and work.steps > 1000 else rounds
+            )
+            # A new process's first steps copy the pages that they touch, so each repeat has a few untimed.
+            warm_up = 0 if work.episodic or runner == "all cores" else min(4, len(script) // 2)
+            play([("reset", 0), *script[:warm_up]])
+            timed = script[warm_up:]
+            started = time.perf_counter()
+            gists = play(timed)
+            seconds = time.perf_counter() - started
+            if [len(row) for row in gists] != [len(timed)] * count:
+                raise RuntimeError(f"{runner} didn't do the same work as the others")
+            rates[runner].append(count * sum(verb == "step" for verb, _ in timed) / seconds)
+            right[runner] &= all(
+                row == wanted[warm_up : len(script)] for row, wanted in zip(gists, reference, strict=False)
+            )
+    for generator in running.values():
+        next(generator, None)
+    return [
+        {"work": name, "sessions": count, "runner": runner, "right": right[runner], **spread(rates[runner])}
+        for runner in chosen
+    ]

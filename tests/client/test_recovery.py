@@ -1,0 +1,190 @@
+"""Journals: recovery, revival, forks by replay, and retention."""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import isolate
+from bench.chaos import chaos
+from isolate._wire import journal
+from tests.support import ROOT, ended, family, kill, play, script, seen, tiny, wait_until
+
+DRAWS = tiny("Draws", replayable=True)
+
+
+@pytest.mark.parametrize("moment", ["before append", "after append"])
+def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(runtime, tmp_path, moment):
+    action = ("die_at", moment, str(tmp_path / "died"))
+    with runtime.open(DRAWS) as session:
+        undisturbed = play(session, 1, ["go"] * 2)
+        play(session, 1, ["go"])
+        with pytest.raises(isolate.WorkerDied, match="stands at step 1"):
+            session.step(action)
+        assert seen(session.step(action)) == undisturbed[2]
+        assert session.get("taken") == [None, "go", action]
+
+
+def test_a_divergence_names_the_step_the_field_and_changed_versions(runtime, tmp_path):
+    (file := tmp_path / "file").write_text("before")
+    with runtime.open(tiny("Drifts", {"path": str(file)}, replayable=True)) as session:
+        play(session, 1, ["go", "read", "go"])
+        kill(session.pid)
+        with journal.Reader(session.journal) as reader:
+            header, records = reader.header, list(reader)
+        header.versions["numpy"] = "0.1"
+        session.journal.write_bytes(b"isolate journal 1\n" + b"".join(map(journal.pack, [header, *records])))
+        file.write_text("after")
+        with pytest.raises(isolate.ReplayDiverged, match=r"step 2.*info.*numpy was 0\.1") as raised:
+            session.step("go")
+        assert (raised.value.step, raised.value.field) == (2, "info")
+        assert session.reset(1).index == 0
+
+
+def test_a_killed_broker_is_replaced_and_its_episodes_go_on():
+    with isolate.Runtime() as runtime, runtime.open(DRAWS) as session, runtime.open(tiny("Draws")) as unreplayable:
+        undisturbed = play(session, 1, ["go"] * 2)
+        play(session, 1, ["go"]), unreplayable.reset()
+        pids = family(runtime.broker_pid)
+        kill(pids[0])
+        wait_until(lambda: all(map(ended, pids)))
+        assert seen(session.step("go")) == undisturbed[2]
+        with pytest.raises(isolate.WorkerDied, match="isn't replayable"):
+            unreplayable.step("go")
+        assert runtime.broker_pid != pids[0] and unreplayable.reset().index == 0
+
+
+def test_a_new_runtime_goes_on_from_a_moved_state_folder_after_everything_was_killed(runtime, tmp_path, short_tmp):
+    source = """
+        import isolate, sys
+        runtime = isolate.Runtime(sys.argv[1])
+        session = runtime.open("textarena:Bandit-v0")
+        session.reset(5, "interrupted"), session.step("[red]")
+        print(runtime.broker_pid)
+        input()
+    """
+    with script(source, tmp_path / "old", env={"TMPDIR": str(short_tmp)}) as trainer:
+        pids = family(int(trainer.stdout.readline()))
+        with pytest.raises(isolate.ConfigError, match="Another broker"):
+            isolate.Runtime(tmp_path / "old")
+        trainer.kill(), os.kill(pids[0], 9)
+        wait_until(lambda: all(map(ended, pids)))
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    with isolate.Runtime(tmp_path / "new") as revived, runtime.open("textarena:Bandit-v0") as plain:
+        session = revived.attach("interrupted")
+        assert [seen(session.last), seen(session.step("[red]"))] == play(plain, 5, ["[red]"] * 2)[1:]
+        assert session.last.seed == 5 and session.reset(5).index == 0
+
+
+def test_a_holder_from_before_a_restart_cant_cut_back_a_journal_that_has_moved_on(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime, runtime.open(DRAWS) as stale:
+        stale.reset(1, "contested")
+        kill(runtime.broker_pid)
+        with runtime.attach("contested") as holder:
+            holder.step("go")
+        with pytest.raises(isolate.EpisodeTaken):
+            stale.step("go")
+        assert runtime.attach("contested").last.index == 1
+
+
+@pytest.mark.parametrize("what", ["nothing", "thread", "file", "child", "temporary file", "shared memory"])
+def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(runtime, tmp_path, what):
+    effects = tmp_path / "effects"
+    with runtime.open(tiny("Holding", {"what": what}, replayable=True)) as parent:
+        play(parent, 1, [("note", str(effects))])
+        with parent.fork()[0] as fork:
+            assert effects.read_text() == ("x" if what == "nothing" else "xx")
+            assert fork.journal != parent.journal
+            assert fork.step("go").observation == parent.step("go").observation
+            with pytest.raises(isolate.WorkerDied, match="SIGSEGV"):
+                fork.step("segfault")
+    with runtime.open(tiny("Holding", {"what": what})) as parent:
+        parent.reset(1)
+        if what == "nothing":
+            assert parent.fork()[0].step("go").observation == parent.step("go").observation
+        else:
+            with pytest.raises(isolate.NotReplayable, match="replayable=True"):
+                parent.fork()
+
+
+def test_a_failed_write_leaves_the_episode_at_its_last_good_step(runtime):
+    with runtime.open(DRAWS) as session:
+        undisturbed = play(session, 1, ["go"] * 2)
+        play(session, 1, ["go"])
+        resource.prlimit(session.pid, resource.RLIMIT_FSIZE, (session.journal.stat().st_size + 5,) * 2)
+        with pytest.raises(isolate.JournalError, match="too large"):
+            session.step("go")
+        assert seen(session.step("go")) == undisturbed[2]
+
+
+def test_a_full_disk_fails_the_call_before_it_is_executed(tmp_path):
+    source = """if True:
+        import isolate, os, sys
+        with isolate.Runtime(sys.argv[1]) as runtime, runtime.open("python:tests.envs:Draws") as session:
+            session.reset(1)
+            with open(filler := os.path.join(sys.argv[1], "filler"), "wb", buffering=0) as file:
+                file.write(bytes(2 << 20))
+            try:
+                session.step("x" * 10_000)
+            except isolate.JournalError as error:
+                print(error)
+            os.remove(filler)
+            print(session.step("go").index, session.get("taken"))
+    """
+    mounted = 'mount -t tmpfs -o size=1m none "$1" && exec "$0" -c "$2" "$1"'
+    words = ["unshare", "-rm", "sh", "-c", mounted, sys.executable, tmp_path, source]
+    output = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert "No space left" in output.stdout and "1 [None, 'go']" in output.stdout, output.stderr
+
+
+def test_a_temporary_journal_goes_with_its_episode(runtime):
+    with runtime.open(DRAWS) as session:
+        first = session.reset() and session.journal
+        assert first.exists() and session.reset() and not first.exists()
+    assert not session.journal.exists()
+
+
+def test_retention_removes_finished_journals_by_size_and_age_and_never_a_live_one(tmp_path):
+    with isolate.Runtime(tmp_path, keep_bytes=250_000, fsync=True) as runtime, runtime.open(DRAWS) as live:
+        live.reset()
+        with runtime.open(DRAWS) as session:
+            paths = [play(session, 1, ["x" * 100_000]) and session.journal for _ in range(4)]
+        wait_until(lambda: [path.exists() for path in paths] == [False, False, True, True])
+        assert live.journal.exists()
+    os.utime(paths[2], (0, 0))
+    with isolate.Runtime(tmp_path):
+        wait_until(lambda: not paths[2].exists())
+    assert paths[3].exists()
+
+
+def test_with_journals_off_nothing_is_written_or_replayed_and_the_rest_works(tmp_path):
+    with isolate.Runtime(tmp_path, journal=False) as runtime, runtime.open(DRAWS) as first:
+        play(first, 1, ["go"])
+        session = runtime.attach(first.episode_id)
+        assert session.fork()[0].step("go").observation == session.step("go").observation
+        assert session.journal is None and os.listdir(tmp_path / "journals") == []
+        kill(session.pid)
+        with pytest.raises(isolate.WorkerDied, match="isn't replayable"):
+            session.step("go")
+
+
+def test_an_id_used_again_keeps_the_earlier_journal(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime, runtime.open(DRAWS) as session:
+        session.reset(1, "again"), session.reset(2, "again")
+    assert len(os.listdir(tmp_path / "journals")) == 2
+
+
+def test_the_state_folder_of_format_1_opens(tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "state-v1", tmp_path / "state", copy_function=shutil.copy)
+    with isolate.Runtime(tmp_path / "state") as runtime, runtime.attach("format-1") as session:
+        assert (session.last.index, session.last.seed, session.get("bonus")) == (2, 1234, 1)
+        assert session.get("taken") == [None, "go", ["text", 1.5, {2: (3,)}]]
+
+
+def test_every_trajectory_survives_random_kills():
+    result = chaos(kills=40, seed=1)
+    assert result["wrong"] == 0 and result["episodes"] >= 32
+    assert min(result["kills"][kind] for kind in ("worker", "template", "broker")) >= 1

@@ -1,0 +1,19 @@
+"""Ray probes outside addresses as it starts, so its tests run in a network namespace with only loopback."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, offline
+
+
+@pytest.mark.timeout(700)
+@pytest.mark.parametrize("suite", ["tests/client/test_session.py", "tests/cluster/test_nodes.py"])
+def test_on_a_cluster(suite):
+    words = offline(sys.executable, "-m", "pytest", "-q", "--numprocesses=0", "-p", "no:cacheprovider", suite)
+    done = subprocess.run(
+        words, cwd=ROOT, env={**os.environ, "ISOLATE_TEST_CLUSTER": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

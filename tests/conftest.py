@@ -1,0 +1,70 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import isolate
+from tests.support import EVERYTHING, ROOT, Served
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("quick")
+
+if (shared := ROOT.parent / "shared" / "nltk_data").is_dir():
+    os.environ.setdefault("NLTK_DATA", str(shared))
+os.environ["PYTHONPATH"] = str(ROOT)  # so that scripts and brokers find tests.envs
+os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+os.environ["GRADIO_ANALYTICS_ENABLED"] = os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
+    os.environ.pop(name, None)
+
+IN_CLUSTER = "ISOLATE_TEST_CLUSTER" in os.environ
+collect_ignore = [] if IN_CLUSTER else ["cluster/test_nodes.py"]  # test_ray.py runs it, in a namespace
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_state_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session")
+def runtime(private_state_home):
+    with isolate.Runtime() as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def cluster(private_state_home):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    try:
+        cluster.add_node(num_cpus=1, resources={"far": 1})
+        ray.init(cluster.address)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module", params=["ray"] if IN_CLUSTER else ["embedded", "tcp"])
+def client(request):
+    """Each kind of client, for the tests that all of them must pass."""
+    if request.param == "embedded":
+        yield request.getfixturevalue("runtime")
+    elif request.param == "tcp":
+        with Served(*EVERYTHING) as served, isolate.connect(served.address) as client:
+            yield client
+    else:
+        request.getfixturevalue("cluster")
+        with isolate.ray.Runtime() as client:
+            yield client
+
+
+@pytest.fixture
+def short_tmp():
+    """A temporary folder whose name leaves room for sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)

@@ -1,0 +1,66 @@
+import pytest
+import textarena
+
+import isolate
+from bench.work import Game, Locked
+from tests.support import ended, play
+
+
+def loop(env, actions):
+    """A loop as TextArena's users write it."""
+    env.reset(num_players=2, seed=7)
+    env.state.error_allowance = 3
+    transcript = []
+    for action in actions:
+        transcript.append((env.get_observation(), env.state.turn))
+        done, info = env.step(action=action)
+        transcript.append((done, info))
+        if done:
+            break
+    return transcript, env.close(), env.state.game_state, env.state.error_allowance
+
+
+@pytest.mark.parametrize("name", ["TicTacToe-v0", "TicTacToe-v0-raw", "TicTacToe-v0-train"])
+def test_an_existing_loop_runs_unchanged(runtime, name):
+    actions = ["[0]", "[0]", "[0]", "[0]", "[3]", "[1]", "[4]", "[2]"]
+    env = isolate.textarena.make(name, runtime=runtime)
+    assert isinstance(env, textarena.Env) and env.env_id == name and not hasattr(env, "nothing")
+    expected = loop(textarena.make(name), actions)
+    assert expected[1][0] == {0: 1, 1: -1}
+    for _ in range(2):
+        session = env.session
+        assert loop(env, actions) == expected
+        assert ended(session.pid)
+
+
+def test_textarenas_own_wrappers_go_around_it_and_the_shared_runtime_starts_by_itself():
+    wrap = textarena.wrappers.LLMObservationWrapper
+    assert loop(wrap(isolate.textarena.make("TicTacToe-v0-raw")), ["[4]"]) == loop(
+        wrap(textarena.make("TicTacToe-v0-raw")), ["[4]"]
+    )
+
+
+def test_the_last_step_has_the_movers_reward_and_everyones(runtime):
+    with runtime.open("textarena:TicTacToe-v0") as session:
+        *earlier, (_, _, reward, done, info) = play(session, 1, ["[0]", "[3]", "[1]", "[4]", "[8]", "[5]"])
+    assert [step[2] for step in earlier] == [0.0] * 6 and [step[4]["player_id"] for step in earlier[:2]] == [0, 1]
+    assert (reward, done, info["rewards"]) == (1, True, {0: -1, 1: 1}) and "reason" in info["game_info"][0]
+
+
+def test_kwargs_and_player_counts_reach_the_game(runtime):
+    with (
+        runtime.open(isolate.Spec("textarena:Bandit-v0", {"num_turns": 3})) as bandit,
+        runtime.open("textarena:Poker-v0") as poker,
+    ):
+        assert "3 time steps" in bandit.reset().observation
+        assert [poker.reset(**kwargs) and poker.get("state.num_players") for kwargs in ({}, {"num_players": 5})] == [
+            2,
+            5,
+        ]
+
+
+def test_a_lock_that_swaps_random_isnt_enough_and_isolate_is(runtime):
+    sessions = [runtime.open("textarena:SpellingBee-v0") for _ in range(4)]
+    under_lock = {Locked(lambda: Game("SpellingBee-v0", players=2)).reset(123) for _ in range(4)}
+    assert len(under_lock) > 1
+    assert len({session.reset(123).observation for session in sessions}) == 1

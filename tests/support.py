@@ -1,0 +1,137 @@
+"""Real processes for the tests, and ways to wait for them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import isolate
+
+ROOT = Path(__file__).resolve().parents[1]
+EVERYTHING = [word for what in ("", "-kwargs", "-get", "-set", "-call") for word in (f"--allow{what}", "*")]
+
+
+def tiny(name, kwargs=None, **options):
+    return isolate.Spec(f"python:tests.envs:{name}", kwargs or {}, **options)
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(pid):
+    os.kill(pid, 9)
+    wait_until(lambda: ended(pid))
+
+
+def family(pid):
+    """The process and all below it."""
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
+def play(session, seed, actions, **kwargs):
+    steps = [session.reset(seed, **kwargs)]
+    for action in actions:
+        if not steps[-1].done:
+            steps.append(session.step(action))
+    return [seen(step) for step in steps]
+
+
+def seen(step):
+    return step.index, step.observation, step.reward, step.done, step.info
+
+
+def command(*words, env=None, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "isolate", *map(str, words)],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
+    )
+
+
+@contextlib.contextmanager
+def started(*words, env=None, **options):
+    """Run Python with these arguments, and see that it is gone afterwards."""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options}
+    with subprocess.Popen(
+        [sys.executable, "-u", *map(str, words)], env={**os.environ, **(env or {})}, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def script(source, *words, **options):
+    return started("-c", textwrap.dedent(source), *words, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def namespaces_work():
+    try:
+        return subprocess.run(["unshare", "-n", "ip", "link", "set", "lo", "up"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+def offline(*words):
+    """The command, in a network namespace with only loopback."""
+    flags = "-n" if os.geteuid() == 0 else "-rn"
+    return ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, words)]
+
+
+class Served:
+    """`isolate serve` on a loopback port that stays the same across restarts."""
+
+    def __init__(self, *flags, bind=None, env=None):
+        self._flags, self._env = flags, env
+        self.address = f"tcp://127.0.0.1:{free_port()}" if bind is None else bind
+        self._stack = contextlib.ExitStack()
+
+    def start(self):
+        bind = ["--bind", self.address] if self.address else []
+        self.process = self._stack.enter_context(
+            started("-m", "isolate", "serve", *bind, *self._flags, env=self._env, stderr=self._log)
+        )
+        assert self.process.stdout.readline().startswith("Listening"), self.log
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def __enter__(self):
+        self._log = self._stack.enter_context(tempfile.NamedTemporaryFile("a"))
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stack.close()

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+
+from isolate import JournalError
+from isolate._wire import journal
+from tests.support import ROOT
+
+(FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
+WHOLE = FIXTURE.read_bytes()
+
+
+def read(path, data):
+    path.write_bytes(data)
+    with journal.Reader(path) as reader:
+        return list(reader)
+
+
+def test_a_journal_cut_at_any_byte_opens_up_to_its_last_whole_record(tmp_path):
+    records = read(tmp_path / "j", WHOLE)
+    ends = [
+        len(WHOLE) - sum(len(journal.pack(record)) for record in records[count:]) for count in range(len(records) + 1)
+    ]
+    assert len(records) >= 6
+    for cut in range(len(WHOLE)):
+        if cut < ends[0]:
+            with pytest.raises(JournalError, match="cut short"):
+                read(tmp_path / "j", WHOLE[:cut])
+        else:
+            assert read(tmp_path / "j", WHOLE[:cut]) == records[: sum(end <= cut for end in ends) - 1]
+    assert read(tmp_path / "j", WHOLE + bytes(5000)) == records
+
+
+def test_a_changed_byte_anywhere_is_reported(tmp_path):
+    for at in range(len(WHOLE)):
+        with pytest.raises(JournalError, match=r"damaged at byte|not an isolate journal"):
+            read(tmp_path / "j", WHOLE[:at] + bytes([WHOLE[at] ^ 0x40]) + WHOLE[at + 1 :])
+
+
+def test_a_newer_version_and_other_files_are_named_as_such(tmp_path):
+    with pytest.raises(JournalError, match=r"version 2.*version 1"):
+        read(tmp_path / "j", WHOLE.replace(b"journal 1", b"journal 2", 1))
+    with pytest.raises(JournalError, match="not an isolate journal"):
+        read(tmp_path / "j", b"PK\x03\x04")
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "missing", tmp_path / "pipe"):
+        with pytest.raises(JournalError):
+            journal.Reader(path)
+
+
+def test_a_journal_at_its_size_limit_is_sealed(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_SIZE", len(WHOLE) + 1)
+    writer = journal.Writer(str(tmp_path / "j"), fsync=False)
+    with journal.Reader(FIXTURE) as reader:
+        writer.copy(reader.file.fileno(), len(WHOLE))
+    for _ in range(3):
+        writer.append(journal.Handover("session", True, "late"))
+    assert journal.in_use(writer.path)
+    writer.close()
+    with journal.Reader(writer.path) as reader:
+        assert reader.extent().sealed and list(reader)[-2:] == [
+            journal.Handover("session", True, "late"),
+            journal.Sealed(),
+        ]
