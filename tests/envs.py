@@ -164,6 +164,23 @@ class Seeded(Base):
         return 0
 
 
+class CopiesState(Base):
+    def __init__(self):
+        self.rng = random.Random()
+        self.rng.setstate(random.getstate())
+
+    def observe(self, action=None):
+        return self.rng.random()
+
+
+class LocalClass(Base):
+    def observe(self, action=None):
+        class Seen:
+            value = 1
+
+        return Seen()
+
+
 class Constant(Base):
     pass
 

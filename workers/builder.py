@@ -56,23 +56,22 @@ class Builder:
 
     def prebuild(self) -> str | None:
         """Build the instance that every fork will use, or say why there can't be one."""
-        adapter, pristine = self.build(0)
-        if not pristine and not self.recipe.prebuild:
+        seeding.seed_all(0)
+        before = seeding.states()
+        adapter = self.construct()
+        if seeding.states() != before and not self.recipe.prebuild:
             return "draws random numbers in its constructor"
         if not forkable(adapter.env):
             return "has a simulator that forks can't share"
         self._prebuilt = adapter
         return None
 
-    def build(self, seed: int) -> tuple[Adapter, bool]:
-        """Return an environment, and whether it would have been the same under any other seed."""
+    def build(self, seed: int) -> Adapter:
         if self._prebuilt is not None:
-            return self._prebuilt, True
+            return self._prebuilt
         self.load()
         seeding.seed_all(seed)
-        before = seeding.states()
-        adapter = self.construct()
-        return adapter, seeding.states() == before
+        return self.construct()
 
     @property
     def prebuilt(self) -> bool:

@@ -14,11 +14,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec import Raw
+
+from isolate._files.plain import as_json
 from isolate._wire import journal
 from isolate._wire.failures import describe
 from isolate._wire.fingerprint import Fingerprint, fingerprint
 from isolate._wire.protocol import Failed, Stepped
-from isolate.errors import ReplayDiverged
+from isolate.errors import EncodeError, ReplayDiverged
 from isolate.plugins import Adapter, Transition
 
 from . import families, seeding
@@ -146,7 +149,7 @@ class Control:
 
     def open_journal(self, path: str) -> None:
         reader = journal.Reader(path)
-        self._episode = Episode(self._builder.build(reader.header.seed)[0], local=reader.header.local)
+        self._episode = Episode(self._builder.build(reader.header.seed), local=reader.header.local)
         self._replay = self._episode.replay(reader, self._builder.versions)
 
     def replay_next(self) -> dict[str, Any]:
@@ -159,7 +162,7 @@ class Control:
         assert answer is not None
         if isinstance(answer, Failed):
             return {"error": answer.failure.message}
-        decode = self._episode.codec.decode
+        decode = self._shown
         if not isinstance(answer, Stepped):
             return {"value": decode(answer.value)}
         return {
@@ -170,6 +173,13 @@ class Control:
             "truncated": answer.truncated,
             "info": decode(answer.info),
         }
+
+    def _shown(self, data: Raw) -> Any:
+        """Return plain data, since the command that shows it may not have the environment's classes."""
+        try:
+            return as_json(self._episode.codec.decode(data))
+        except EncodeError:
+            return "<an object of the original script's own class>"
 
 
 class _Litter:

@@ -26,7 +26,7 @@ def main(path: str, number: str, context: str) -> None:
             recipe = msgspec.structs.replace(reader.header.recipe, path=tuple(modules), cwd=cwd)
             families.enter(recipe)
             builder = Builder(recipe)
-            episode = Episode(builder.build(reader.header.seed)[0], local=reader.header.local)
+            episode = Episode(builder.build(reader.header.seed), local=reader.header.local)
             for call, answer in episode.replay(reader, builder.versions):
                 if answer is None and episode.seq + 1 == int(number):
                     _debug(episode, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import random
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -169,7 +170,9 @@ class Episode:
         return ("callable", None) if callable(value) else ("value", value)
 
     def _suggest(self, seed: int) -> Any:
-        observation = None if self.last is None else self.codec.decode(self.last.observation)
+        observation = None
+        with contextlib.suppress(EncodeError):  # a class of the host's script has no name here
+            observation = self.last and self.codec.decode(self.last.observation)
         return self.adapter.suggest(observation, random.Random(f"{seed}/{self.seq}"))
 
     def _resolve(self, path: str) -> Any:
@@ -185,7 +188,10 @@ class Episode:
             if isinstance(value, Mapping | list | tuple) and (
                 not hasattr(value, name) or (isinstance(value, Mapping) and name in value)
             ):
-                value = value[_key(value, name)]
+                key = _key(value, name)
+                if isinstance(value, Mapping) and key not in value:
+                    raise AttributeError(f"there is no key {name!r}")  # and a defaultdict isn't to gain one
+                value = value[key]
             else:
                 value = getattr(value, name)
         return value

@@ -10,6 +10,7 @@ import os
 import random
 import socket
 import tempfile
+from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
@@ -91,15 +92,20 @@ class Process:
         self._inherited = linux.open_files() - self._own()
         self._mappings = linux.shared_mappings()
 
-    def hazard(self, ours: frozenset[int] | set[int] = frozenset(), forks: Any = ()) -> str | None:
+    def new_files(self, ours: Collection[int] = ()) -> set[int]:
+        """Return the descriptors opened since `take_stock`, other than `ours`, that are still in use."""
+        known = {*self._inherited, *self._own(), *ours}
+        if linux.open_files() <= known:
+            return set()
+        gc.collect()
+        return linux.open_files() - known
+
+    def hazard(self, ours: Collection[int] = (), forks: Collection[int] = ()) -> str | None:
         """Say what a fork would share or lose, given our own descriptors and child processes."""
         if linux.thread_count() > 1:
             return "runs threads"
-        known = self._inherited | self._own() | ours
-        if linux.open_files() - known:
-            gc.collect()
-            if linux.open_files() - known:
-                return "holds open files or sockets"
+        if self.new_files(ours):
+            return "holds open files or sockets"
         if any(pid not in forks for pid in linux.children()):
             return "has child processes"
         if os.listdir(self.folder):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import faulthandler
+import fcntl
 import gc
 import os
+import stat
 import sys
 import traceback
 
@@ -80,9 +82,17 @@ def _prepare(process: Process, builder: Builder, level: int) -> Report:
         builder.load()
         if linux.thread_count() > 1:
             return Unsafe("starts threads as it is imported")
+        if any(map(_has_a_position, process.new_files())):
+            return Unsafe("opens files or sockets as it is imported")
     if level == PREBUILT and builder.wants_prebuild():
         process.take_stock()
         if reason := builder.prebuild() or process.hazard():
             return Unsafe(reason)
     builder.note_versions()
     return Ready()
+
+
+def _has_a_position(fd: int) -> bool:
+    """Would one fork's use of it change what another reads? Not so for a log or a device."""
+    write_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+    return not (write_only or stat.S_ISCHR(os.fstat(fd).st_mode))

@@ -188,10 +188,7 @@ class Worker:
         self._process.allow(recipe.reset_timeout)
         if recipe.memory_limit is not None:
             linux.limit_memory(recipe.memory_limit)
-        if recipe.control is None:
-            adapter, pristine = builder.build(seed)
-        else:
-            adapter, pristine = Adapter(Control(builder)), True
+        adapter = builder.build(seed) if recipe.control is None else Adapter(Control(builder))
         self._holder = holder
         self._episode = episode = Episode(
             adapter,
@@ -205,7 +202,7 @@ class Worker:
         self._traits = Traits(
             episode.seedable,
             replayable,
-            pristine,
+            builder.prebuilt,
             seed,
             recipe.reuse_worker,
             recipe.step_timeout,
@@ -233,10 +230,7 @@ class Worker:
         self._forked_at = None
 
     def _fork(self, order: Spawn) -> None:
-        ours = {
-            self._journal.fd,
-            *(peer.fileno() for peer in (self._listener, self._lane) if peer is not None),
-        }
+        ours = {file.fileno() for file in (self._journal, self._listener, self._lane) if file is not None}
         hazard = self._process.hazard(ours, self._forks)
         if hazard or not forkable(self._episode.adapter.env):
             self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))
@@ -249,6 +243,7 @@ class Worker:
             self._poll.register(self._process.control, select.POLLIN)
         else:
             self._forks = set(linux.children())
+            linux.adopt_orphans(False)  # what a fork leaves behind is for the supervisor, not for us
 
     # The lane: a socket that only the holder knows the name of
 

@@ -98,6 +98,8 @@ class Access:
         for name in recipe.kwargs:
             if name.startswith("_") or not _matches(name, settings.allow_kwargs):
                 raise NotAllowed(f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs.")
+        if recipe.prebuild and settings.memory_limit is not None:
+            raise NotAllowed("prebuild=True would build outside the operator's memory_limit. Ask for a named spec.")
         limits = {}
         for field, default in (
             ("step_timeout", STEP_TIMEOUT),
@@ -116,6 +118,9 @@ class Access:
         if target.startswith("gym:") and target.count(":") > 1:
             # This form imports the module that it names, so `gym:*` mustn't stand for it.
             patterns = [pattern for pattern in patterns if pattern == "*" or pattern.count(":") > 1]
+        if target.startswith(("python:", "openenv:")) and re.search(r"\.|^_", target.split(":", 2)[-1]):
+            # A wildcard stands for a module's own public names, not for all that they lead to.
+            patterns = [pattern for pattern in patterns if pattern in ("*", target)]
         if not _matches(target, patterns):
             offered = ", ".join([*self._settings.allow, *self.named]) or "nothing yet"
             raise NotAllowed(f"This broker doesn't offer {target!r} over TCP (see its --allow). It offers {offered}.")

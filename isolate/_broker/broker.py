@@ -18,7 +18,7 @@ from isolate._broker.child import Child, Death
 from isolate._broker.monitor import Monitor
 from isolate._broker.seats import Peer, Seat, Seats
 from isolate._broker.staffing import Staffing
-from isolate._broker.store import Store
+from isolate._broker.store import Store, remove
 from isolate._spec import Episode
 from isolate._wire import board, journal
 from isolate._wire import protocol as p
@@ -26,7 +26,7 @@ from isolate._wire.failures import error_of
 from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
 
 _decode_call = msgspec.msgpack.Decoder(p.AnyCall).decode
-_LOST = "Its worker is gone"
+_MOST_RELAYED = 8  # a session makes one call at a time, apart from those it has cancelled
 
 
 class Broker:
@@ -56,7 +56,7 @@ class Broker:
                 return await self._survey(peer, request)
             case p.Close():
                 seat = self._find(peer, request.session)
-                await _ended([] if seat is None else [self.close(seat)])
+                await _ended([] if seat is None else [self.close(seat, abandoned=request.abandon)])
             case p.Leave():
                 await _ended([self.close(seat) for seat in list(peer.seats)])
             case p.Hello():
@@ -74,6 +74,8 @@ class Broker:
         worker, call = seat.worker, _decode_call(request.call)
         if peer.guest:
             self._access.check_call(call, seat.traits, seat.episode_id)
+        if worker.backlog > _MOST_RELAYED:
+            raise AtCapacity("This session's worker has too many calls waiting. Wait for their answers.")
         worker.allow(call.timeout)
         worker.send(
             request.call,
@@ -96,7 +98,7 @@ class Broker:
         recipe = self._access.admit(request.recipe, peer)
         async with self._working_on(peer, request.session) as seat:
             self._seats.check_free(seat, request.episode_id)
-            keep = request.keep and seat.state in ("idle", "over") and seat.recipe == recipe
+            keep = request.keep and seat.state in ("idle", "over") and _same_build(seat.recipe, recipe)
             path = request.episode_id and self._store.path(seat.owner, request.episode_id)
             carried = [old for old in seat.journals if keep and os.path.exists(old)]
             if not keep:
@@ -106,7 +108,7 @@ class Broker:
                 self._store.make_way(path)
             seat.journals = [path, *carried] if path else carried
             seat.seed, seat.began = request.seed, time.monotonic()
-            self._staffing.assign(seat, recipe)
+            self._staffing.assign(seat, seat.recipe if keep else recipe)
             self._monitor.event("began" if path else "opened", seat)
             if keep:
                 return self._staffing.grant(seat)
@@ -130,10 +132,10 @@ class Broker:
         if seat is not None and seat.state == "idle" and not (seat.worker and seat.worker.cells[board.CALLS]):
             raise UnknownEpisode("Its reset hasn't begun yet. Attach when that has returned.")
         if seat is not None and request.session not in self._seats.by_session:
-            if seat.worker is not None:
-                with contextlib.suppress(OSError):
-                    os.unlink(f"{seat.worker.folder}.{seat.session}")
+            earlier = seat.session
             self._seats.move(seat, request.session, peer)
+            if seat.worker is not None:
+                remove(f"{seat.worker.folder}.{earlier}")
         async with self._working_on(peer, request.session) as seat:
             grant = None
             if seat.state not in ("lost", "starting"):
@@ -156,8 +158,13 @@ class Broker:
             raise UnknownEpisode("It isn't live here and has no journal. episodes() lists the live ones.")
         with journal.Reader(path) as reader:
             header = reader.header
+            # A worker checks this as it replays. Here it keeps another session's journal from passing as ours.
+            if expect and not header.replayable and (await asyncio.to_thread(reader.extent)).session != expect:
+                raise EpisodeTaken("Another session has taken its id. Call reset().")
         if not header.replayable:
-            raise NotReplayable(f"{_LOST}, and it isn't replayable, so it is never executed again. Call reset().")
+            raise NotReplayable(
+                "Its worker is gone, and it isn't replayable, so it is never executed again. Call reset()."
+            )
         self._staffing.assign(seat, seat.recipe or self._access.readmit(header.recipe, context, seat.peer))
         self._seats.name(seat, episode_id)
         seat.journals = [path]
@@ -179,7 +186,9 @@ class Broker:
             raise AtCapacity(f"That many forks can't fit in the broker's {self._seats.capacity} sessions.")
 
         async def branch(session: str, episode_id: str) -> p.Grant:
-            async with self._working_on(peer, session, parent.owner) as seat:
+            if self._find(peer, session) is None:
+                raise EpisodeOver("The fork was closed before it was made.")
+            async with self._working_on(peer, session) as seat:
                 if parent.session != request.session or parent.traits is None or parent.episode_id is None:
                     raise EpisodeOver("It ended, or was attached elsewhere, while it was being forked.")
                 self._seats.name(seat, episode_id)
@@ -191,6 +200,9 @@ class Broker:
                 except Death as death:
                     raise error_of(death.failure("The worker that was replaying it")) from None
 
+        for session, _ in request.children:  # now, so that a `Close` right behind this request finds them
+            if session not in self._seats.by_session:
+                self._seats.add(session, peer, parent.owner)
         tasks = [asyncio.ensure_future(branch(*child)) for child in request.children]
         try:
             return p.Grants(await asyncio.gather(*tasks))
@@ -249,13 +261,13 @@ class Broker:
         )
 
     @contextlib.asynccontextmanager
-    async def _working_on(self, peer: Peer, session: str, owner: str | None = None) -> AsyncIterator[Seat]:
+    async def _working_on(self, peer: Peer, session: str) -> AsyncIterator[Seat]:
         """Yield the session's seat, once it has room. A newer request cancels the one before it."""
         seat = self._find(peer, session)
         if seat is None:
             if session in self._seats.by_session:
                 raise EpisodeTaken("This session belongs to another client.")
-            seat = self._seats.add(session, peer, owner)
+            seat = self._seats.add(session, peer)
         if seat.task is not None:
             seat.task.cancel()
         seat.task = task = asyncio.current_task()
@@ -285,6 +297,11 @@ class Broker:
         if seat is None and not peer.guest:
             return next((seat for seat in self._seats.by_episode.values() if seat.episode_id == episode_id), None)
         return seat
+
+
+def _same_build(one: p.Recipe | None, other: p.Recipe) -> bool:
+    """A recovery may have widened the module path, which is no reason to drop a worker's state."""
+    return one is not None and msgspec.structs.replace(one, path=other.path, cwd=other.cwd) == other
 
 
 async def _ended(workers: list[Child | None]) -> None:

@@ -91,6 +91,10 @@ class Child:
     def busy(self) -> bool:
         return bool(self._waiting or self.cells[board.IN_CALL])
 
+    @property
+    def backlog(self) -> int:
+        return len(self._waiting)
+
     def send(self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = ()) -> None:
         """Queue a message, with descriptors that are closed once they have been passed."""
         if on_reply is not None:
@@ -114,7 +118,7 @@ class Child:
 
     def allow(self, timeout: float | None) -> None:
         """Set a deadline for the process to take up a message. From there on it sets its own."""
-        if timeout and self.death is None and not self.cells[board.DEADLINE]:
+        if timeout and self.death is None and not (self.cells[board.DEADLINE] or self.cells[board.IN_CALL]):
             self.cells[board.LIMIT] = timeout
             self.cells[board.DEADLINE] = time.monotonic() + timeout
 

@@ -31,6 +31,7 @@ from isolate.errors import AtCapacity, ConfigError, IsolateError, NotAllowed, Pr
 MOST_REQUESTS = 32_768
 MOST_BYTES = 1 << 30
 _READS_PER_TURN = 32
+_DOMAIN = "isolate"
 _MALFORMED = (msgspec.DecodeError, RecursionError, UnicodeError)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -142,10 +143,10 @@ class Front:
     def _require_keys(self, socket: zmq.Socket[bytes], folder: str) -> None:
         if self._authenticator is None:
             self._authenticator = ThreadAuthenticator(self._context)
-            self._authenticator.configure_curve_callback("*", _ClientList(folder, self._monitor))
+            self._authenticator.configure_curve_callback(_DOMAIN, _ClientList(folder, self._monitor))
             self._authenticator.start()
         key = keys.read_broker_key(folder)
-        socket.setsockopt(zmq.ZAP_DOMAIN, b"isolate")  # with no domain, CURVE may admit any key
+        socket.setsockopt(zmq.ZAP_DOMAIN, _DOMAIN.encode())  # with no domain, CURVE may admit any key
         socket.setsockopt(zmq.CURVE_SECRETKEY, key.secret.encode())
         socket.setsockopt(zmq.CURVE_SERVER, 1)
 

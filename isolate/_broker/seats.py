@@ -97,6 +97,8 @@ class Seats:
 
     def move(self, seat: Seat, session: str, peer: Peer) -> None:
         """Hand a seat to another session, so that its earlier holder is a stranger from here on."""
+        if peer is not seat.peer and self._held.get(peer, 0) >= self._share:
+            raise AtCapacity(f"This client is at its limit of {self._share} sessions. Close one first.")
         del self.by_session[seat.session]
         seat.peer.seats.discard(seat)
         self._count(seat.peer, -1)

@@ -178,7 +178,8 @@ class Supervisor:
         for pid in linux.children():
             if pid not in self._by_pid:
                 with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+                    if os.getsid(pid) not in self._by_pid:  # or else a live worker's background job
+                        os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, os.WNOHANG)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -143,7 +144,8 @@ def _print_markdown(results: dict[str, Report | IsolateError]) -> None:
     print("| target | alone | under isolate | steps | causes | notes |\n| --- | --- | --- | --- | --- | --- |")
     for target, result in results.items():
         if isinstance(result, IsolateError):
-            note = str(result.__cause__ or result).strip().splitlines()[-1].partition(" (/")[0][:100]
+            note = str(result.__cause__ or result).strip().splitlines()[-1]
+            note = re.sub(r"/\S*/site-packages/", "", note)[:120]  # the table is for other machines too
         else:
-            note = " ".join(result.warnings)
+            note = " ".join(result.warnings[:1])
         print(printable(f"| {' | '.join(cell.replace('|', '/') for cell in [*_row(target, result), note])} |"))

@@ -63,6 +63,7 @@ class Core:
         self.watch: str | None = None  # a service whose result is to come with each step, as `watched`
         self.watched = Raw(b"\xc0")
         self._build_seed = 0
+        self._prepared = False  # a `set` before the first reset is meant for that episode
         self._ended: tuple[type[IsolateError], str] | None = None  # why nothing but reset works
         self._unanswered: p.AnyCall | None = None
         self._timeout: float | None = None  # of the latest call
@@ -88,13 +89,16 @@ class Core:
         live_at = await hub.reserve(waiter, episode_id)
         try:
             core = cls(hub, waiter, live_at or await hub.place(waiter, None), context)
-            request = p.Attach(core.line.session, episode_id, context)
-            grant = await waiter.expect(core.line.link, request, p.Grant, episode_id)
+            try:
+                request = p.Attach(core.line.session, episode_id, context)
+                grant = await waiter.expect(core.line.link, request, p.Grant, episode_id)
+                core.recipe = grant.recipe or context
+                core._take(grant)
+            except BaseException:
+                core.line.release(abandon=True)  # another try may go better, so the journal must stay
+                raise
         finally:
             hub.unreserve(episode_id)
-        assert grant.recipe is not None
-        core.recipe = grant.recipe
-        core._take(grant)
         return core
 
     @property
@@ -115,12 +119,13 @@ class Core:
         chosen = episode_id is not None
         episode_id = arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
         encoded = self.codec.encode(kwargs, "kwargs")
+        keep |= self._prepared and self.episode_id is None
         carry = (keep or self.traits.reuse_worker) and self.seq > 0 and self._ended is None
         if carry and (self.traits.replayable or self.state == "busy"):
             with contextlib.suppress(WorkerDied, TimeoutError, ReplayDiverged, EpisodeTaken):
                 await self._call(p.Locate, self._timeout)  # what it carries is worth a replay
         for _ in range(_ATTEMPTS):
-            fresh = self.seq == 0 and (self.traits.pristine or seed == self.traits.built_under)
+            fresh = self.seq == 0 and (self.traits.prebuilt or seed == self.traits.built_under)
             reusable = self.state == "idle" and (carry or fresh)
             await self._begin(
                 secrets.randbelow(2**31) if seed is None else seed, episode_id, keep=reusable, chosen=chosen
@@ -155,6 +160,7 @@ class Core:
 
     async def set(self, path: str, value: Any) -> None:
         await self._reach(p.Set, path, self.codec.encode(value))
+        self._prepared = True
 
     async def invoke(
         self,

@@ -19,7 +19,8 @@ from isolate._files.settings import Settings
 from isolate._spec import Episode, Spec
 from isolate._wire import linux, places
 from isolate._wire import protocol as p
-from isolate._wire.codec import MAX_SIZE, Codec, dump_pickle
+from isolate._wire.classes import dump_pickle
+from isolate._wire.codec import MAX_SIZE, Codec
 from isolate._wire.failures import describe
 from isolate.errors import BrokerUnavailable, ConfigError, EncodeError, SpecError
 

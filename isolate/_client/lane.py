@@ -116,11 +116,11 @@ class AsyncLane(Lane):
 
     def close(self, *, inherited: bool = False) -> None:
         """The descriptor must leave the loop before it is closed, and only the loop's thread may see to that."""
-        if not inherited and self._loop is not None:
+        if not inherited and (loop := self._loop) is not None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             with contextlib.suppress(RuntimeError):  # the loop has been closed
-                self._loop.call_soon_threadsafe(self._close_on_loop)
+                loop.call_soon_threadsafe(self._close_on_loop)
                 return
         super().close(inherited=inherited)
 

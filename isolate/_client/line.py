@@ -77,10 +77,10 @@ class Line:
         self.hang_up(inherited=inherited)
         return held
 
-    def release(self) -> None:
+    def release(self, *, abandon: bool = False) -> None:
         """Free the seat, without waiting."""
         if self.forget():
-            self.link.post(p.Close(self.session))
+            self.link.post(p.Close(self.session, abandon))
             self.link.flush()
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Objects that cross by class name and state, with no pickle: enums, records, models and spaces."""
+"""How objects cross: by class name and state (enums, records, models, spaces), or else as a pickle."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -106,6 +107,24 @@ def put_together(cls: Any, state: Any) -> Any:
         vars(record).update(state)
         return record
     raise TypeError(f"a {dotted(cls)} doesn't cross by name")
+
+
+def dump_pickle(value: Any, in_worker: bool = False) -> bytes:
+    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines."""
+    import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
+
+    ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+    class Repeatable(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            # A class made inside a function would get a random id, and a replay's digest would differ.
+            if isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
+                ids[part] = f"{dotted(part)}/{len(ids)}"
+                cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ids[part]] = part
+            return super().reducer_override(part)
+
+    (Repeatable if in_worker else cloudpickle.Pickler)(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 def _derives(cls: type, module: str, name: str) -> bool:

@@ -159,7 +159,7 @@ class Codec:
         if not self.local:
             raise _Unfit(f"a {kind.__name__} would need a pickle, which never travels over TCP")
         try:
-            data = dump_pickle(value)
+            data = classes.dump_pickle(value, self._in_worker)
         except Exception as error:
             raise _Unfit(f"a {kind.__name__} can't be pickled ({error}); send plain data") from None
         _spend(room, len(data))
@@ -202,13 +202,6 @@ def is_plain(data: Raw | bytes) -> bool:
     except Exception:
         return False
     return True
-
-
-def dump_pickle(value: Any) -> bytes:
-    import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
-
-    data: bytes = cloudpickle.dumps(value)
-    return data
 
 
 _TOO_BIG = f"it is past the size limit of {MAX_SIZE >> 20} MiB"

@@ -47,7 +47,7 @@ class Traits(Struct, frozen=True):
 
     seedable: bool
     replayable: bool
-    pristine: bool  # construction drew nothing, so this instance will do for any seed
+    prebuilt: bool  # so this instance will do for any seed
     built_under: int
     reuse_worker: bool
     step_timeout: float | None
@@ -196,6 +196,7 @@ class Inquest(Struct, tag="inquest"):
 
 class Close(Struct, tag="close"):
     session: Token
+    abandon: bool = False  # keep the journal, as when a lease runs out
 
 
 class Survey(Struct, tag="survey"):

@@ -9,7 +9,7 @@ from isolate._wire.codec import Codec
 from tests.support import Served, command, tiny
 
 CONFIG = """
-allow = ["python:tests.envs:Draws", "textarena:Bandit-*", "gym:*"]
+allow = ["python:tests.envs:Dra*", "python:os:*", "textarena:Bandit-*", "gym:*"]
 allow_kwargs = ["kind"]
 allow_get = ["bonus", "taken*"]
 allow_set = ["bonus"]
@@ -60,6 +60,8 @@ def test_what_the_operator_names_can_be_opened(guest, env):
         ("textarena:Wordle-v0", "doesn't offer"),
         (tiny("Echo"), "doesn't offer"),
         ("gym:this:CartPole-v1", "doesn't offer"),
+        ("python:os:path.curdir", "doesn't offer"),
+        (tiny("Draws", prebuild=True), "memory_limit"),
         (lambda: None, "a callable"),
         (tiny("Draws", python="python3"), "`python`"),
         (tiny("Draws", environ={"A": "b"}), "`environ`"),

@@ -148,3 +148,22 @@ def test_prebuild_builds_once_or_says_why_it_cant(runtime):
         assert each.reset(1).observation["extra"] != once.last.observation["extra"]
     with pytest.raises(isolate.SpecError, match="runs threads"):
         runtime.open(tiny("Holding", {"what": "thread"}, prebuild=True))
+
+
+def test_workers_dont_share_a_file_that_was_opened_at_import(runtime, tmp_path, monkeypatch):
+    (tmp_path / "reads.py").write_text(
+        "from tests.envs import Base\nFILE = open(__file__)\n"
+        "class Env(Base):\n    observe = lambda self: FILE.readline()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert {runtime.open("python:reads:Env").reset(1).observation for _ in range(3)} == {
+        "from tests.envs import Base\n"
+    }
+
+
+def test_the_first_reset_is_built_under_its_seed_and_keeps_an_earlier_set(runtime):
+    with runtime.open(tiny("CopiesState")) as session:
+        assert [session.reset(1234).observation for _ in range(2)] == [0.9664535356921388] * 2
+    with runtime.open(tiny("Draws")) as session:
+        session.set("bonus", 10)
+        assert [session.reset(1).observation[0] > 10 for _ in range(2)] == [True, False]

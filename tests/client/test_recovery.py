@@ -1,5 +1,7 @@
 """Journals: recovery, revival, forks by replay, and retention."""
 
+import asyncio
+import gc
 import os
 import resource
 import shutil
@@ -188,3 +190,39 @@ def test_every_trajectory_survives_random_kills():
     result = chaos(kills=40, seed=1)
     assert result["wrong"] == 0 and result["episodes"] >= 32
     assert min(result["kills"][kind] for kind in ("worker", "template", "broker")) >= 1
+
+
+def test_an_observation_of_a_class_made_on_the_spot_replays(runtime):
+    with runtime.open(tiny("LocalClass", replayable=True)) as session:
+        play(session, 1, ["go"])
+        kill(session.pid)
+        assert session.step("go").observation.value == 1
+
+
+def test_a_closed_forks_children_end_and_its_own_forks_dont_stop_its_parent_forking(runtime):
+    with runtime.open(tiny("Draws")) as root:
+        root.reset(1)
+        with root.fork()[0] as middle:
+            (leaf,) = middle.fork()
+        children = leaf.call("spawn")
+        leaf.close()
+        wait_until(lambda: all(map(ended, children)))
+        assert root.fork()[0].last.index == 0
+
+
+def test_a_cancelled_fork_leaves_no_worker(runtime):
+    async def main():
+        async with isolate.aio.connect(runtime.address) as client:
+            session = await client.open(DRAWS)
+            await session.reset(424242)
+            forking = asyncio.create_task(session.fork(3))
+            await asyncio.sleep(0)
+            forking.cancel()
+            await asyncio.wait([forking])
+            del forking
+            gc.collect()
+            await session.step("go")
+            await asyncio.to_thread(wait_until, lambda: [row.seed for row in runtime.episodes()].count(424242) == 1)
+            assert [row.state for row in await client.episodes()].count("starting") == 0
+
+    asyncio.run(main())
