@@ -64,7 +64,7 @@ def batch(request, number=None):
 
 @given(st.data())
 def test_a_truncated_or_deeply_nested_message_gets_an_error(dealer, healthy, data):
-    whole = batch(BEGIN)
+    whole = batch(BEGIN, 0)
     cut = st.integers(0, len(whole) - 1).map(lambda end: [whole[:end]])
     frames = data.draw(
         cut | st.sampled_from([[DEEP], [batch(DEEP)], [whole, whole], [b"\x92\x01\xdd\xff\xff\xff\xff"]])

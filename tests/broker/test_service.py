@@ -91,7 +91,8 @@ def test_a_freed_slot_goes_to_the_client_that_has_least():
             wait_until(lambda: modest._hub._link._unanswered and modest.episodes() == [])
             held[0].close()
             assert one.result().reset().index == 0 and not more.done()
-        assert isinstance(more.exception(), isolate.IsolateError)
+            held[1].close()
+            assert more.result().reset().index == 0
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc"])
