@@ -90,7 +90,7 @@ def lock(rig: Rig, name: str, count: int) -> Iterator[Play]:
 
 
 class _AsGym(gymnasium.Env):
-    observation_space = action_space = gymnasium.spaces.Space()
+    observation_space = action_space = gymnasium.spaces.Text(1)
 
     def __init__(self, name: str) -> None:
         self._env = WORKS[name].plain()
@@ -106,7 +106,7 @@ def async_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
     work = WORKS[name]
     make: Any = functools.partial(_AsGym, name)
     if work.gym_id:
-        make = functools.partial(gymnasium.make, work.gym_id, disable_env_checker=True, **work.spec.kwargs)
+        make = functools.partial(gymnasium.make, work.gym_id, **work.spec.kwargs)
     yield from vectorised(
         name, gymnasium.vector.AsyncVectorEnv([make] * count, shared_memory=bool(work.gym_id), context="fork")
     )

@@ -143,9 +143,14 @@ WORKS = {
     ),
     "wordle": Work(isolate.Spec("textarena:Wordle-v0"), _GUESSES, 480, episodic=True),
     "5 ms": Work(isolate.Spec("python:bench.work:Burn"), (0,), 192),
-    "cartpole": Work(isolate.Spec("gym:CartPole-v1"), (0, 1, 1, 0, 1), 8000, lambda seen: float(seen[0])),
+    "cartpole": Work(
+        isolate.Spec("gym:CartPole-v1", {"disable_env_checker": True}),
+        (0, 1, 1, 0, 1),
+        8000,
+        lambda seen: float(seen[0]),
+    ),
     "nethack": Work(
-        isolate.Spec("gym:nle:NetHackScore-v0", {"fix_moon_phase": True}),
+        isolate.Spec("gym:nle:NetHackScore-v0", {"fix_moon_phase": True, "disable_env_checker": True}),
         (1, 2, 3, 4),
         1600,
         lambda seen: [int(number) for number in seen["blstats"][:12]],

@@ -16,6 +16,7 @@ from isolate._wire import journal, linux
 from isolate._wire.board import BUCKETS, CALLS, DEADLINE, IN_CALL, LIMIT, OVER, RESET_TIMES, STEP_TIMES, STEPS
 from isolate._wire.failures import failure_of
 from isolate._wire.framing import Frames, frame
+from isolate._wire.journal import Executed
 from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
 from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
@@ -39,11 +40,12 @@ class Worker:
         self._episode: Episode
         self._traits: Traits
         self._journal: journal.Writer | None = None
-        self._answered = b""  # the answer to the journal's last call, for a retry
+        self._answered = bytearray()  # the answer to the journal's last call, for a retry
         self._forks: set[int] = set()
         self._forked_at: int | None = None  # in a new live fork: how much of the parent's journal is ours
         self._listener: socket.socket | None = None
         self._lane: socket.socket | None = None
+        self._lane_fd: int | None = None
         self._frames = Frames()
         self._poll = select.poll()
         self._poll.register(process.control, select.POLLIN)
@@ -52,13 +54,14 @@ class Worker:
         if isinstance(order, Quit):
             return
         linux.adopt_orphans()  # so that the environment's daemons stay ours until we end
+        linux.let_wakers_run()
         process = self._process
         self._obey(order)
         while True:
-            ready = process.control.fileno() if process.inbox else self._poll.poll()[0][0]
-            if self._lane is not None and ready == self._lane.fileno():
-                self._serve_lane(self._lane)
-            elif ready != process.control.fileno():
+            ready = -1 if process.inbox else self._poll.poll()[0][0]
+            if ready == self._lane_fd:
+                self._serve_lane()
+            elif self._listener is not None and ready == self._listener.fileno():
                 self._accept()
             else:
                 message, raw = process.receive()
@@ -72,45 +75,44 @@ class Worker:
 
     # Calls
 
-    def _serve_lane(self, lane: socket.socket) -> None:
+    def _serve_lane(self) -> None:
+        lane, frames = self._lane, self._frames
+        assert lane is not None
         try:
-            data = lane.recv(self._frames.want)
-            messages = [(decode_call(raw), raw) for raw in self._frames.feed(data)]
+            if data := lane.recv(frames.want):
+                for raw in frames.feed(data):
+                    self._answer(lane, decode_call(raw), raw)
+                return
         except (msgspec.DecodeError, ProtocolError, RecursionError, UnicodeError) as error:
             _send(lane, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
-            data = b""
-        except OSError:
-            data = b""
-        if not data:
-            self._drop_lane()
-            return
-        for call, raw in messages:
-            self._answer(lane, call, raw)
+        except ConnectionError:
+            pass
+        self._drop_lane()
 
     def _answer(self, peer: socket.socket, call: Any, raw: memoryview) -> None:
-        episode, kind = self._episode, type(call)
+        episode, cells, kind = self._episode, self._process.cells, type(call)
         if kind is Locate:
             reply = frame(episode.position())
-        elif kind is Get or call.seq == episode.seq + 1:
-            reply = self._execute(peer, call, raw)
+        elif call.seq == episode.seq + 1 or kind is Get:
+            started = monotonic()
+            cells[IN_CALL] = 1.0
+            cells[LIMIT] = timeout = call.timeout or 0.0
+            cells[DEADLINE] = timeout and started + timeout
+            reply = frame(episode.execute(call)[0]) if kind is Get else self._execute(peer, call, raw)
+            if self._holder.metered and (kind is Act or kind is Reset):
+                self._meter(STEP_TIMES if kind is Act else RESET_TIMES, monotonic() - started)
         elif call.seq == episode.seq and self._answered:
             reply = self._answered
         else:
             reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
-        cells = self._process.cells
         cells[DEADLINE] = cells[IN_CALL] = 0.0
         _send(peer, reply)
 
-    def _execute(self, peer: socket.socket, call: Any, raw: memoryview) -> bytes:
-        episode, cells, kind = self._episode, self._process.cells, type(call)
-        started = monotonic()
-        cells[IN_CALL] = 1.0
-        cells[LIMIT] = timeout = call.timeout or 0.0
-        cells[DEADLINE] = timeout and started + timeout
-        if kind is Get:
-            return frame(episode.execute(call)[0])
+    def _execute(self, peer: socket.socket, call: Any, raw: memoryview) -> bytearray:
+        episode, cells = self._episode, self._process.cells
         try:
-            if writer := self._journal or self._start_journal():
+            writer = self._journal or self._start_journal()
+            if writer is not None and writer.room < len(raw):
                 writer.reserve(len(raw))
         except OSError as error:
             return self._refusal(handover.unwritable(self._holder, error))
@@ -119,22 +121,21 @@ class Worker:
             return frame(answer)
         if writer is not None:
             try:
-                writer.append(journal.Executed(Raw(raw), outcome))
-                if kind is Reset:
+                writer.append(Executed(Raw(raw), outcome))
+                if type(call) is Reset:
                     writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
             except OSError as error:
                 self._give_up(peer, handover.unwritable(self._holder, error))
             if self._holder.shared and writer.replaced():
                 self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
-        cells[CALLS], cells[STEPS] = episode.seq, episode.index
+        cells[CALLS] = episode.seq
+        cells[STEPS] = episode.index
         cells[OVER] = not episode.running
-        if self._holder.metered and (kind is Act or kind is Reset):
-            seconds = monotonic() - started
-            histogram = STEP_TIMES if kind is Act else RESET_TIMES
-            cells[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
-            cells[histogram + len(BUCKETS)] += seconds
-        self._answered = reply = frame(answer)
-        return reply
+        return frame(answer, self._answered)
+
+    def _meter(self, histogram: int, seconds: float) -> None:
+        self._process.cells[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
+        self._process.cells[histogram + len(BUCKETS)] += seconds
 
     def _start_journal(self) -> journal.Writer | None:
         holder = self._holder
@@ -149,7 +150,7 @@ class Worker:
         self._journal = writer
         return writer
 
-    def _refusal(self, error: IsolateError) -> bytes:
+    def _refusal(self, error: IsolateError) -> bytearray:
         return frame(Failed(self._episode.seq, failure_of(error)))
 
     def _give_up(self, peer: socket.socket, error: IsolateError) -> None:
@@ -266,6 +267,7 @@ class Worker:
         assert self._listener is not None
         self._drop_lane()
         self._lane, _ = self._listener.accept()
+        self._lane_fd = self._lane.fileno()
         self._lane.setblocking(True)
         self._lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._frames = Frames()
@@ -275,10 +277,10 @@ class Worker:
         if self._lane is not None:
             self._poll.unregister(self._lane)
             self._lane.close()
-            self._lane = None
+            self._lane = self._lane_fd = None
 
 
-def _send(peer: socket.socket, data: bytes) -> None:
+def _send(peer: socket.socket, data: bytearray) -> None:
     try:  # noqa: SIM105 (contextlib.suppress costs a microsecond a step)
         peer.sendall(data, socket.MSG_NOSIGNAL)
     except OSError:

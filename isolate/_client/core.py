@@ -40,6 +40,7 @@ log = logging.getLogger("isolate")
 #: How many workers one call may find dead, through no fault of its own, before it gives up.
 _ATTEMPTS = 8
 _CODECS = {local: Codec(local=local) for local in (False, True)}
+_BORROWING = {local: Codec(local=local, borrow=True) for local in (False, True)}
 _VANISHED = "The worker is gone: its broker stopped, its node was lost or its lease ran out."
 
 
@@ -62,6 +63,7 @@ class Core:
         self.journal: Path | None = None
         self.watch: str | None = None  # a service whose result is to come with each step, as `watched`
         self.watched = Raw(b"\xc0")
+        self.borrow = False  # observations' arrays may be read-only views
         self._build_seed = 0
         self._prepared = False  # a `set` before the first reset is meant for that episode
         self._ended: tuple[type[IsolateError], str] | None = None  # why nothing but reset works
@@ -384,7 +386,7 @@ class Core:
         decode = self.codec.decode
         self.watched = answer.watched
         self.last = step = Step(
-            decode(answer.observation),
+            (_BORROWING[self.codec.local].decode if self.borrow else decode)(answer.observation),
             decode(answer.reward),
             answer.terminated,
             answer.truncated,

@@ -39,7 +39,7 @@ class Lane:
             self._socket.close()
             raise
 
-    async def exchange(self, request: bytes, patience: float | None) -> memoryview:
+    async def exchange(self, request: bytearray, patience: float | None) -> memoryview:
         """Return the answer. Raises `OSError` if the worker has gone, or `Silence`."""
         raise NotImplementedError
 
@@ -59,9 +59,9 @@ class BlockingLane(Lane):
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEVAL)
 
-    async def exchange(self, request: bytes, patience: float | None) -> memoryview:
+    async def exchange(self, request: bytearray, patience: float | None) -> memoryview:
         lane, frames = self._socket, self._frames
-        unsent: bytes | memoryview | None = request
+        unsent: bytearray | memoryview | None = request
         waited = 0.0
         while True:
             try:
@@ -95,7 +95,7 @@ class AsyncLane(Lane):
         self._patience: float | None = None
         self._ticking = False
 
-    async def exchange(self, request: bytes, patience: float | None) -> memoryview:
+    async def exchange(self, request: bytearray, patience: float | None) -> memoryview:
         loop = asyncio.get_running_loop()
         if self._broken:
             raise ConnectionResetError

@@ -26,7 +26,8 @@ MAX_DEPTH = 100
 
 TUPLE, SET, FROZENSET, BIG_INT, TEXT, BYTEARRAY, COMPLEX, ARRAY, SCALAR, DTYPE, ENUM, OBJECT, PICKLE = range(1, 14)
 
-_AS_IS = frozenset({type(None), bool, float})
+_AS_IS = frozenset({type(None), bool, int, float})
+_SHORT = 1 << 12
 _ARRAY_KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
 _ARRAY_HEAD = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]])
 
@@ -54,15 +55,20 @@ class _Unfit(Exception):
 class Codec:
     """Encodes for one kind of peer. Only a `local` one, on this machine, may send or get pickles."""
 
-    def __init__(self, *, local: bool, in_worker: bool = False) -> None:
+    def __init__(self, *, local: bool, in_worker: bool = False, borrow: bool = False) -> None:
+        """With `borrow`, arrays are read-only views of the message, for a caller that copies them anyway."""
         self.local = local
         self._in_worker = in_worker
+        self._borrow = borrow
         self._unpack = msgspec.msgpack.Decoder(ext_hook=self._raise_ext).decode
         self._lowered_enums: dict[int, tuple[enum.Enum, Ext]] = {}
-        self._raised_enums: dict[bytes, Any] = {}
+        self._raised: dict[bytes, Any] = {}  # enum members and numpy scalars, which recur and never change
 
     def encode(self, value: Any, name: str = "value") -> Raw:
         """Return the bytes of `value`. An error calls it `name`."""
+        kind = type(value)
+        if kind is float or (kind is str and len(value) < _SHORT and value.isascii()) or (kind is dict and not value):
+            return Raw(_pack(value))
         try:
             data = _pack(self._lower(value, MAX_DEPTH, [MAX_SIZE]))
             if len(data) > MAX_SIZE:
@@ -82,67 +88,58 @@ class Codec:
             raise EncodeError(f"A value can't be decoded here: {type(error).__name__}: {error}") from error
 
     def _lower(self, value: Any, depth: int, room: list[int]) -> Any:
-        """Rewrite `value` in MessagePack's own types. `room` counts down, so a huge value fails early."""
+        """Rewrite `value` in MessagePack's own types. `room` counts down, so a huge value fails early.
+
+        Every step comes through here with cold caches, so containers deal with their small items in place.
+        """
         kind = type(value)
-        if kind is str:
+        if kind is list or kind is tuple or kind is dict:
             room[0] -= len(value)
-            if room[0] < 0:
-                raise _Unfit(_TOO_BIG)
-            return value if value.isascii() else _lower_text(value)
-        if kind is int:
-            if -(1 << 63) <= value < 1 << 64:
-                return value
-            return Ext(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
-        if kind in _AS_IS:
-            return value
-        if kind is dict:
-            return self._lower_dict(value, depth, room) if value else value
-        if kind is list:
-            return self._lower_items(value, depth, room)
-        if kind is tuple:
-            return Ext(TUPLE, _pack(self._lower_items(value, depth, room)))
-        if kind is np.ndarray and value.dtype.kind in _ARRAY_KINDS:
-            _spend(room, value.nbytes)
-            return Ext(ARRAY, _array_head(value.dtype, value.shape) + value.tobytes())
-        known = self._lowered_enums.get(id(value))
-        return known[1] if known else self._lower_rare(value, depth, room)
-
-    def _lower_items(self, items: Any, depth: int, room: list[int]) -> list[Any]:
-        room[0] -= len(items)
-        if not depth or room[0] < 0:
-            raise _Unfit(_TOO_BIG if depth else _TOO_DEEP)
-        lowered: list[Any] = []
-        try:
-            for item in items:
-                lowered.append(item if type(item) in _AS_IS else self._lower(item, depth - 1, room))
-        except _Unfit as unfit:
-            unfit.path.append(f"[{len(lowered)}]")
-            raise
-        return lowered
-
-    def _lower_dict(self, mapping: dict[Any, Any], depth: int, room: list[int]) -> Any:
-        room[0] -= len(mapping)
-        if not depth or room[0] < 0:
-            raise _Unfit(_TOO_BIG if depth else _TOO_DEEP)
-        lowered = {}
-        for key, item in mapping.items():
+            if not depth or room[0] < 0:
+                raise _Unfit(_TOO_BIG if depth else _TOO_DEEP)
+            items = []
             try:
-                low_key = key if type(key) is str and key.isascii() else self._lower(key, depth - 1, room)
-                lowered[_Key(low_key) if type(low_key) is Ext else low_key] = self._lower(item, depth - 1, room)
+                for item in value.values() if kind is dict else value:
+                    part = type(item)
+                    if part is str and len(item) < _SHORT and item.isascii():
+                        room[0] -= len(item)
+                    elif not (part is float or (part is int and -_SHORT < item < _SHORT)):
+                        known = self._lowered_enums.get(id(item))
+                        item = known[1] if known else self._lower(item, depth - 1, room)
+                    items.append(item)
             except _Unfit as unfit:
-                unfit.path.append(f"[{reprlib.repr(key)}]")
+                unfit.path.append(f"[{reprlib.repr(list(value)[len(items)]) if kind is dict else len(items)}]")
                 raise
-        return lowered
+            if kind is not dict:
+                return items if kind is list else Ext(TUPLE, _pack(items))
+            for key in value:
+                if type(key) is not str or not key.isascii():
+                    keys = self._lower(list(value), depth, room)
+                    return {_Key(key) if type(key) is Ext else key: item for key, item in zip(keys, items, strict=True)}
+            return dict(zip(value, items))  # noqa: B905 (a keyword would double the cost)
+        if kind is np.ndarray and (head := _array_head(value.dtype, value.shape)):
+            _spend(room, value.nbytes)
+            whole = value.nbytes > _SHORT and value.flags.c_contiguous and value.dtype.kind not in "Mm"
+            return Ext(ARRAY, b"".join((head, value if whole else value.tobytes())))
+        if kind is np.int64 or (isinstance(value, np.generic) and value.dtype.itemsize):
+            if head := _array_head(value.dtype, ()):
+                return Ext(SCALAR, head + value.tobytes())
+        elif kind is str:
+            _spend(room, len(value))
+            return value if value.isascii() else _lower_text(value)
+        elif kind is int and not -(1 << 63) <= value < 1 << 64:
+            return Ext(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
+        elif kind in _AS_IS:
+            return value
+        return self._lower_rare(value, depth, room)
 
     def _lower_rare(self, value: Any, depth: int, room: list[int]) -> Any:
         kind = type(value)
-        if isinstance(value, np.generic) and value.dtype.kind in _ARRAY_KINDS and value.dtype.itemsize:
-            return Ext(SCALAR, _array_head(value.dtype, ()) + value.tobytes())
         if kind is bytes or kind is bytearray:
             _spend(room, len(value))
             return value if kind is bytes else Ext(BYTEARRAY, value)
         if kind is set or kind is frozenset:
-            members = sorted(_pack(item) for item in self._lower_items(value, depth, room))
+            members = sorted(_pack(item) for item in self._lower(list(value), depth, room))
             return Ext(SET if kind is set else FROZENSET, _pack([Raw(member) for member in members]))
         if kind is complex:
             return Ext(COMPLEX, _pack((value.real, value.imag)))
@@ -151,7 +148,7 @@ class Codec:
         name = classes.name_of(kind, self._in_worker)
         if isinstance(value, enum.Enum) and (name or not self.local):
             parts = [name or classes.dotted(kind), value.name, value.value]
-            ext = Ext(ENUM, _pack(self._lower_items(parts, depth, room)))
+            ext = Ext(ENUM, _pack(self._lower(parts, depth, room)))
             self._lowered_enums[id(value)] = value, ext
             return ext
         if name and (state := classes.take_apart(value)) is not None:
@@ -168,15 +165,19 @@ class Codec:
     def _raise_ext(self, code: int, data: memoryview) -> Any:
         if code == TUPLE:
             return tuple(self._unpack(data))
-        if code == ENUM:
-            key = data.tobytes()
-            member = self._raised_enums.get(key)
-            if member is None:
-                name, label, value = self._unpack(data)
-                member = classes.enum_member(name, label, value, self._may_import(name))
-                if len(self._raised_enums) < 4096:
-                    self._raised_enums[key] = member
-            return member
+        if code == ARRAY:
+            return _view(data) if self._borrow else _view(data).copy()
+        if code in (ENUM, SCALAR):
+            value = self._raised.get(key := data.tobytes())
+            if value is None:
+                if code == SCALAR:
+                    value = _view(data)[()]
+                else:
+                    name, label, number = self._unpack(data)
+                    value = classes.enum_member(name, label, number, self._may_import(name))
+                if len(self._raised) < 256 and len(key) < 256:
+                    self._raised[key] = value
+            return value
         if code == OBJECT:
             name, state = self._unpack(data)
             return classes.put_together(classes.find(name, self._may_import(name)), state)
@@ -223,15 +224,21 @@ def _lower_text(text: str) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_head(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _array_head(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
     head = _pack((dtype.str, shape))
-    return bytes([len(head)]) + head
+    return bytes([len(head)]) + head if dtype.kind in _ARRAY_KINDS else None
 
 
 @functools.lru_cache(maxsize=1024)
 def _array_layout(head: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
     text, shape = _ARRAY_HEAD.decode(head)
     return _dtype(text), shape
+
+
+def _view(data: memoryview) -> np.ndarray[Any, Any]:
+    start = data[0] + 1
+    dtype, shape = _array_layout(data[1:start].tobytes())
+    return np.ndarray(shape, dtype, data, start)
 
 
 def _dtype(text: str) -> np.dtype[Any]:
@@ -243,10 +250,7 @@ def _dtype(text: str) -> np.dtype[Any]:
 
 def _raise_plain(unpack: Callable[[Any], Any], code: int, data: memoryview) -> Any:
     if code in (ARRAY, SCALAR):
-        start = data[0] + 1
-        dtype, shape = _array_layout(data[1:start].tobytes())
-        array = np.ndarray(shape, dtype, data, start)
-        return array.copy() if code == ARRAY else array[()]
+        return _view(data)[()]
     if code == SET:
         return set(unpack(data))
     if code == FROZENSET:

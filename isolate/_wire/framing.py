@@ -14,12 +14,16 @@ from isolate.errors import ProtocolError
 CHUNK = 64 << 10
 
 _LENGTH = struct.Struct("<I")
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 
-def frame(message: Any) -> bytes:
-    body = _encode(message)
-    return _LENGTH.pack(len(body)) + body
+def frame(message: Any, buffer: bytearray | None = None) -> bytearray:
+    """Encode a message. A `buffer` that is used again and again saves allocating for each."""
+    if buffer is None:
+        buffer = bytearray()
+    _encode_into(message, buffer, 4)
+    _LENGTH.pack_into(buffer, 0, len(buffer) - 4)
+    return buffer
 
 
 class Frames:

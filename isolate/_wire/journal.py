@@ -35,6 +35,7 @@ _PREAMBLE = _MAGIC + b"%d\n" % VERSION
 _HEAD = struct.Struct("<IIQ")
 _ALL_BITS = 0xFFFFFFFF
 _BLOCK = 4096
+_OVERHEAD = 256  # of a record, beyond its call
 
 
 class Header(Struct, tag=0, array_like=True):
@@ -200,7 +201,7 @@ class Writer:
     def __init__(self, path: str, *, fsync: bool) -> None:
         self.path = path
         self.size = 0
-        self._reserved = 0
+        self.room = 0  # the longest call for which space is set aside
         self._fsync = fsync
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
@@ -216,12 +217,11 @@ class Writer:
             self._write(data)
 
     def reserve(self, length: int) -> None:
-        """Make room for a call of `length` bytes, so that a full disk fails it before it is executed."""
-        needed = self.size + length + 128
-        if needed > self._reserved:
-            end = (needed + needed // 8) // _BLOCK * _BLOCK + _BLOCK
-            linux.reserve(self.fd, self.size, end)
-            self._reserved = end
+        """Make `room` for a call of `length` bytes, so that a full disk fails it before it is executed."""
+        needed = self.size + length + _OVERHEAD
+        end = (needed + needed // 8) // _BLOCK * _BLOCK + _BLOCK
+        linux.reserve(self.fd, self.size, end)
+        self.room = end - self.size - _OVERHEAD
 
     def append(self, record: Record) -> None:
         if self.size < MAX_SIZE:
@@ -261,6 +261,7 @@ class Writer:
                 os.ftruncate(self.fd, self.size)
             raise
         self.size += written
+        self.room -= written
 
 
 def in_use(path: str) -> bool:

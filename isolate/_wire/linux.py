@@ -56,6 +56,13 @@ def adopt_orphans(adopt: bool = True) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
+def let_wakers_run() -> None:
+    """Don't preempt whoever wakes this process, so that a client sends a whole batch before any of it runs."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def die_with(lifeline: int) -> None:
     """Have the kernel kill this process group when the other end of the pipe `lifeline` closes.
 

@@ -28,6 +28,9 @@ _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:]+\]|[\w.*-]+):(\d{1,5}|\*)", re.ASCII)
 _ENVIRON = {
     "PYTHONHASHSEED": "0",
     "MALLOC_ARENA_MAX": "1",
+    # Or else each large observation's buffers are mapped, faulted in and given back at every step.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
     "ISOLATE_WORKER": "1",
     **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS")},
 }

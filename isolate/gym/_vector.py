@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Coroutine, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
@@ -33,6 +34,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.single_action_space = description["action_space"]
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        space = self.single_observation_space
+        parts = space.spaces.values() if type(space) is gymnasium.spaces.Dict else [space]
+        for series in self._series:  # stacking copies each array, so it needn't be copied as it arrives too
+            series.core.borrow = all(type(part) is gymnasium.spaces.Box for part in parts)
         self._observations: list[Any] = [None] * self.num_envs
         self._finished = [False] * self.num_envs
 
@@ -68,7 +73,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         infos: dict[str, Any] = {}
         for at, (step, shown) in enumerate(results):
             if shown is not step:
-                infos = self._add_info(infos, {"final_obs": step.observation, "final_info": step.info}, at)
+                infos = self._add_info(
+                    infos, {"final_obs": copy.deepcopy(step.observation), "final_info": step.info}, at
+                )
             if shown.info:
                 infos = self._add_info(infos, shown.info, at)
         return (

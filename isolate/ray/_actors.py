@@ -193,7 +193,7 @@ class Coordinator:
 
     async def _keep(self, deployment: _Deployment, node: dict[str, Any]) -> None:
         name, settings = node["NodeID"], deployment.fleet.settings
-        keeper = actor(Keeper, scheduling_strategy=NodeAffinitySchedulingStrategy(name, soft=False))
+        keeper = actor(Keeper, scheduling_strategy=on_node(name))
         try:
             ipc, tcp, versions = await keeper.start.remote(settings, self._broker_key, self._client_key.public)
             deployment.failed.pop(name, None)
@@ -206,6 +206,10 @@ class Coordinator:
         finally:
             ray.kill(keeper)
             del deployment.tasks[name]
+
+
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 def actor(cls: type, **options: Any) -> Any:

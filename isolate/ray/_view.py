@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from isolate._client.hub import leave
 from isolate._client.link import Link
 from isolate.errors import BrokerUnavailable
-from isolate.ray._actors import POLL, Anchor, Coordinator, Fleet, Roster, Station, actor
+from isolate.ray._actors import POLL, Anchor, Coordinator, Fleet, Roster, Station, actor, on_node
 
 log = logging.getLogger("isolate")
 
@@ -110,7 +110,7 @@ class View:
                 return ray.get_actor(**_NAME)
             except ValueError:
                 raise BrokerUnavailable("No isolate runtime is open in this Ray cluster.") from None
-        self._anchor = self._anchor or actor(Anchor)
+        self._anchor = self._anchor or actor(Anchor, scheduling_strategy=on_node(self._node))
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             # On the head node, since losing that ends the cluster in any case.

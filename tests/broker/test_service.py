@@ -82,7 +82,7 @@ def test_a_thinking_client_keeps_its_sessions_and_a_vanished_one_gives_its_slot_
 
 
 def test_a_freed_slot_goes_to_the_client_that_has_least():
-    with Served(*EVERYTHING, "--max-sessions", 2, "--capacity-wait", 60) as served, ThreadPoolExecutor() as pool:
+    with Served(*EVERYTHING, "--max-sessions", 2, "--capacity-wait", 60) as served, ThreadPoolExecutor() as pool:  # noqa: SIM117
         with isolate.connect(served.address) as greedy, isolate.connect(served.address) as modest:
             held = [greedy.open(DRAWS) for _ in range(2)]
             more = pool.submit(greedy.open, DRAWS)
