@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import statistics
 import time
 from typing import Any
@@ -50,6 +51,7 @@ def measure(rig: Rig, name: str, count: int, chosen: list[str], repeats: int, sc
     ]
     running = {runner: RUNNERS[runner](rig, name, count) for runner in chosen}
     plays = {runner: next(generator) for runner, generator in running.items()}
+    gc.freeze()  # no runner is to pay for collecting the modules that another imported
     rates: dict[str, list[float]] = {runner: [] for runner in chosen}
     right = dict.fromkeys(chosen, True)
     for _ in range(repeats):
@@ -60,6 +62,8 @@ def measure(rig: Rig, name: str, count: int, chosen: list[str], repeats: int, sc
             # A new process's first steps copy the pages that they touch, so each repeat has a few untimed.
             warm_up = 0 if work.episodic or runner == "all cores" else min(4, len(script) // 2)
             play([("reset", 0), *script[:warm_up]])
+            time.sleep(0.2 * scale)  # for the last runner's processes to go quiet
+            gc.collect()
             timed = script[warm_up:]
             started = time.perf_counter()
             gists = play(timed)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 
 def main() -> None:
-    sys.path.append(str(Path(__file__).resolve().parents[2]))  # for a host that runs isolate from a checkout
+    if (root := str(Path(__file__).resolve().parents[2])) not in sys.path:
+        sys.path.insert(0, root)  # the host runs isolate from a checkout, and we must be the same code
     import msgspec
     from multiprocess.connection import Connection
 

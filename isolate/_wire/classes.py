@@ -28,6 +28,7 @@ def is_library(name: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES and "__main__" not in module
 
 
+@functools.lru_cache(maxsize=1024)
 def name_of(cls: type, in_worker: bool) -> str | None:
     """Return the name under which the other side will find `cls`, if it will."""
     if "<" in cls.__qualname__:
@@ -64,7 +65,9 @@ def enum_member(name: str, label: str | None, value: Any, may_import: bool) -> A
 
 def take_apart(value: Any) -> Any:
     """Return the state of `value` as simpler values, or None if it isn't of a kind that we know."""
-    cls = type(value)
+    cls = value.__class__
+    if _derives(cls, "pydantic", "BaseModel"):
+        return value.__getstate__()
     if cls in (collections.OrderedDict, collections.Counter):
         return dict(value)
     if cls is collections.defaultdict:
@@ -76,8 +79,6 @@ def take_apart(value: Any) -> Any:
         return value.bit_generator.state
     if _is_named_tuple(cls):
         return list(value)
-    if _derives(cls, "pydantic", "BaseModel"):
-        return value.__getstate__()
     return vars(value) if _is_record(cls) else None
 
 
@@ -85,6 +86,10 @@ def put_together(cls: Any, state: Any) -> Any:
     if not isinstance(cls, type):
         raise TypeError(f"{cls!r} is not a class")
     kind: Any = cls
+    if _derives(kind, "pydantic", "BaseModel"):
+        model = kind.__new__(kind)
+        model.__setstate__(state)
+        return model
     if cls in (collections.OrderedDict, collections.Counter):
         return kind(state)
     if cls is collections.defaultdict:
@@ -98,11 +103,7 @@ def put_together(cls: Any, state: Any) -> Any:
         return generator
     if _is_named_tuple(cls):
         return tuple.__new__(kind, state)
-    if _derives(cls, "pydantic", "BaseModel"):
-        model = kind.__new__(kind)
-        model.__setstate__(state)
-        return model
-    if _is_record(cls):
+    if _is_record(kind):
         record = object.__new__(kind)
         vars(record).update(state)
         return record
@@ -127,6 +128,7 @@ def dump_pickle(value: Any, in_worker: bool = False) -> bytes:
     return buffer.getvalue()
 
 
+@functools.lru_cache(maxsize=1024)
 def _derives(cls: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and base in cls.__mro__
@@ -136,6 +138,7 @@ def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_record(cls: type) -> bool:
     """Is all of an instance's state in its `__dict__`, with no code run as it comes and goes?"""
     if _derives(cls, "gymnasium", "Space"):

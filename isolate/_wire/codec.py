@@ -145,7 +145,7 @@ class Codec:
             return Ext(COMPLEX, _pack((value.real, value.imag)))
         if isinstance(value, np.dtype) and value.kind in _ARRAY_KINDS:
             return Ext(DTYPE, value.str.encode())
-        name = classes.name_of(kind, self._in_worker)
+        name = classes.name_of(value.__class__, self._in_worker)
         if isinstance(value, enum.Enum) and (name or not self.local):
             parts = [name or classes.dotted(kind), value.name, value.value]
             ext = Ext(ENUM, _pack(self._lower(parts, depth, room)))
