@@ -10,7 +10,7 @@ from typing import Any, Self
 from isolate._client.core import Core
 from isolate._client.hub import PATIENCE, RemoteHub
 from isolate._client.shell import ClientView, EmbeddedView, SessionView
-from isolate._client.waiting import ASYNC
+from isolate._client.transport.waiting import ASYNC
 from isolate._spec import EnvLike, Episode, Step, as_spec
 from isolate.errors import IsolateError
 

@@ -108,3 +108,6 @@ class SeedChannel:
     def seed(self, env: Any, seed: int) -> None:
         """Run before each reset."""
         raise NotImplementedError
+
+    def after_reset(self, env: Any, seed: int) -> None:
+        """Pin whatever the reset itself took from elsewhere."""

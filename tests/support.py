@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import isolate
 
@@ -96,17 +98,19 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def namespaces_work():
-    try:
-        return subprocess.run(["unshare", "-n", "ip", "link", "set", "lo", "up"], capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
 def offline(*words):
     """The command, in a network namespace with only loopback."""
     flags = "-n" if os.geteuid() == 0 else "-rn"
     return ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, words)]
+
+
+def namespaces_work():
+    return shutil.which("unshare") and subprocess.run(offline("true"), capture_output=True).returncode == 0
+
+
+needs_namespaces = pytest.mark.skipif(
+    "CI" not in os.environ and not namespaces_work(), reason="this user can't make namespaces; in CI it must"
+)
 
 
 class Served:

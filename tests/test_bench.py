@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 from bench.soak import soak
-from tests.support import ROOT
+from tests.support import ROOT, needs_namespaces
 
 
+@needs_namespaces
 def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "bench", "--quick", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True

@@ -114,7 +114,7 @@ class Builder:
 
 
 def forkable(env: Any) -> bool:
-    return all(channel.forkable or not channel.applies(env) for channel in families.channels)
+    return all(channel.forkable for channel in families.channels_of(env))
 
 
 def _imported(distribution: str, metadata: str) -> bool:

@@ -83,7 +83,7 @@ class Control:
         before = seeding.states()
         self._adapter = self._builder.construct()
         env = self._adapter.env
-        channels = [channel for channel in families.channels if channel.applies(env)]
+        channels = families.channels_of(env)
         return {
             "drew": seeding.states() != before,
             "import_drew": self._builder.import_drew,
@@ -94,9 +94,10 @@ class Control:
         }
 
     def begin(self, seed: int, seeds: Seeds, native: bool, episode_id: str = "control") -> Fingerprint:
-        self._seed(seed, seeds, native=native)
+        if seeds is not None:
+            seeding.seed_each(*seeds)
         self._kept = []
-        return self._observe(lambda: self._adapter.reset(seed, episode_id, {}))
+        return self._observe(lambda: families.reset(self._adapter, seed, seed if native else None, episode_id, {}))
 
     def act(self, action: Any) -> Fingerprint:
         return self._observe(lambda: self._adapter.step(action))
@@ -114,13 +115,6 @@ class Control:
                     return index, field
         return None
 
-    def _seed(self, seed: int, seeds: Seeds, *, native: bool) -> None:
-        if seeds is not None:
-            seeding.seed_each(*seeds)
-        for channel in families.channels if native else ():
-            if channel.applies(self._adapter.env):
-                channel.seed(self._adapter.env, seed)
-
     def _observe(self, call: Callable[[], Transition]) -> Fingerprint:
         try:
             transition = call()
@@ -134,9 +128,9 @@ class Control:
     def time_episode(self, seed: int, actions: list[Any]) -> tuple[float, float]:
         """Return the seconds that a reset takes in this process, and those that the actions take."""
         self.construct((seed, seed))
-        self._seed(seed, (seed, seed), native=True)
+        seeding.seed_all(seed)
         started = time.perf_counter()
-        self._adapter.reset(seed, "control", {})
+        families.reset(self._adapter, seed, seed, "control", {})
         middle = time.perf_counter()
         for action in actions:
             try:  # noqa: SIM105 (this loop is being timed)

@@ -56,8 +56,7 @@ class Episode:
         self.last: Stepped | None = None
         self._rollovers = 0
         self._memory_limited = memory_limited
-        self._channels = [channel for channel in families.channels if channel.applies(adapter.env)]
-        self.seedable = not any(channel.refuses(adapter.env) for channel in self._channels)
+        self.seedable = not any(channel.refuses(adapter.env) for channel in families.channels_of(adapter.env))
 
     def position(self) -> Position:
         return Position(self.seq, self.episode_id, self.seed, self.last)
@@ -127,10 +126,7 @@ class Episode:
 
     def _start(self, seed: int | None, native_seed: int | None, kwargs: dict[str, Any]) -> Transition:
         self.running, self.index, self.last = False, 0, None
-        if native_seed is not None:
-            for channel in self._channels:
-                channel.seed(self.adapter.env, native_seed)
-        return self.adapter.reset(seed, self.episode_id or "", kwargs)
+        return families.reset(self.adapter, seed, native_seed, self.episode_id or "", kwargs)
 
     def _stepped(self, transition: Transition, watch: str | None) -> tuple[Stepped, Outcome]:
         observation, reward, terminated, truncated, info = transition

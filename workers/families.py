@@ -18,7 +18,7 @@ from typing import Any
 from isolate._wire.failures import describe
 from isolate._wire.protocol import Recipe
 from isolate.errors import SpecError
-from isolate.plugins import Adapter, SeedChannel
+from isolate.plugins import Adapter, SeedChannel, Transition
 
 from .adapters import nltk_data
 
@@ -34,8 +34,7 @@ _OWN = {
 }
 _LIBRARY = {"gym": "gymnasium"}
 
-#: The channels of the simulators that have been imported.
-channels: list[SeedChannel] = []
+_channels: list[SeedChannel] = []  # of the simulators that have been imported
 
 
 def enter(recipe: Recipe) -> None:
@@ -77,6 +76,24 @@ def candidates() -> list[type[Adapter]]:
     return found
 
 
+def channels_of(env: Any) -> list[SeedChannel]:
+    return [channel for channel in _channels if channel.applies(env)]
+
+
+def reset(
+    adapter: Adapter, seed: int | None, native_seed: int | None, episode_id: str, kwargs: dict[str, Any]
+) -> Transition:
+    """Reset an environment, with `native_seed` for its simulator's own channel, if it has one."""
+    if native_seed is None or not (channels := channels_of(adapter.env)):
+        return adapter.reset(seed, episode_id, kwargs)
+    for channel in channels:
+        channel.seed(adapter.env, native_seed)
+    first = adapter.reset(seed, episode_id, kwargs)
+    for channel in channels:
+        channel.after_reset(adapter.env, native_seed)
+    return first
+
+
 def near(name: str, known: Iterable[str]) -> str:
     by_case = {other.lower(): other for other in known}
     matches = difflib.get_close_matches(name.lower(), by_case, n=3)
@@ -102,7 +119,7 @@ def _load(point: EntryPoint) -> Any:
 def _open_channel(point: EntryPoint) -> None:
     channel = _load(point)()
     channel.prepare()
-    channels.append(channel)
+    _channels.append(channel)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

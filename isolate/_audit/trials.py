@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from isolate._client.core import Core
 from isolate._client.hub import Hub
 from isolate._client.sync import Client, Session
-from isolate._client.waiting import BLOCKING, drive
+from isolate._client.transport.waiting import BLOCKING, drive
 from isolate._spec import Spec, Step
 from isolate._wire.fingerprint import Fingerprint, fingerprint
 from isolate._wire.protocol import Recipe

@@ -14,8 +14,8 @@ import psutil
 from msgspec import Raw
 
 from isolate._broker.access import Access
-from isolate._broker.child import Child, Death
 from isolate._broker.monitor import Monitor
+from isolate._broker.processes.child import Child, Death
 from isolate._broker.seats import Peer, Seat, Seats
 from isolate._broker.staffing import Staffing
 from isolate._broker.store import Store, remove

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from isolate._broker.child import Child
+from isolate._broker.processes.child import Child
 from isolate._broker.seats import Seat, Seats
 from isolate._wire import board
 from isolate.errors import ConfigError

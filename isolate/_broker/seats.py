@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from isolate._broker.child import Child
-from isolate._broker.templates import Template
+from isolate._broker.processes.child import Child
+from isolate._broker.processes.templates import Template
 from isolate._wire import board
 from isolate._wire.protocol import Recipe, Traits
 from isolate.errors import AtCapacity, EpisodeExists

@@ -15,11 +15,11 @@ from isolate._broker.access import Access
 from isolate._broker.broker import Broker
 from isolate._broker.front import Front
 from isolate._broker.monitor import Monitor
+from isolate._broker.processes.supervisor import Supervisor
+from isolate._broker.processes.templates import Templates
 from isolate._broker.seats import Seats
 from isolate._broker.staffing import Staffing
 from isolate._broker.store import Store
-from isolate._broker.supervisor import Supervisor
-from isolate._broker.templates import Templates
 from isolate._files.settings import Embedding, Settings
 from isolate._wire import linux
 from isolate.errors import ConfigError, IsolateError

@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from isolate._broker.child import CLOSE_TIMEOUT, Child, Death
+from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death
+from isolate._broker.processes.supervisor import Supervisor
+from isolate._broker.processes.templates import ATTEMPTS, Templates
 from isolate._broker.seats import Seat
 from isolate._broker.store import Store, remove
-from isolate._broker.supervisor import Supervisor
-from isolate._broker.templates import ATTEMPTS, Templates
 from isolate._files.settings import Settings
 from isolate._spec import RESET_TIMEOUT
 from isolate._wire import journal

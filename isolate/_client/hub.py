@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from isolate._client.launch import EmbeddedBroker
-from isolate._client.link import Link
-from isolate._client.waiting import BLOCKING, Waiter, drive
+from isolate._client.transport.link import Link
+from isolate._client.transport.waiting import BLOCKING, Waiter, drive
 from isolate._files import keys
 from isolate._files.settings import Settings
 from isolate._spec import Episode, Spec

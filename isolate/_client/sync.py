@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from isolate._client.core import Core
 from isolate._client.hub import PATIENCE, Hub, RemoteHub
 from isolate._client.shell import ClientView, EmbeddedView, SessionView
-from isolate._client.waiting import BLOCKING, drive, drive_all
+from isolate._client.transport.waiting import BLOCKING, drive, drive_all
 from isolate._spec import EnvLike, Episode, Spec, Step, as_spec
 from isolate.errors import IsolateError
 

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from isolate._client.sync import Session, succeeded, together
-from isolate._client.waiting import drive_all
+from isolate._client.transport.waiting import drive_all
 from isolate._spec import Step
 from isolate.errors import ConfigError, EpisodeOver, WorkerDied
 from isolate.gym._env import Series

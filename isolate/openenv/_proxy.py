@@ -16,7 +16,7 @@ from isolate._client.core import Core
 from isolate._client.shared import hub_of
 from isolate._client.shell import ClientView
 from isolate._client.sync import Client, Session
-from isolate._client.waiting import ASYNC
+from isolate._client.transport.waiting import ASYNC
 from isolate._spec import Spec, Step
 from isolate.errors import EnvError, EpisodeOver, IsolateError
 

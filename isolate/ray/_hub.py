@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from isolate._client.hub import Hub
-from isolate._client.link import Link
-from isolate._client.waiting import NodeLost, Waiter
+from isolate._client.transport.link import Link
+from isolate._client.transport.waiting import NodeLost, Waiter
 from isolate._wire import protocol as p
 from isolate.errors import BrokerUnavailable
 from isolate.ray._actors import Fleet

@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from isolate._client.hub import leave
-from isolate._client.link import Link
+from isolate._client.transport.link import Link
 from isolate.errors import BrokerUnavailable
 from isolate.ray._actors import POLL, Anchor, Coordinator, Fleet, Roster, Station, actor, on_node
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import isolate
-from tests.support import ROOT, command, offline, play, tiny
+from tests.support import ROOT, command, needs_namespaces, offline, play, tiny
 
 (FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
 
@@ -35,6 +35,7 @@ def test_run_says_no_when_sessions_differ_and_why_it_cant_run():
     assert missing.returncode == 2 and "'none' can't be read" in missing.stderr and "Traceback" not in missing.stderr
 
 
+@needs_namespaces
 def test_run_with_no_network_says_how_to_get_missing_data(tmp_path):
     words = offline(sys.executable, "-m", "isolate", "run", "textarena:SpellingBee-v0")
     done = subprocess.run(

@@ -13,7 +13,7 @@ import pytest
 import isolate
 from bench.chaos import chaos
 from isolate._wire import journal
-from tests.support import ROOT, ended, family, kill, play, script, seen, tiny, wait_until
+from tests.support import ROOT, ended, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)
 
@@ -122,6 +122,7 @@ def test_a_failed_write_leaves_the_episode_at_its_last_good_step(runtime):
         assert seen(session.step("go")) == undisturbed[2]
 
 
+@needs_namespaces
 def test_a_full_disk_fails_the_call_before_it_is_executed(tmp_path):
     source = """if True:
         import isolate, os, sys

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, offline
+from tests.support import ROOT, needs_namespaces, offline
 
 
+@needs_namespaces
 @pytest.mark.timeout(700)
 @pytest.mark.parametrize("suite", ["tests/client/test_session.py", "tests/cluster/test_nodes.py"])
 def test_on_a_cluster(suite):

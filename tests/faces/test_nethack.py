@@ -1,3 +1,4 @@
+import ctypes
 import os
 import random
 
@@ -74,3 +75,13 @@ def test_the_challenge_refuses_a_seed_and_is_marked_as_not_reproducible(runtime)
         assert session.step(1).index == 1
         with pytest.raises(isolate.NotReplayable):
             session.fork()
+
+
+def test_the_heros_birthday_follows_the_seed_not_the_clock(runtime):
+    class Birthday(gymnasium.Wrapper):
+        def birthday(self):
+            return ctypes.c_long.in_dll(ctypes.CDLL(self.unwrapped.nethack.dlpath), "ubirthday").value
+
+    with runtime.open(lambda: Birthday(gymnasium.make("nle:NetHackScore-v0"))) as session:
+        born = [session.reset(seed) and session.step(1) and session.call("birthday") for seed in (1, 1, 2)]
+    assert born[0] == born[1] != born[2] and max(born) < 1.2e9

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import _ctypes
+import ctypes
 import functools
+import os
 from typing import Any
 
 from isolate.plugins import SeedChannel
+
+_FIRST_BIRTHDAY = 10**9
 
 
 class NetHackChannel(SeedChannel):
@@ -33,6 +38,14 @@ class NetHackChannel(SeedChannel):
 
     def seed(self, env: Any, seed: int) -> None:
         _game(env).seed(seed, seed, reseed=False)
+
+    def after_reset(self, env: Any, seed: int) -> None:
+        """Pin the hero's birthday, which `fix_moon_phase` misses. It picks shopkeepers, prices and ants."""
+        library = ctypes.CDLL(_game(env).nethack.dlpath, os.RTLD_NOLOAD)
+        try:
+            ctypes.c_long.in_dll(library, "ubirthday").value = _FIRST_BIRTHDAY + seed * 7919 % 10**8
+        finally:
+            _ctypes.dlclose(library._handle)  # NLE resets by unloading the library, which a handle would prevent
 
 
 def _game(env: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from isolate._broker.child import Child, Death
-from isolate._broker.supervisor import Supervisor
+from isolate._broker.processes.child import Child, Death
+from isolate._broker.processes.supervisor import Supervisor
 from isolate._spec import RESET_TIMEOUT
 from isolate._wire import places
 from isolate._wire.failures import error_of

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from isolate._client.lane import AsyncLane, BlockingLane, Lane, pause
-from isolate._client.link import Link
+from isolate._client.transport.lane import AsyncLane, BlockingLane, Lane, pause
+from isolate._client.transport.link import Link
 from isolate._wire import protocol as p
 from isolate._wire.failures import error_of
 from isolate.errors import BrokerUnavailable, IsolateError, ProtocolError

@@ -8,9 +8,9 @@ import secrets
 import msgspec
 from msgspec import Raw
 
-from isolate._client.lane import Lane, Silence
-from isolate._client.link import Link
-from isolate._client.waiting import Waiter, unexpected
+from isolate._client.transport.lane import Lane, Silence
+from isolate._client.transport.link import Link
+from isolate._client.transport.waiting import Waiter, unexpected
 from isolate._wire import protocol as p
 from isolate._wire.framing import frame
 from isolate.errors import AtCapacity

@@ -13,7 +13,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 
-from isolate._broker.child import CLOSE_TIMEOUT, Child, Death, decode_report, kill_group
+from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death, decode_report, kill_group
 from isolate._wire import board, linux, places
 from isolate._wire.orders import Ready, Reap, Report, Spawn
 from isolate.errors import AtCapacity

@@ -1,0 +1,1 @@
+"""The processes under a broker: how they are started, watched and ended."""

@@ -1,0 +1,1 @@
+"""How a client reaches brokers and workers, and how it waits for them."""
