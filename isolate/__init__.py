@@ -89,7 +89,11 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
-            return importlib.import_module(f"isolate.{name}")
+            try:
+                return importlib.import_module(f"isolate.{name}")
+            except ModuleNotFoundError as error:
+                error.add_note(f"Install the extra, from isolate's folder: pip install '.[{name}]'")
+                raise
         if name in _HOMES:
             return getattr(importlib.import_module(f"isolate.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'isolate' has no attribute {name!r}")

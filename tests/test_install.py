@@ -66,7 +66,8 @@ def test_an_environment_runs_from_another_virtualenv_with_the_newest_gymnasium(r
         runtime.open(isolate.Spec("gym:FrozenLake-v1", python=python)) as there,
         runtime.open("gym:FrozenLake-v1") as here,
     ):
-        assert play(there, 1, [1, 2, 1]) == play(here, 1, [1, 2, 1])
+        theirs, ours = ([step[:4] for step in play(each, 1, [1, 2, 1])] for each in (there, here))
+        assert theirs == ours  # all but `info`, whose probabilities the releases round differently
     with runtime.open(tiny("Echo", python=python)) as session:
         session.reset()
         assert session.step("eval:sys.prefix").observation == str(tmp_path / "other")

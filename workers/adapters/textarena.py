@@ -23,6 +23,7 @@ from isolate.plugins import Adapter, Transition
 from ..families import near
 
 _CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
+_NEED_3_12 = ("Checkers", "Chess", "Coup", "IteratedStagHunt", "ReverseTicTacToe", "UltimateTexasHoldem")
 _MOST_PLAYERS = 16
 _EXAMPLE = re.compile(r"(?<![\n\[])\[[^\[\]\n]{1,40}\]")  # in brackets, but not a speaker's tag
 _LISTED = re.compile(r"(?<=[:,] )\w+(?=[,.])")
@@ -43,7 +44,7 @@ class TextArenaAdapter(Adapter):
             try:
                 importlib.import_module(entry_point.partition(":")[0])
             except SyntaxError as error:
-                if sys.version_info < (3, 12):
+                if sys.version_info < (3, 12) and name.startswith(_NEED_3_12):
                     raise SpecError(
                         f"TextArena's {name} needs Python 3.12 or later. Upgrade, or name such an "
                         "interpreter in Spec(python=...)."
