@@ -91,17 +91,17 @@ def test_a_worker_that_was_only_cut_off_cant_write_afterwards(cluster, undisturb
     with isolate.ray.Runtime(tmp_path / "state") as client:
         session = client.open(DRAWS)
         play(session, 1, ["go"])
-        old_lane, old_pid, link = session._core.line._path, session.pid, session._core.line.link
+        old_pid, link = session.pid, session._core.line.link
         broker = next(
             process for process in psutil.Process(old_pid).parents() if "embedded.py" in " ".join(process.cmdline())
         )
         os.kill(broker.pid, signal.SIGSTOP)  # so its worker lives on, unknown to the rest of the cluster
         try:
-            ray.kill(client._hub._view.station_of(link).keeper)
+            broker.parent().kill()  # Ray's actor on that node, which Ray then reports as lost
             wait_until(lambda: link.lost)
             with client.attach(session.episode_id) as moved:
                 before = moved.journal.read_bytes()
-                assert old_lane and not ended(old_pid)
+                assert not ended(old_pid)
                 with pytest.raises(isolate.EpisodeTaken):
                     session.step("go")
                 assert moved.journal.read_bytes() == before and seen(moved.step("go")) == undisturbed[2]
