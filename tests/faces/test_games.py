@@ -17,9 +17,11 @@ NEED_3_12 = ("Checkers", "Chess", "Coup", "IteratedStagHunt", "ReverseTicTacToe"
 SEEDS_MATTER = [
     *("SpellingBee-v0", "WordChains-v0", "Taboo-v0-full", "RushHour-v0", "Bandit-v0", "2048-v0", "Blackjack-v0"),
     *("LiarsDice-v0", "Poker-v0", "KuhnPoker-v0-raw", "LetterAuction-v0-raw", "WordSearch-v0-raw"),
-    *("SpiteAndMalice-v0", "Stratego-v0", "Wordle-v0-train"),
+    *("SpiteAndMalice-v0", "Stratego-v0"),
 ]
-VARIANTS = [*SEEDS_MATTER, "IteratedStagHunt-v0-randomized"]
+# These two loop for ever once invalid moves have put their last player out, so they get valid ones.
+SCRIPTS = {"MarketEntryGame-v0": ["[E]"] * 12, "PublicGoodsGame-v0": ["[15]"] * 12}
+VARIANTS = [*SEEDS_MATTER, "IteratedStagHunt-v0-randomized", "Wordle-v0-train"]
 SHORTEST = {name.partition("-")[0]: name for name in sorted(ENV_REGISTRY, key=len, reverse=True)}
 GAMES = sorted({*(name for game, name in SHORTEST.items() if game not in CALL_AN_LLM + BROKEN), *VARIANTS})
 
@@ -45,15 +47,15 @@ def test_an_episode_beside_another_session_equals_the_plain_script(runtime, name
             runtime.open(f"textarena:{name}")
         return
     with runtime.open(f"textarena:{name}") as session, runtime.open("textarena:Bandit-v0") as neighbour:
-        other, _ = record(session, neighbour, 1)  # an earlier episode is to leave no trace
-        trajectory, actions = record(session, neighbour, 2**32 + 5 if name == "Poker-v0" else 123)
+        other, _ = record(session, neighbour, 1, SCRIPTS.get(name))  # an earlier episode is to leave no trace
+        trajectory, actions = record(session, neighbour, 2**32 + 5 if name == "Poker-v0" else 123, SCRIPTS.get(name))
         arguments = [name, str(session.last.seed), str(session.get("state.num_players")), json.dumps(actions)]
     words = [sys.executable, Path(__file__).with_name("plain_script.py"), *arguments]
     plain = subprocess.run(
         words, env={**os.environ, "PYTHONHASHSEED": "0"}, capture_output=True, text=True, timeout=200
     )
     assert plain.stdout.splitlines()[-1:] == [repr(trajectory)], plain.stderr
-    if name in SEEDS_MATTER and name != "Wordle-v0-train":
+    if name in SEEDS_MATTER:
         assert other != trajectory
 
 

@@ -55,7 +55,6 @@ def test_a_callable_with_wrappers_is_seeded_and_dateless_and_its_forks_have_thei
         return gymnasium.wrappers.TimeLimit(gymnasium.make("NetHackScore-v0"), 1000)
 
     with isolate.gym.make(make, runtime=runtime) as env:
-        # Seeds whose own moon is full or new give a message that the real date wouldn't.
         for seed in range(8):
             assert trajectory(env, seed) == native(NAMES[0], seed)
         series = [trajectory(env, seed) for seed in (1, None, 1, None)]
