@@ -8,9 +8,10 @@ import os
 import secrets
 import shlex
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+import numpy as np
 from msgspec import Raw
 
 from isolate._files.settings import Settings
@@ -103,19 +104,23 @@ def remove(path: str) -> None:
 
 
 def _prune(folders: list[str], max_age: float, max_size: int, live: Collection[str]) -> None:
-    """Remove finished journals, oldest first, until the rest are young enough and fit."""
-    found = []
+    """Remove finished journals, oldest first, until the rest are young enough and fit.
+
+    There may be millions, so one pass keeps only two numbers for each, and a second does the removing.
+    """
+    found = np.fromiter(((changed, size) for changed, size, _ in _finished(folders, live)), (float, 2))
+    changed, sizes = found[np.argsort(-found[:, 0])].T
+    doomed = changed[(np.cumsum(sizes) > max_size) | (changed < time.time() - max_age)]
+    for modified, _, path in _finished(folders, live) if len(doomed) else ():
+        if modified <= doomed[0] and not journal.in_use(path):
+            remove(path)
+
+
+def _finished(folders: list[str], live: Collection[str]) -> Iterator[tuple[float, int, str]]:
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 if entry.name.endswith((journal.SUFFIX, ".draft")) and entry.path not in live:
                     with contextlib.suppress(OSError):
                         status = entry.stat()
-                        found.append((status.st_mtime, status.st_size, entry.path))
-    total = sum(size for _, size, _ in found)
-    for changed, size, path in sorted(found):
-        if total <= max_size and time.time() - changed <= max_age:
-            break
-        total -= size
-        if not journal.in_use(path):
-            remove(path)
+                        yield status.st_mtime, status.st_size, entry.path
