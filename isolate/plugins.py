@@ -25,6 +25,8 @@ class Adapter:
 
     #: Construct once and fork from that, if the constructor draws nothing.
     prebuild: ClassVar[bool] = False
+    #: False if `close` releases nothing. Its worker is then just killed, which makes a reset quicker.
+    needs_close: ClassVar[bool] = True
 
     def __init__(self, env: Any) -> None:
         self.env = env

@@ -59,7 +59,7 @@ class Env(_Remote, textarena.Env):  # type: ignore[misc]
         if num_players is not None:
             kwargs["num_players"] = num_players
         game.unread.clear()
-        game.show(session._run(functools.partial(session._core.reset, keep=game.changed), seed, None, kwargs))
+        game.show(session._run(session._core.reset, seed, None, kwargs))
 
     def get_observation(self) -> tuple[int, Any]:
         game = self._game
@@ -87,7 +87,6 @@ class _Game:
         self._final_state: dict[str, Any] = {}
         self.last: Step | None = None
         self.unread: dict[int, list[Any]] = {}
-        self.changed = False
 
     def session(self) -> Session:
         if self._session is None:
@@ -110,9 +109,11 @@ class _Game:
         return functools.partial(session.call, path) if kind == "callable" else value
 
     def set(self, path: str, value: Any) -> None:
-        self.session().set(path, value)
+        session = self.session()
+        session.set(path, value)
         # A reset replaces `state`. Anything else that the caller sets is meant to last, so the worker must.
-        self.changed |= "state." not in path
+        if "state." not in path:
+            session._core.keep = "always"
 
     def close(self) -> Any:
         if (session := self._session) is not None:
@@ -123,7 +124,7 @@ class _Game:
                     )
                     self._final_state = {f"state.{name}": value for name, value in session.call("@state").items()}
             finally:
-                if not self.changed:
+                if session._core.keep != "always":
                     self._session = None
                     session.close()
         return self._result

@@ -66,7 +66,8 @@ class Worker:
             else:
                 message, raw = process.receive()
                 if isinstance(message, Quit):
-                    self._episode.adapter.close()
+                    if self._traits.needs_close:
+                        self._episode.adapter.close()
                     return
                 if isinstance(message, Call):
                     self._answer(process.control, message, raw)
@@ -208,6 +209,7 @@ class Worker:
             recipe.reuse_worker,
             recipe.step_timeout,
             recipe.reset_timeout,
+            adapter.needs_close,
         )
         self._header = journal.Header(
             recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local

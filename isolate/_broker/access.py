@@ -55,14 +55,12 @@ class Access:
         return self._placed(replace(recipe, alias=None))
 
     def readmit(self, recipe: Recipe, context: Recipe | None, peer: Peer) -> Recipe:
-        """Return a journal's recipe for this machine: today's modules first, then the recorded ones."""
+        """Return a journal's recipe as it will be run, or refuse it."""
         if peer.guest and recipe.alias not in self.named:
             self._check_target(recipe.target)
-        ours = context if context is not None and context.path is not None and not peer.guest else None
-        path = places.module_path(ours.path or () if ours else self._path, foreign=recipe.python is not None)
-        merged = tuple(dict.fromkeys([*path, *(recipe.path or ())]))
-        cwd = recipe.cwd if recipe.cwd and os.path.isdir(recipe.cwd) else (ours and ours.cwd) or self._cwd
-        return replace(recipe, path=recipe.path if set(merged) == set(recipe.path or ()) else merged, cwd=cwd)
+        if context is None or context.path is None or peer.guest:
+            return places.relocated(recipe, self._path, self._cwd)
+        return places.relocated(recipe, context.path, context.cwd or self._cwd)
 
     def shown(self, recipe: Recipe, peer: Peer) -> Recipe:
         """Return what a client that attaches is to send when it resets."""

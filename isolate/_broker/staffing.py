@@ -15,7 +15,7 @@ from isolate._files.settings import Settings
 from isolate._spec import RESET_TIMEOUT
 from isolate._wire import journal
 from isolate._wire.failures import error_of
-from isolate._wire.orders import PREBUILT, Adopt, Build, Holder, Order, Ready, Replay, Unsafe
+from isolate._wire.orders import Adopt, Build, Holder, Order, Ready, Replay, Unsafe
 from isolate._wire.protocol import Failure, Grant, Position, Recipe
 from isolate.errors import NotReplayable
 
@@ -41,10 +41,9 @@ class Staffing:
 
     def dismiss(self, seat: Seat, *, gently: bool = True) -> Child | None:
         """End the seat's worker, and return it."""
-        worker, seat.worker, seat.traits = seat.worker, None, None
+        worker, traits, seat.worker, seat.traits = seat.worker, seat.traits, None, None
         if worker is not None:
-            # TextArena's `close` releases nothing, and waking a process to run it costs as much as a reset.
-            worker.retire(gently=gently and not (seat.recipe and seat.recipe.target.startswith("textarena:")))
+            worker.retire(gently=gently and (traits is None or traits.needs_close))
             remove(f"{worker.folder}.{seat.session}")
             remove(journal.draft_of(self._store.journals, seat.session))
         return worker
@@ -95,13 +94,13 @@ class Staffing:
         )
 
     async def _hire(self, seat: Seat, order: Callable[[], Order]) -> Grant:
-        template, recipe = seat.template, seat.recipe
-        assert template is not None and recipe is not None
+        template = seat.template
+        assert template is not None
         attempts = ATTEMPTS
         while True:
+            prebuilt = seat.traits is not None and seat.traits.prebuilt
             earlier = self.dismiss(seat)
             seat.worker = await self._templates.take(template, seat.peer.turn)
-            prebuilt = template.level == PREBUILT and (recipe.prebuild or recipe.target.startswith("textarena:"))
             if earlier is not None and not prebuilt:
                 # The constructor may want a port or a file that the earlier instance still holds.
                 await asyncio.wait([earlier.ended], timeout=2 * CLOSE_TIMEOUT)

@@ -47,15 +47,12 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             "executed. Pass --force to execute them again."
         )
     calls = list(_calls(records, until))
-    recipe = header.recipe
-    modules = places.module_path(sys.path, foreign=recipe.python is not None)
-    cwd = recipe.cwd if recipe.cwd and os.path.isdir(recipe.cwd) else os.getcwd()
-    recipe = replace(recipe, path=tuple(dict.fromkeys([*modules, *(recipe.path or ())])), cwd=cwd)
+    recipe = places.relocated(header.recipe, sys.path, os.getcwd())
     if debug:
         if not calls:
             raise ConfigError("The journal has no call to debug.")
         python = recipe.python or sys.executable
-        command = [python, "-P", places.BOOT, "debug", path, str(len(calls)), json.dumps([recipe.path, cwd])]
+        command = [python, "-P", places.BOOT, "debug", path, str(len(calls)), json.dumps([recipe.path, recipe.cwd])]
         os.execvpe(python, command, places.worker_environ(recipe))
 
     resets = [call for call, _ in calls if isinstance(call, p.Reset)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import secrets
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import click
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
+from isolate._client import arguments
 from isolate._client.sync import Runtime, Session, open_many, succeeded, together
 from isolate._spec import Spec, Step
 from isolate._wire.failures import printable
@@ -49,7 +49,7 @@ def run(
     with terminal.progress(f"Starting {target}") as show, Runtime(state_dir) as runtime:
         group = open_many(runtime._hub, Spec(target, kwargs), sessions)
         if seed is None and group[0]._core.traits.seedable:
-            seed = secrets.randbelow(2**31)
+            seed = arguments.fresh_seed()
         show(f"Resetting {sessions} sessions")
         firsts = succeeded(together(group, lambda: [session._core.reset(seed, None, options) for session in group]))
         tallies = {session: _Tally(first) for session, first in zip(group, firsts, strict=True)}

@@ -18,6 +18,11 @@ def as_seed(seed: Any) -> int:
     return int(seed)
 
 
+def fresh_seed() -> int:
+    """Below 2**31, since environments hand it to numpy and to C."""
+    return secrets.randbelow(2**31)
+
+
 def as_timeout(timeout: Any) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
         raise ConfigError(f"timeout must be a positive number of seconds, not {reprlib.repr(timeout)}.")

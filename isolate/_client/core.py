@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import secrets
 from typing import Any
 
 from isolate._client import arguments
@@ -57,19 +56,18 @@ class Core(Standing):
             hub.unreserve(episode_id)
         return core
 
-    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, keep: bool = False) -> Step:
-        """Start an episode. `keep` asks for the same worker, as `reuse_worker` does."""
+    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any]) -> Step:
         if self.state == "closed":
             self._refuse()
         if seed is not None and not self.traits.seedable:
             raise SeedError(f"{self.recipe.target} forbids seeding. Call reset() with no seed.")
         if self.traits.seedable:
-            seed = secrets.randbelow(2**31) if seed is None else arguments.as_seed(seed)
+            seed = arguments.fresh_seed() if seed is None else arguments.as_seed(seed)
         chosen = episode_id is not None
         episode_id = arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
         encoded = self.codec.encode(kwargs, "kwargs")
-        keep |= self._prepared and self.episode_id is None
-        carry = (keep or self.traits.reuse_worker) and self.seq > 0 and self._ended is None
+        keep = self.traits.reuse_worker or self.keep == "always" or (self.keep == "first" and self.episode_id is None)
+        carry = keep and self.seq > 0 and self._ended is None
         if carry and (self.traits.replayable or self.state == "busy"):
             with contextlib.suppress(WorkerDied, TimeoutError, ReplayDiverged, EpisodeTaken):
                 await self._call(p.Locate, self._timeout)  # what it carries is worth a replay
@@ -77,7 +75,7 @@ class Core(Standing):
             fresh = self.seq == 0 and (self.traits.prebuilt or seed == self.traits.built_under)
             reusable = self.state == "idle" and (carry or fresh)
             await self._begin(
-                secrets.randbelow(2**31) if seed is None else seed, episode_id, keep=reusable, chosen=chosen
+                arguments.fresh_seed() if seed is None else seed, episode_id, keep=reusable, chosen=chosen
             )
             self.episode_id, self.seed, self.last = episode_id, seed, None
             call = p.Reset(self.seq + 1, self.traits.reset_timeout, episode_id, seed, encoded, self.watch)
@@ -109,7 +107,7 @@ class Core(Standing):
 
     async def set(self, path: str, value: Any) -> None:
         await self._reach(p.Set, path, self.codec.encode(value))
-        self._prepared = True
+        self.keep = self.keep or "first"  # a `set` before the first reset is meant for that episode
 
     async def invoke(
         self,

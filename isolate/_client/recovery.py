@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from msgspec import Raw
 
@@ -61,7 +61,7 @@ class Standing:
         self.watched = Raw(b"\xc0")
         self.borrow = False  # observations' arrays may be read-only views
         self._build_seed = 0
-        self._prepared = False  # a `set` before the first reset is meant for that episode
+        self.keep: Literal["first", "always"] | None = None  # at which resets a changed worker is to stay
         self._ended: tuple[type[IsolateError], str] | None = None  # why nothing but reset works
         self._unanswered: p.AnyCall | None = None
         self._timeout: float | None = None  # of the latest call

@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from isolate._wire.protocol import Recipe
 from isolate.errors import ConfigError
 
@@ -103,6 +105,17 @@ def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
         path
         for path in dict.fromkeys(paths)
         if not (foreign and (path.startswith(libraries) or re.search("(site|dist)-packages", path)))
+    )
+
+
+def relocated(recipe: Recipe, path: Iterable[str], cwd: str) -> Recipe:
+    """Return a journal's recipe for this machine: modules from `path` first, then the recorded ones."""
+    recorded = recipe.path or ()
+    merged = tuple(dict.fromkeys([*module_path(path, foreign=recipe.python is not None), *recorded]))
+    return replace(
+        recipe,
+        path=recipe.path if set(merged) == set(recorded) else merged,  # the same order shares a template
+        cwd=recipe.cwd if recipe.cwd and os.path.isdir(recipe.cwd) else cwd,
     )
 
 

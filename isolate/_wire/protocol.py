@@ -52,6 +52,7 @@ class Traits(Struct, frozen=True):
     reuse_worker: bool
     step_timeout: float | None
     reset_timeout: float | None
+    needs_close: bool
 
 
 class Failure(Struct, tag="failure", omit_defaults=True):

@@ -24,13 +24,12 @@ class Series:
 
     def __init__(self, session: Session) -> None:
         self.core = session._core
-        self.changed = False
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Coroutine[Any, Any, Step]:
         kwargs = {} if options is None else {"options": options}
         if seed is None and self.core.running:
             return self.core.roll_over(kwargs)
-        return self.core.reset(seed, None, kwargs, keep=self.changed)
+        return self.core.reset(seed, None, kwargs)
 
     async def probe(self, name: str) -> tuple[bool, Any]:
         """Return whether the attribute is a method, and otherwise its value."""
@@ -44,12 +43,12 @@ class Series:
             is_method, value = await self.probe(name)
             if not is_method:
                 return value
-            self.changed = True
+            self.core.keep = "always"
         return await self.core.invoke(name, args, kwargs)
 
     async def set(self, name: str, value: Any) -> None:
         await self.core.set(name, value)
-        self.changed = True
+        self.core.keep = "always"
 
 
 class Env(gymnasium.Env[Any, Any]):

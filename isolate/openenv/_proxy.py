@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 import uuid
 from collections.abc import Coroutine
 from typing import Any, ClassVar, TypeVar
@@ -85,7 +84,7 @@ class Proxy(Environment):  # type: ignore[misc]
         return Client(hub_of(cls._runtime)).open(cls._spec)
 
     async def _reset(self, seed: int | None, label: str | None, kwargs: dict[str, Any]) -> Any:
-        drawn = secrets.randbelow(2**31) if seed is None else arguments.as_seed(seed)
+        drawn = arguments.fresh_seed() if seed is None else arguments.as_seed(seed)
         core = await self._worker(drawn)
         # A group of rollouts may share one id, so it is only a label here, and the episode has its own.
         label = str(uuid.uuid4()) if label is None else label
@@ -107,7 +106,7 @@ class Proxy(Environment):  # type: ignore[misc]
         if self._core is None and not self._closed:
             hub = hub_of(self._runtime)
             self._core = await Core.open(
-                hub, ASYNC, hub.recipe(self._spec), secrets.randbelow(2**31) if seed is None else seed
+                hub, ASYNC, hub.recipe(self._spec), arguments.fresh_seed() if seed is None else seed
             )
             self._core.watch = self._watch
         if self._closed or self._core is None:

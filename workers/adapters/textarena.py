@@ -32,6 +32,7 @@ _loosely = msgspec.msgpack.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "
 
 class TextArenaAdapter(Adapter):
     prebuild = True
+    needs_close = False  # TextArena's `close` only reports the rewards
     _player = 0
     _logged = 0
 
@@ -84,9 +85,6 @@ class TextArenaAdapter(Adapter):
             return observation, 0.0, False, False, info
         info["rewards"], info["game_info"] = env.close()
         return observation, (info["rewards"] or {}).get(mover, 0.0), True, False, info
-
-    def close(self) -> None:
-        """Nothing to release: TextArena's `close` only reports the rewards."""
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
         return {"close": self.env.close, "state": self._plain_state, "snapshot": self._snapshot}
