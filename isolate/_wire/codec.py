@@ -18,18 +18,18 @@ import numpy as np
 from msgspec import Raw
 from msgspec.msgpack import Ext
 
-from isolate._wire import classes
+from isolate._wire import arrays, classes
+from isolate._wire.arrays import ARRAY, SCALAR, TABLE
 from isolate.errors import EncodeError
 
 MAX_SIZE = 256 << 20
 MAX_DEPTH = 100
 
-TUPLE, SET, FROZENSET, BIG_INT, TEXT, BYTEARRAY, COMPLEX, ARRAY, SCALAR, DTYPE, ENUM, OBJECT, PICKLE = range(1, 14)
+TUPLE, SET, FROZENSET, BIG_INT, TEXT, BYTEARRAY, COMPLEX = range(1, 8)
+DTYPE, ENUM, OBJECT, PICKLE = range(10, 14)
 
 _AS_IS = frozenset({type(None), bool, int, float})
 _SHORT = 1 << 12
-_ARRAY_KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
-_ARRAY_HEAD = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]])
 
 
 class _Key:
@@ -37,7 +37,7 @@ class _Key:
 
     __slots__ = ("ext",)
 
-    def __init__(self, ext: Ext) -> None:
+    def __init__(self, ext: Ext | Raw) -> None:
         self.ext = ext
 
 
@@ -70,14 +70,15 @@ class Codec:
         if kind is float or (kind is str and len(value) < _SHORT and value.isascii()) or (kind is dict and not value):
             return Raw(_pack(value))
         try:
-            data = _pack(self._lower(value, MAX_DEPTH, [MAX_SIZE]))
+            lowered = self._lower(value, MAX_DEPTH, [MAX_SIZE])
+            data = lowered if type(lowered) is Raw else Raw(_pack(lowered))
             if len(data) > MAX_SIZE:
                 raise _Unfit(_TOO_BIG)
         except _Unfit as unfit:
             path = unfit.path[::-1]
             where = "".join(path) if len(path) <= 8 else "".join(path[:8]) + "..."
             raise EncodeError(f"{name}{where} can't cross between processes: {unfit.reason}.") from None
-        return Raw(data)
+        return data
 
     def decode(self, data: Raw | bytes) -> Any:
         try:
@@ -97,13 +98,15 @@ class Codec:
             room[0] -= len(value)
             if not depth or room[0] < 0:
                 raise _Unfit(_TOO_BIG if depth else _TOO_DEEP)
-            items = []
+            items: list[Any] = []
             try:
                 for item in value.values() if kind is dict else value:
                     part = type(item)
                     if part is str and len(item) < _SHORT and item.isascii():
                         room[0] -= len(item)
-                    elif not (part is float or (part is int and -_SHORT < item < _SHORT)):
+                    elif not (part is float or part is bool or (part is int and -_SHORT < item < _SHORT)):
+                        if part is np.ndarray and kind is dict and not items and (table := _table(value, room)):
+                            return table
                         known = self._lowered_enums.get(id(item))
                         item = known[1] if known else self._lower(item, depth - 1, room)
                     items.append(item)
@@ -115,15 +118,16 @@ class Codec:
             for key in value:
                 if type(key) is not str or not key.isascii():
                     keys = self._lower(list(value), depth, room)
-                    return {_Key(key) if type(key) is Ext else key: item for key, item in zip(keys, items, strict=True)}
+                    keys = [_Key(key) if type(key) in (Ext, Raw) else key for key in keys]
+                    return dict(zip(keys, items, strict=True))
             return dict(zip(value, items))  # noqa: B905 (a keyword would double the cost)
-        if kind is np.ndarray and (head := _array_head(value.dtype, value.shape)):
+        if kind is np.ndarray:
             _spend(room, value.nbytes)
-            whole = value.nbytes > _SHORT and value.flags.c_contiguous and value.dtype.kind not in "Mm"
-            return Ext(ARRAY, b"".join((head, value if whole else value.tobytes())))
-        if kind is np.int64 or (isinstance(value, np.generic) and value.dtype.itemsize):
-            if head := _array_head(value.dtype, ()):
-                return Ext(SCALAR, head + value.tobytes())
+            if packed := arrays.pack(ARRAY, value):
+                return packed
+        elif isinstance(value, np.generic):
+            if value.itemsize and (packed := arrays.pack(SCALAR, value)):
+                return packed
         elif kind is str:
             _spend(room, len(value))
             return value if value.isascii() else _lower_text(value)
@@ -143,7 +147,7 @@ class Codec:
             return Ext(SET if kind is set else FROZENSET, _pack([Raw(member) for member in members]))
         if kind is complex:
             return Ext(COMPLEX, _pack((value.real, value.imag)))
-        if isinstance(value, np.dtype) and value.kind in _ARRAY_KINDS:
+        if isinstance(value, np.dtype) and value.kind in arrays.KINDS:
             return Ext(DTYPE, value.str.encode())
         name = classes.name_of(value.__class__, self._in_worker)
         if isinstance(value, enum.Enum) and (name or not self.local):
@@ -166,12 +170,15 @@ class Codec:
         if code == TUPLE:
             return tuple(self._unpack(data))
         if code == ARRAY:
-            return _view(data) if self._borrow else _view(data).copy()
+            return arrays.view(data) if self._borrow else arrays.view(data).copy()
+        if code == TABLE:
+            table = arrays.view_table(data)
+            return table if self._borrow else {key: array.copy() for key, array in table.items()}
         if code in (ENUM, SCALAR):
             value = self._raised.get(key := data.tobytes())
             if value is None:
                 if code == SCALAR:
-                    value = _view(data)[()]
+                    value = arrays.view(data)[()]
                 else:
                     name, label, number = self._unpack(data)
                     value = classes.enum_member(name, label, number, self._may_import(name))
@@ -215,6 +222,10 @@ def _spend(room: list[int], size: int) -> None:
         raise _Unfit(_TOO_BIG)
 
 
+def _table(value: dict[Any, Any], room: list[int]) -> Raw | None:
+    return arrays.pack_table(value, functools.partial(_spend, room))
+
+
 def _lower_text(text: str) -> Any:
     try:
         text.encode()
@@ -223,34 +234,11 @@ def _lower_text(text: str) -> Any:
     return text
 
 
-@functools.lru_cache(maxsize=1024)
-def _array_head(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
-    head = _pack((dtype.str, shape))
-    return bytes([len(head)]) + head if dtype.kind in _ARRAY_KINDS else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _array_layout(head: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    text, shape = _ARRAY_HEAD.decode(head)
-    return _dtype(text), shape
-
-
-def _view(data: memoryview) -> np.ndarray[Any, Any]:
-    start = data[0] + 1
-    dtype, shape = _array_layout(data[1:start].tobytes())
-    return np.ndarray(shape, dtype, data, start)
-
-
-def _dtype(text: str) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype(text)
-    if dtype.kind not in _ARRAY_KINDS:
-        raise ValueError(f"dtype {text!r} is not plain data")
-    return dtype
-
-
 def _raise_plain(unpack: Callable[[Any], Any], code: int, data: memoryview) -> Any:
     if code in (ARRAY, SCALAR):
-        return _view(data)[()]
+        return arrays.view(data)[()]
+    if code == TABLE:
+        return arrays.view_table(data)
     if code == SET:
         return set(unpack(data))
     if code == FROZENSET:
@@ -264,5 +252,5 @@ def _raise_plain(unpack: Callable[[Any], Any], code: int, data: memoryview) -> A
     if code == COMPLEX:
         return complex(*unpack(data))
     if code == DTYPE:
-        return _dtype(str(data, "ascii"))
+        return arrays.dtype_of(str(data, "ascii"))
     raise ValueError(f"unknown extension type {code}")

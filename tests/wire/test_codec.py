@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -68,6 +68,16 @@ def test_what_goes_in_comes_out_and_encodes_the_same_again(value):
     assert REMOTE.encode(REMOTE.decode(data)) == data
 
 
+@given(st.dictionaries(text | st.integers(), arrays.arrays(dtypes, arrays.array_shapes(min_dims=0, min_side=0))))
+@example({"map": np.arange(1 << 17).reshape(2, -1).T, "odd": np.ones(3, "u1"), "big end": np.ones(2, ">f8")})
+def test_a_dict_of_arrays_arrives_as_the_callers_own_however_its_arrays_lay(value):
+    data = REMOTE.encode(value)
+    arrived = REMOTE.decode(data)
+    assert shape(arrived) == shape(value) and REMOTE.encode(arrived) == data
+    assert all(array.flags.writeable and array.flags.aligned and array.base is None for array in arrived.values())
+    assert shape(codec.Codec(local=False, borrow=True).decode(data)) == shape(value)
+
+
 @pytest.mark.parametrize(
     "value",
     [
@@ -81,6 +91,8 @@ def test_what_goes_in_comes_out_and_encodes_the_same_again(value):
         np.str_("text"),
         np.dtype("uint8"),
         np.arange(6).reshape(2, 3).T,
+        np.datetime64("2020-01-01"),
+        {np.int64(1): np.ones(2), np.str_("key"): np.ones(2)},
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -117,6 +129,7 @@ def test_values_past_the_limits_are_refused():
         ([deep], "depth"),
         ([wide] * 1024, "size"),
         (np.broadcast_to(0, 2**40), "size"),
+        ({"map": np.broadcast_to(0, 2**40)}, "size"),
     ):
         with pytest.raises(EncodeError, match=f"{limit} limit"):
             LOCAL.encode(value)
@@ -129,7 +142,7 @@ def test_garbage_decodes_or_is_an_encode_error(payload, code):
     except EncodeError as error:
         assert "decoded" in str(error) or "pickle" in str(error)
     else:
-        assert code < codec.ENUM and value is not None
+        assert code not in (codec.ENUM, codec.OBJECT, codec.PICKLE) and value is not None
 
 
 @given(st.lists(st.binary(max_size=300), max_size=6), st.integers(1, 400))
