@@ -62,6 +62,7 @@ def _serve(process: Process) -> None:
             except IsolateError as error:
                 report = failure_of(error)
             gc.freeze()  # or each fork's first collection would copy every page
+            linux.use_huge_pages()
             process.take_stock()
             process.report(report)
         else:

@@ -7,14 +7,19 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import resource
 import signal
 import sys
+import time
 
 from isolate.errors import ConfigError
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FALLOC_FL_KEEP_SIZE = 1
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
+_HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +(\d+)"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 if sys.platform == "linux":
@@ -108,6 +113,20 @@ def limit_memory(extra: int) -> None:
     limit = int(_read("/proc/self/statm").split()[5]) * resource.getpagesize() + extra
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (min(limit, sys.maxsize if hard < 0 else hard), hard))
+
+
+def use_huge_pages(seconds: float = 1.0) -> None:
+    """Move the heap onto huge pages, so that forks have few page tables to copy and free. It needs Linux 6.1.
+
+    Moving makes a private copy, so a mapping that is mostly shared or untouched stays as it is.
+    """
+    deadline = time.monotonic() + seconds
+    for first, last, private_kib in re.findall(_HEAP, _read("/proc/self/smaps")):
+        start, end = int(first, 16), int(last, 16)
+        if int(private_kib) << 10 > (end - start) // 2:
+            for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
+                if time.monotonic() < deadline:
+                    _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
 
 
 def raise_file_limit() -> int:
