@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,18 @@ def test_nothing_stays_when_the_host_ends(short_tmp, signum):
         assert len(pids) >= 6 and os.listdir(short_tmp)
         os.killpg(host.pid, signum)
         wait_until(lambda: all(map(ended, pids)) and not os.listdir(short_tmp))
+
+
+def test_a_host_that_closes_nothing_exits_in_silence():
+    source = """
+        import gc, isolate
+        envs = isolate.gym.make_vec("CartPole-v1", 2)
+        envs.reset(seed=0)
+        gc.freeze()  # so that its sessions outlive the modules
+        keep = lambda: envs
+    """
+    with script(source, stderr=subprocess.STDOUT) as host:
+        assert (host.stdout.read(), host.wait()) == ("", 0)
 
 
 def test_a_busy_worker_ends_with_a_killed_broker_and_the_next_runtime_sweeps_up(short_tmp):

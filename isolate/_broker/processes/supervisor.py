@@ -39,7 +39,6 @@ class Supervisor:
         self._by_pid: dict[int, Child] = {}
         self._started: dict[int, subprocess.Popen[bytes]] = {}
         self._sweep_due = False
-        self._loop.add_signal_handler(signal.SIGCHLD, self._sweep_soon)
 
     def start(self, python: str, environ: Mapping[str, str]) -> Child:
         """Start a new interpreter. A template is never forked from a process with threads."""
@@ -93,6 +92,7 @@ class Supervisor:
                     child.timed_out = True
                     child.kill()
             if tick % 40 == 0:
+                self._sweep()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
                 self._loop.run_in_executor(None, _trim, [child.folder for child in self.children.values()])
 
     async def stop(self) -> None:
@@ -180,6 +180,7 @@ class Supervisor:
                 with contextlib.suppress(OSError):
                     if os.getsid(pid) not in self._by_pid:  # or else a live worker's background job
                         os.kill(pid, signal.SIGKILL)
+                        self._sweep_soon()  # to reap it, and to end its own children
                     os.waitpid(pid, os.WNOHANG)
 
 

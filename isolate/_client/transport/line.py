@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import secrets
+import sys
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw
@@ -32,8 +34,9 @@ class Line:
         self._lane: Lane | None = None
         self._held = True
 
-    def __del__(self) -> None:
-        self.release()
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # by then the link is closed, and modules may be gone
+            self.release()
 
     def point_at(self, path: str | None) -> None:
         self.hang_up()
