@@ -47,7 +47,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     from bench.rig import Rig
     from bench.work import WORKS
 
-    scale, repeats, few, many = (0.02, 1, 1, 2) if options.quick else (1.0, 5, 3, 64)
+    scale, few, many = (0.02, 1, 2) if options.quick else (1.0, 3, 64)
     cells = [(name, count) for name in options.work or WORKS for count in ([2] if options.quick else options.sessions)]
     results: dict[str, Any] = {
         "machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
@@ -57,6 +57,8 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         rows = []
         for name, count in cells[:1] if ray and options.quick else cells:
             if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
+                # The targets are set at 16 sessions.
+                repeats = 1 if options.quick else 15 if count == 16 and not ray else 5
                 for row in throughput.measure(rig, name, count, chosen, repeats, scale):
                     print(
                         "{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr

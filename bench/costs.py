@@ -184,13 +184,15 @@ def _journal_cost(scale: float) -> dict[str, float]:
 
 def crowd(count: int) -> dict[str, float]:
     """Is opening as quick with many sessions live, and what does each cost the broker?"""
-    with isolate.Runtime() as runtime:
-        open_one = _opener(runtime, BANDIT)
-        held, before = [open_one()], memory(runtime.broker_pid, below=False)
+    with isolate.Runtime() as runtime, isolate.Runtime() as empty:
+        open_one, open_elsewhere = _opener(runtime, BANDIT), _opener(empty, BANDIT)
+        held, before = [open_one(), open_elsewhere()], memory(runtime.broker_pid, below=False)
         held += [clock(open_one) for _ in range(count)]
-        times, part = [seconds for seconds, _ in held[1:]], max(1, count // 8)
+        times, part = [seconds for seconds, _ in held[2:]], max(1, count // 8)
+        held += [clock(open_elsewhere) for _ in range(part)]  # the control: the same machine, and no crowd
         return {
             f"open a Bandit, first eighth of {count}": statistics.median(times[:part]),
             f"open a Bandit, last eighth of {count}": statistics.median(times[-part:]),
+            "open a Bandit after that, in an empty runtime": statistics.median(seconds for seconds, _ in held[-part:]),
             "broker's memory for each session (bytes)": (memory(runtime.broker_pid, below=False) - before) / count,
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,20 +51,18 @@ def _targets(results: dict[str, Any]) -> list[tuple[str, float, float]]:
     opening, tail, life = results["opening"], results["tail"], results["lifecycle"]
     group = 16 if any(row["sessions"] == 16 for row in results["throughput"]) else results["throughput"][0]["sessions"]
 
-    def rate(work: str, runner: str, count: int = group, rows: str = "throughput") -> float:
+    def rates(work: str, runner: str, count: int = group, rows: str = "throughput") -> list[float]:
         found = (
             row
             for row in results.get(rows, ())
             if (row["work"], row["runner"], row["sessions"]) == (work, runner, count)
         )
-        return next((row["median"] for row in found), float("nan"))
+        return next((row["repeats"] for row in found), [float("nan")])
 
     def ahead(work: str, ours: str, theirs: str, goal: float, rows: str = "throughput") -> tuple[str, float, float]:
-        return (
-            f"{work} steps a second: {ours} over {theirs}",
-            rate(work, ours, rows=rows) / rate(work, theirs, rows=rows),
-            goal,
-        )
+        # The machine's speed drifts, so each repeat is compared with the peer's of the same moment.
+        pairs = zip(rates(work, ours, rows=rows), rates(work, theirs, rows=rows), strict=False)
+        return f"{work} steps a second: {ours} over {theirs}", statistics.median(a / b for a, b in pairs), goal
 
     def lighter(what: str, theirs: str, ours: str, goal: float) -> tuple[str, float, float]:
         ratio = opening[theirs][what] / max(opening[ours][what], 1e-9) if theirs in opening else float("nan")
@@ -91,7 +90,7 @@ def _targets(results: dict[str, Any]) -> list[tuple[str, float, float]]:
         ahead("5 ms", "OpenEnv on isolate", "OpenEnv", 1.6),
         (
             "bandit steps a second: 2,000 sessions over 256",
-            rate("bandit", "isolate", 2000) / rate("bandit", "isolate", 256),
+            statistics.median(rates("bandit", "isolate", 2000)) / statistics.median(rates("bandit", "isolate", 256)),
             0.7,
         ),
         ("bandit steps a second: with the journal over without", starting("Bandit's rate")[0], 0.9),

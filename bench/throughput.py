@@ -34,8 +34,9 @@ def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     return chosen
 
 
-def spread(samples: list[float]) -> dict[str, float]:
-    return {"median": statistics.median(samples), "low": min(samples), "high": max(samples)}
+def spread(samples: list[float]) -> dict[str, Any]:
+    repeats = [round(sample, 1) for sample in samples]
+    return {"median": statistics.median(samples), "low": min(samples), "high": max(samples), "repeats": repeats}
 
 
 @functools.cache
