@@ -1,6 +1,9 @@
 import ctypes
 import os
 import random
+import struct
+import time
+from datetime import UTC, datetime
 
 import gymnasium
 import minihack  # noqa: F401
@@ -64,6 +67,25 @@ def test_a_callable_with_wrappers_is_seeded_and_dateless_and_its_forks_have_thei
         folders = {session.get("unwrapped.nethack._vardir") for session in (env.session, fork)}
         assert len(folders) == 2 and all(map(os.path.isdir, folders))
         assert (fork.step(1).observation["glyphs"] == env.step(1)[0]["glyphs"]).all()
+
+
+def test_the_date_has_no_effect_unless_it_is_asked_for(runtime, tmp_path):
+    def episode(day, **kwargs):
+        # A time zone file may be any distance from UTC, so it can make today another day.
+        offset = int(datetime(*day, 12, tzinfo=UTC).timestamp() - time.time())
+        zone = tmp_path / str(offset)
+        zone.write_bytes(struct.pack(">4s16x6iibb4s", b"TZif", 0, 0, 0, 0, 1, 4, offset, 0, 0, b"DAY"))
+
+        def make():
+            os.environ["TZ"] = str(zone)  # not before, as Python wouldn't start in such a zone
+            return gymnasium.make("nle:NetHackScore-v0", **kwargs)
+
+        with isolate.gym.make(make, runtime=runtime) as env:
+            return trajectory(env, 42)
+
+    friday_the_13th_at_full_moon, plain_day = (2019, 9, 13), (2019, 9, 22)
+    assert episode(friday_the_13th_at_full_moon) == episode(plain_day)
+    assert episode(friday_the_13th_at_full_moon, fix_moon_phase=False) != episode(plain_day, fix_moon_phase=False)
 
 
 def test_the_challenge_refuses_a_seed_and_is_marked_as_not_reproducible(runtime):
