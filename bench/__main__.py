@@ -13,6 +13,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from bench.offline import offline
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
@@ -23,11 +25,8 @@ def main() -> None:
     parser.add_argument("--no-ray", action="store_true")
     options = parser.parse_args()
     if not options.no_ray and "BENCH_OFFLINE" not in os.environ:
-        # Ray probes outside addresses as it starts, so the run gets a network with only loopback.
-        unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        os.execvpe(
-            "unshare", [*unshare, sys.executable, "-m", "bench", *sys.argv[1:]], {**os.environ, "BENCH_OFFLINE": "1"}
-        )
+        command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
+        os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
     warnings.simplefilter("ignore")

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 import isolate
-from bench.rig import Rig, Server, memory
+from bench.rig import Rig, Server
 from bench.runners import new_actor, openenv_client
 from bench.work import SOKOBAN, WORKS, Game, Locked
+from isolate._cli.bench import memory_of
 
 WORDLE, BANDIT = WORKS["wordle"].spec, WORKS["bandit"].spec
 
@@ -64,11 +65,11 @@ def opening(rig: Rig, few: int, many: int) -> dict[str, dict[str, float]]:
 
     rows = {}
     with isolate.Runtime() as runtime:
-        rows["isolate"], _ = _one_more(_opener(runtime), lambda _: memory(runtime.broker_pid), many)
-    rows["lock"], _ = _one_more(locked, lambda _: memory(os.getpid(), below=False), few)
+        rows["isolate"], _ = _one_more(_opener(runtime), lambda _: memory_of(runtime.broker_pid), many)
+    rows["lock"], _ = _one_more(locked, lambda _: memory_of(os.getpid(), below=False), few)
     ours = rig.serve("isolate", "openenv", str(WORDLE.target), "--port", "{port}")
     for name, server, count in (("OpenEnv", rig.stock, few), ("OpenEnv on isolate", ours, 8 * many)):
-        rows[name], held = _one_more(lambda s=server: rig.run(connect(s)), lambda _, s=server: memory(s.pid), count)
+        rows[name], held = _one_more(lambda s=server: rig.run(connect(s)), lambda _, s=server: memory_of(s.pid), count)
         rows[name]["sessions"] = sum(rig.run(_finish(env, name)) for env in held)
     return rows
 
@@ -89,12 +90,12 @@ def opening_on_ray(rig: Rig, few: int, many: int) -> dict[str, dict[str, float]]
         return handle
 
     client = rig.cluster
-    ours, held = _one_more(_opener(client), lambda _: memory(client.broker_pid), many)
+    ours, held = _one_more(_opener(client), lambda _: memory_of(client.broker_pid), many)
     resets = [[clock(held[0].reset, 1, name)[0] for name in (None, "named")] for _ in range(many)]
     ours["reset"], ours["named reset"] = np.median(resets, axis=0)
     view = client._hub._view
     ours["coordinator call"] = statistics.median(clock(view.refresh)[0] for _ in range(many))
-    theirs, _ = _one_more(actor, lambda held: memory(*ray.get([each.pid.remote() for each in held])), few)
+    theirs, _ = _one_more(actor, lambda held: memory_of(*ray.get([each.pid.remote() for each in held])), few)
     return {"isolate on Ray": ours, "Ray actors": theirs}
 
 
@@ -164,7 +165,7 @@ def lifecycle(scale: float) -> dict[str, float]:
         for steps in (int(2000 * scale), int(20_000 * scale)):
             while session.last.index < steps:
                 session.step([0.0])
-            sizes.append(memory(session.pid))
+            sizes.append(memory_of(session.pid))
         rows["worker's growth from step 2,000 to 20,000 (bytes)"] = sizes[1] - sizes[0]
     return rows | _journal_cost(scale)
 
@@ -186,7 +187,7 @@ def crowd(count: int) -> dict[str, float]:
     """Is opening as quick with many sessions live, and what does each cost the broker?"""
     with isolate.Runtime() as runtime, isolate.Runtime() as empty:
         open_one, open_elsewhere = _opener(runtime, BANDIT), _opener(empty, BANDIT)
-        held, before = [open_one(), open_elsewhere()], memory(runtime.broker_pid, below=False)
+        held, before = [open_one(), open_elsewhere()], memory_of(runtime.broker_pid, below=False)
         held += [clock(open_one) for _ in range(count)]
         times, part = [seconds for seconds, _ in held[2:]], max(1, count // 8)
         held += [clock(open_elsewhere) for _ in range(part)]  # the control: the same machine, and no crowd
@@ -194,5 +195,5 @@ def crowd(count: int) -> dict[str, float]:
             f"open a Bandit, first eighth of {count}": statistics.median(times[:part]),
             f"open a Bandit, last eighth of {count}": statistics.median(times[-part:]),
             "open a Bandit after that, in an empty runtime": statistics.median(seconds for seconds, _ in held[-part:]),
-            "broker's memory for each session (bytes)": (memory(runtime.broker_pid, below=False) - before) / count,
+            "broker's memory for each session (bytes)": (memory_of(runtime.broker_pid, below=False) - before) / count,
         }

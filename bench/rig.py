@@ -12,8 +12,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 import isolate
 
 
@@ -71,13 +69,3 @@ class Rig(contextlib.ExitStack):
                 return Server(port, process.pid)
             time.sleep(0.1)
         raise RuntimeError(f"{command} didn't start")
-
-
-def memory(*pids: int, below: bool = True) -> int:
-    """Return the PSS of these processes, and of all below them."""
-    roots = [psutil.Process(pid) for pid in pids]
-    total = 0
-    for process in {*roots, *(child for root in roots if below for child in root.children(recursive=True))}:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total

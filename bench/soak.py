@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 import isolate
-from bench.rig import Rig, memory
+from bench.rig import Rig
+from isolate._cli.bench import memory_of
 
 _TARGET = "python:bench.soak:Coin"
 
@@ -58,7 +59,7 @@ def soak(clients: int, sessions: int, episodes: int) -> dict[str, Any]:
             _client, [(f"tcp://127.0.0.1:{server.port}", sessions // clients, episodes // clients)] * clients
         )
         while not work.ready() and time.monotonic() - started < 3600:
-            size = memory(server.pid, below=False)
+            size = memory_of(server.pid, below=False)
             samples.append(
                 {
                     "MiB": round(size / 2**20, 1),

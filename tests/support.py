@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import isolate
+from bench.offline import offline
 
 ROOT = Path(__file__).resolve().parents[1]
 EVERYTHING = [word for what in ("", "-kwargs", "-get", "-set", "-call") for word in (f"--allow{what}", "*")]
@@ -96,12 +97,6 @@ def script(source, *words, **options):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
-
-
-def offline(*words):
-    """The command, in a network namespace with only loopback."""
-    flags = "-n" if os.geteuid() == 0 else "-rn"
-    return ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, words)]
 
 
 def namespaces_work():

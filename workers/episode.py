@@ -9,7 +9,6 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
 from isolate._wire import journal
@@ -18,7 +17,6 @@ from isolate._wire.failures import describe, error_of, failure_of
 from isolate._wire.journal import digest
 from isolate._wire.protocol import (
     Act,
-    AnyCall,
     Failed,
     Get,
     Invoke,
@@ -28,6 +26,7 @@ from isolate._wire.protocol import (
     Rollover,
     Set,
     Stepped,
+    decode_call,
 )
 from isolate.errors import EncodeError, EnvError, EpisodeOver, IsolateError, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
@@ -37,7 +36,6 @@ from . import families, seeding
 Outcome = tuple[int, int, int, bool, bool] | int | str
 Result = Stepped | Returned | Failed
 
-decode_call = msgspec.msgpack.Decoder(AnyCall).decode
 _FIELDS = ("observation", "reward", "info", "terminated", "truncated")
 _NOTHING = Raw(b"\xc0")
 _VERBS: dict[type, str] = {Act: "step", Reset: "reset", Rollover: "reset"}

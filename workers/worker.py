@@ -18,14 +18,14 @@ from isolate._wire.failures import failure_of
 from isolate._wire.framing import Frames, frame
 from isolate._wire.journal import Executed
 from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
-from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits
+from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits, decode_call
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 from isolate.plugins import Adapter
 
 from . import handover
 from .builder import Builder, forkable
 from .control import Control
-from .episode import Episode, decode_call
+from .episode import Episode
 from .process import Process
 
 _SEND_BUFFER = 4 << 20

@@ -25,7 +25,6 @@ from isolate._wire import protocol as p
 from isolate._wire.failures import error_of
 from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
 
-_decode_call = msgspec.msgpack.Decoder(p.AnyCall).decode
 _MOST_RELAYED = 8  # a session makes one call at a time, apart from those it has cancelled
 
 
@@ -71,7 +70,7 @@ class Broker:
         if seat is None or seat.worker is None or seat.traits is None:
             reply(p.Gone())
             return
-        worker, call = seat.worker, _decode_call(request.call)
+        worker, call = seat.worker, p.decode_call(request.call)
         if peer.guest:
             self._access.check_call(call, seat.traits, seat.episode_id)
         if worker.backlog > _MOST_RELAYED:
@@ -219,7 +218,7 @@ class Broker:
             return p.Gone()
         if request.silent and worker.death is None:
             worker.timed_out = True
-            worker.cells[board.LIMIT] = _decode_call(request.call).timeout or 0.0
+            worker.cells[board.LIMIT] = p.decode_call(request.call).timeout or 0.0
         else:
             await asyncio.wait([worker.ended], timeout=0.5)  # let a dying worker tell its own cause
         worker.kill()
@@ -233,7 +232,7 @@ class Broker:
         advice = ""
         if death.in_call and seat.recipe is not None and seat.recipe.control is None:
             paths = [journal.draft_of(self._store.journals, seat.session), *seat.journals]
-            if command := await self._store.keep_crash(paths, _decode_call(call).seq - 1, call, death.summary()):
+            if command := await self._store.keep_crash(paths, p.decode_call(call).seq - 1, call, death.summary()):
                 advice = f"\nTo reproduce it: {command}"
         return p.Gone(death.failure(advice=advice), death.in_call)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
@@ -36,11 +37,11 @@ def bench(
     with terminal.progress(f"Starting {target}") as show, Runtime() as runtime:
         with runtime.open(spec) as session:
             script = _script(session, seed, given)
-        before = _memory(runtime)
+        before = memory_of(runtime.broker_pid)
         group = open_many(runtime._hub, spec, sessions)
         show(f"Stepping {sessions} sessions")
         step_rate, reset_rate = _throughput(runtime, group, seed, script, seconds)
-        memory = (_memory(runtime) - before) / sessions
+        memory = (memory_of(runtime.broker_pid) - before) / sessions
         show("Timing one session")
         steps, resets = _latencies(group[0], seed, script, seconds)
         show("Timing the environment by itself")
@@ -132,12 +133,11 @@ def _in_process(runtime: Runtime, spec: Spec, seed: int, script: list[Any], seco
     return float(steps) / len(script), float(reset)
 
 
-def _memory(runtime: Runtime) -> int:
-    """Return the PSS of the broker and all below it."""
-    total, broker = 0, psutil.Process(runtime.broker_pid)
-    for process in (broker, *broker.children(recursive=True)):
-        try:
+def memory_of(*pids: int, below: bool = True) -> int:
+    """Return the PSS of these processes, and of all below them."""
+    roots = [psutil.Process(pid) for pid in pids]
+    total = 0
+    for process in {*roots, *(child for root in roots if below for child in root.children(recursive=True))}:
+        with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss
-        except psutil.Error:
-            continue
     return total

@@ -23,7 +23,6 @@ from isolate._wire.codec import Codec, is_plain
 from isolate._wire.failures import printable
 from isolate.errors import ConfigError, NotReplayable, StepTimeout, WorkerDied
 
-_decode_call = msgspec.msgpack.Decoder(p.AnyCall).decode
 _SHOWN = 2000
 
 
@@ -89,7 +88,7 @@ def _calls(records: list[journal.Record], until: int | None) -> Iterator[tuple[p
     steps = 0
     for record in records:
         if isinstance(record, journal.Executed | journal.Fatal):
-            call = _decode_call(record.call)
+            call = p.decode_call(record.call)
             yield call, record.reason if isinstance(record, journal.Fatal) else None
             steps += isinstance(call, p.Act) and not (
                 isinstance(record, journal.Executed) and isinstance(record.outcome, str)

@@ -6,9 +6,11 @@ add new fields last, with defaults.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
+from msgspec.msgpack import Decoder
 
 from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Episode
 
@@ -110,6 +112,7 @@ class Locate(Call, tag=7):
 
 
 AnyCall = Reset | Act | Rollover | Get | Set | Invoke | Locate
+decode_call: Callable[[Raw | memoryview], AnyCall] = Decoder(AnyCall).decode
 
 
 class Answer(Struct, array_like=True):

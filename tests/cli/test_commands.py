@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import isolate
-from tests.support import ROOT, command, needs_namespaces, offline, play, tiny
+from bench.offline import offline
+from tests.support import ROOT, command, needs_namespaces, play, tiny
 
 (FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
 

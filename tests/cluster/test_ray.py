@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, needs_namespaces, offline
+from bench.offline import offline
+from tests.support import ROOT, needs_namespaces
 
 
 @needs_namespaces
