@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,8 @@ LOCK = threading.Lock()
 FAULTS = ("raise", "segfault", "os._exit", "sys.exit", "oom-kill", "hang")
 if "FAULT_AT_IMPORT" in os.environ:
     fault(os.environ["FAULT_AT_IMPORT"])
+if "FOLDER_AT_IMPORT" in os.environ:
+    FOLDER = tempfile.mkdtemp()
 
 
 class Base:
@@ -235,6 +238,16 @@ class Clock(Seeded):
 class Day(Seeded):
     def extra(self):
         return time.time() // 86400
+
+
+class Weekday(Seeded):
+    def extra(self):
+        return datetime.now().strftime("%A")
+
+
+class Year(Seeded):
+    def extra(self):
+        return time.strftime("%Y")
 
 
 class Entropy(Seeded):

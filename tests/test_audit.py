@@ -17,6 +17,8 @@ from tests.support import tiny
         ("Buffer", {"reused-buffers"}, True, True, ""),
         ("Clock", {"unreachable"}, False, False, "reads the clock"),
         ("Day", {"unreachable"}, False, False, "reads the clock"),
+        ("Weekday", {"unreachable"}, False, False, "reads the clock"),
+        ("Year", {"unreachable"}, False, False, "reads the clock"),
         ("Entropy", {"unreachable"}, False, False, "takes OS entropy"),
         ("Addresses", {"unreachable"}, False, False, "addresses"),
         ("Hangs", {"hang"}, False, False, "deadline"),
@@ -52,3 +54,8 @@ def test_it_warns_of_a_pass_that_proves_little_and_advises_only_what_is_safe(run
     }
     assert "proves little" in reports["Constant"].warnings[0]
     assert [report.advice for report in reports.values()] == [("prebuild", "reuse_worker"), ("prebuild",), ()]
+
+
+def test_there_is_no_verdict_if_no_step_could_be_played(runtime):
+    with pytest.raises(isolate.ConfigError, match="AssertionError at the action 'left'"):
+        isolate.check("gym:CartPole-v1", seeds=[0], actions=["left"], runtime=runtime)

@@ -6,6 +6,9 @@ applies none of the promise unless told to: each source of variation is a separa
 
 from __future__ import annotations
 
+import ctypes
+import datetime
+import gc
 import importlib
 import os
 import random
@@ -28,7 +31,7 @@ from . import families, seeding
 from .builder import Builder, forkable
 from .episode import Episode, Result
 
-_SHIFT = 123_456_791
+_SHIFT = 1402 * 86400 + 20_011  # to another year, month, weekday, hour, minute and second
 
 Seeds = tuple[int, int] | None  # for `random` and for numpy; None leaves them as they are
 
@@ -53,7 +56,8 @@ class Control:
     def hold_still(self, what: str) -> None:
         """Take away the clock, or OS entropy, to see if that makes an environment repeat."""
         if what == "clock":
-            for name in ("time", "monotonic", "perf_counter", "process_time"):
+            _set_time_of_day(lambda: 1e9)
+            for name in ("monotonic", "perf_counter", "process_time"):
                 _replace(getattr(time, name), lambda: 1e9)
                 _replace(getattr(time, f"{name}_ns"), lambda: 10**18)
         else:
@@ -62,10 +66,8 @@ class Control:
             random.Random.seed = lambda self, a=None, version=2: seed(self, 0 if a is None else a, version)  # type: ignore[method-assign]
 
     def shift_clock(self) -> None:
-        """Move the time of day on by some years, days, hours, minutes and seconds."""
-        clock, clock_ns = time.time, time.time_ns
-        _replace(clock, lambda: clock() + _SHIFT)
-        _replace(clock_ns, lambda: clock_ns() + _SHIFT * 10**9)
+        clock = time.time
+        _set_time_of_day(lambda: clock() + _SHIFT)
 
     def shuffle_heap(self, seed: int) -> None:
         """Leave holes of every size in the heap, so that new objects get other addresses."""
@@ -178,6 +180,24 @@ class Control:
 
 class _Litter:
     pass
+
+
+def _set_time_of_day(now: Callable[[], float]) -> None:
+    """Have each of the standard library's ways to tell the date ask `now`."""
+    local, strftime = time.localtime, time.strftime
+    _replace(time.time, now)
+    _replace(time.time_ns, lambda: int(now() * 1e9))
+    _replace(strftime, lambda layout, moment=None: strftime(layout, moment or local(now())))
+    for convert in (time.localtime, time.gmtime, time.ctime):
+        _replace(convert, lambda seconds=None, convert=convert: convert(now() if seconds is None else seconds))
+    methods: list[tuple[type, str, Callable[..., Any]]] = [
+        (datetime.date, "today", lambda cls: cls.fromtimestamp(now())),
+        (datetime.datetime, "now", lambda cls, tz=None: cls.fromtimestamp(now(), tz)),
+        (datetime.datetime, "utcnow", lambda cls: cls.now(datetime.UTC).replace(tzinfo=None)),
+    ]
+    for owner, name, method in methods:  # these classes are in C and refuse assignment, so go to their dicts
+        gc.get_referents(vars(owner))[0][name] = classmethod(method)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def _replace(original: Any, stand_in: Any) -> None:

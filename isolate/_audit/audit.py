@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,7 +42,7 @@ def check(
     """Audit an environment's determinism: `assert isolate.check(MyEnv)`.
 
     For each seed it plays up to `steps` of `actions`, or else of a simple seeded policy. A step that takes
-    longer than `timeout` seconds is a hang. An environment that can't be built or reset raises.
+    longer than `timeout` seconds is a hang. An environment that can't be built, reset or stepped once raises.
     """
     chosen = tuple(dict.fromkeys(map(arguments.as_seed, seeds)))
     if not chosen or steps < 0:
@@ -76,12 +77,19 @@ class _Audit:
                 self._isolated = False
                 break
             if "error" in run[-1]:
-                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} and ended the trial.")
+                action = reprlib.repr(self._actions[-1])
+                warnings.append(
+                    f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} at the action {action}."
+                )
             with trials.open(twin=True) as session:
                 difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
             self._audit_alone()
             self._find("unreachable", "it differs between workers that start alike", difference)
         self._isolated &= "unreachable" not in self._findings
+        if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
+            raise ConfigError(
+                f"No step could be played, so there is no verdict. Pass actions that it takes. {warnings[0]}"
+            )
         if self._isolated and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
             warnings.append("Every seed gives the same trajectory, so this pass proves little.")
         return Report(
@@ -200,7 +208,7 @@ class _Audit:
             held = self._trials.run(conditions, self._actions)
             if not faulted(held) and not parting(held, self._trials.run(conditions, self._actions, held)):
                 return detail
-        return "it differs with every seed pinned: addresses, the date, the process id, threads or a C generator"
+        return "it differs with every seed pinned: addresses, files, the process id, threads or a C generator"
 
     def _with_generators(self, conditions: Conditions) -> tuple[Run, int | None]:
         with self._trials.control(conditions) as control:
