@@ -62,7 +62,9 @@ def _serve(process: Process) -> None:
             except IsolateError as error:
                 report = failure_of(error)
             gc.freeze()  # or each fork's first collection would copy every page
-            linux.use_huge_pages()
+            process.rest()
+            if isinstance(report, Ready):
+                linux.use_huge_pages()
             process.take_stock()
             process.report(report)
         else:
@@ -85,6 +87,8 @@ def _prepare(process: Process, builder: Builder, level: int) -> Report:
             return Unsafe("starts threads as it is imported")
         if any(map(_has_a_position, process.new_files())):
             return Unsafe("opens files or sockets as it is imported")
+        if os.listdir(process.folder):
+            return Unsafe("makes temporary files as it is imported")
     if level == PREBUILT and builder.wants_prebuild():
         process.take_stock()
         if reason := builder.prebuild() or process.hazard():

@@ -121,7 +121,11 @@ def use_huge_pages(seconds: float = 1.0) -> None:
     Moving makes a private copy, so a mapping that is mostly shared or untouched stays as it is.
     """
     deadline = time.monotonic() + seconds
-    for first, last, private_kib in re.findall(_HEAP, _read("/proc/self/smaps")):
+    try:
+        mappings = re.findall(_HEAP, _read("/proc/self/smaps"))
+    except OSError:  # some sandboxes don't have it
+        return
+    for first, last, private_kib in mappings:
         start, end = int(first, 16), int(last, 16)
         if int(private_kib) << 10 > (end - start) // 2:
             for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):

@@ -150,3 +150,9 @@ def test_the_asyncio_runtime_and_connect_reach_one_broker():
 def test_a_spec_names_its_wrong_field(options):
     with pytest.raises(isolate.SpecError, match=next(iter(options))):
         isolate.Spec("gym:CartPole-v1", **options)
+
+
+def test_a_temporary_folder_made_at_import_is_each_workers_own(runtime):
+    spec = tiny("Echo", environ={"FOLDER_AT_IMPORT": "1"})
+    with runtime.open(spec) as one, runtime.open(spec) as other:
+        assert play(one, 1, ["eval:FOLDER"]) != play(other, 1, ["eval:FOLDER"])
