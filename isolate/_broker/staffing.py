@@ -67,7 +67,7 @@ class Staffing:
         """Copy the parent's process if that is safe, or else replay its journal."""
         assert parent.traits is not None and parent.worker is not None and parent.episode_id is not None
         replayable, source = parent.traits.replayable, self._store.path(parent.owner, parent.episode_id)
-        session, reason = parent.session, "has lost its worker"
+        session, seedable, reason = parent.session, parent.traits.seedable, "has lost its worker"
         async with seat.peer.turn:
             if parent.worker is not None and parent.worker.death is None:
                 seat.worker, born = self._supervisor.fork(parent.worker)
@@ -77,10 +77,10 @@ class Staffing:
             with contextlib.suppress(Death):
                 return await self.adopt(seat)
         if not replayable:
-            raise NotReplayable(
-                f"It can't be forked: a live fork is unsafe, as the environment {reason}, and its spec forbids "
-                "a replay. Pass Spec(replayable=True) if its steps have no outside effects."
-            )
+            why_not = "its spec forbids that. Pass Spec(replayable=True) if its steps have no outside effects"
+            if not (seedable and self._settings.journal):
+                why_not = "journals are off" if seedable else "it forbids seeding"
+            raise NotReplayable(f"It can't be forked live, as the environment {reason}. Nor by replay, as {why_not}.")
         return await self.replay(seat, source, seq, session)
 
     def grant(self, seat: Seat, position: Position | None = None) -> Grant:

@@ -100,7 +100,7 @@ def check(
 
 def _expand(runtime: Runtime, pattern: str) -> list[str]:
     family = pattern.partition(":")[0]
-    if not any(mark in pattern for mark in "*?["):
+    if ":" not in pattern or not any(mark in pattern for mark in "*?["):
         return [pattern]
     module = pattern.rpartition(":")[0]  # `gym:minihack:*` lists what is registered once minihack is imported
     with open_control(runtime._hub, runtime._hub.recipe(Spec(f"{family}:"))) as control:

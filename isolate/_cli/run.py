@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
+import numpy as np
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
@@ -86,7 +88,8 @@ class _Tally:
             self.error = f"{type(result).__name__}: {result}"
         else:
             self.last = result
-            self._reward += float(result.reward or 0)
+            with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
+                self._reward += float(np.sum(result.reward))
             self._digest.update(repr(print_of(result)).encode())
 
     def row(self) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
 from isolate.errors import SpecError
-from isolate.plugins import Adapter
+from isolate.plugins import Adapter, Transition
 
 from ..families import near
 
@@ -23,6 +24,15 @@ class PlainAdapter(Adapter):
             )
         super().__init__(env)
 
+    def step(self, action: Any) -> Transition:
+        result = self.env.step(action)
+        if not isinstance(result, tuple | list) or len(result) != 5 or isinstance(result[2], dict):
+            raise TypeError(
+                "step() must return (observation, reward, terminated, truncated, info), where the flags are "
+                f"booleans, not {reprlib.repr(result)}"
+            )
+        return tuple(result)
+
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
         return import_factory(name)
@@ -30,7 +40,7 @@ class PlainAdapter(Adapter):
 
 def import_factory(name: str) -> Callable[..., Any]:
     module_name, _, attribute = name.partition(":")
-    if not module_name or not attribute:
+    if not module_name or not attribute or module_name.startswith(".") or "/" in module_name:
         raise SpecError(f"{name!r} doesn't name a factory: write it as package.module:name.")
     module: Any = importlib.import_module(module_name)
     try:
