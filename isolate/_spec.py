@@ -49,8 +49,10 @@ class Spec:
         for name, kind in (("step_timeout", Real), ("reset_timeout", Real), ("memory_limit", Integral)):
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not float(value) > 0):
-                unit = "seconds" if kind is Real else "bytes"
-                raise SpecError(f"{name} must be a positive number of {unit} or None, not {value!r}.")
+                wanted = "a positive number of seconds" if kind is Real else "a positive integer of bytes"
+                raise SpecError(f"{name} must be {wanted} or None, not {value!r}.")
+        if self.memory_limit is not None and self.memory_limit >= 2**63:
+            raise SpecError("memory_limit must be below 2**63. Pass None for no limit.")
         for name in ("prebuild", "reuse_worker", "replayable"):
             if not isinstance(getattr(self, name), bool | None):
                 raise SpecError(f"{name} must be True or False, not {getattr(self, name)!r}.")
@@ -65,8 +67,11 @@ def as_spec(env: EnvLike) -> Spec:
 
 def face_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
     """Return the spec for a face's `make`, where text is an id of that family."""
-    spec = as_spec(f"{family}:{env.removeprefix(f'{family}:')}" if isinstance(env, str) else env)
-    return replace(spec, kwargs={**spec.kwargs, **kwargs})
+    spec = as_spec(env)
+    target = spec.target
+    if isinstance(target, str) and (isinstance(env, str) or ":" not in target):
+        target = f"{family}:{target.removeprefix(f'{family}:')}"
+    return replace(spec, target=target, kwargs={**spec.kwargs, **kwargs})
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -40,6 +40,8 @@ class _Remote:
         if name.startswith("__") or name in ("_game", "_path"):
             raise AttributeError(name)
         path = self._path + name
+        if name == "env":
+            self._game.get(f"{path}.step")  # the innermost layer has none
         return _Remote(self._game, f"{path}.") if name in _PARTS else self._game.get(path)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,13 +64,7 @@ class Env(_Remote, textarena.Env):  # type: ignore[misc]
         game.show(session._run(session._core.reset, seed, None, kwargs))
 
     def get_observation(self) -> tuple[int, Any]:
-        game = self._game
-        if game.last is None:
-            raise EpisodeOver("Call reset() to start an episode.")
-        player = game.last.info["player_id"]
-        if isinstance(game.last.observation, list):  # a -raw game hands each message over once
-            return player, game.unread.pop(player, [])
-        return player, game.last.observation
+        return self._game.observe()
 
     def step(self, action: str) -> tuple[bool, dict[str, Any]]:
         step = self._game.show(self.session.step(action))
@@ -85,7 +81,8 @@ class _Game:
         self._session: Session | None = self._open()
         self._result: Any = None, {}
         self._final_state: dict[str, Any] = {}
-        self.last: Step | None = None
+        self._seen: tuple[int, Any] | None = None
+        self._touched = False  # by a set or a call, since then
         self.unread: dict[int, list[Any]] = {}
 
     def session(self) -> Session:
@@ -94,10 +91,18 @@ class _Game:
         return self._session
 
     def show(self, step: Step) -> Step:
-        self.last, self._final_state = step, {}
-        if isinstance(step.observation, list):
-            self.unread.setdefault(step.info["player_id"], []).extend(step.observation)
+        self._final_state = {}
+        self._see(step.info["player_id"], step.observation)
         return step
+
+    def observe(self) -> tuple[int, Any]:
+        if self._seen is None:
+            raise EpisodeOver("Call reset() to start an episode.")
+        if self._touched and self._session is not None and self._session._core.running:
+            self._see(*self._session.call("@observe"))
+        player, observation = self._seen
+        # A -raw game hands each message over once.
+        return player, self.unread.pop(player, []) if isinstance(observation, list) else observation
 
     def get(self, path: str) -> Any:
         if path in self._final_state:
@@ -105,11 +110,12 @@ class _Game:
         session = self.session()
         kind, value = session._run(functools.partial(session._core.get, probe=True), path)
         if kind == "missing":
-            raise AttributeError(value)
-        return functools.partial(session.call, path) if kind == "callable" else value
+            freed = ". close() has freed the game, all but the plain values of `state`: read this before it."
+            raise AttributeError(value + (freed if self._final_state and session.last is None else ""))
+        return functools.partial(self._call, path) if kind == "callable" else value
 
     def set(self, path: str, value: Any) -> None:
-        session = self.session()
+        session, self._touched = self.session(), True
         session.set(path, value)
         # A reset replaces `state`. Anything else that the caller sets is meant to last, so the worker must.
         if "state." not in path:
@@ -128,3 +134,12 @@ class _Game:
                     self._session = None
                     session.close()
         return self._result
+
+    def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._touched = True
+        return self.session().call(path, *args, **kwargs)
+
+    def _see(self, player: int, observation: Any) -> None:
+        self._seen, self._touched = (player, observation), False
+        if isinstance(observation, list):
+            self.unread.setdefault(player, []).extend(observation)

@@ -133,6 +133,7 @@ class Core(Standing):
             if isinstance(reply, p.Grants):
                 for fork, grant in zip(forks, reply.grants, strict=True):
                     fork._take(grant)
+                    fork.keep = self.keep
                 return forks
             if not (reply is None or isinstance(reply, p.Gone)):
                 break

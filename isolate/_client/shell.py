@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NoReturn, Self
 
 from isolate._client.core import Core
 from isolate._client.hub import EmbeddedHub, Hub
@@ -33,6 +34,9 @@ class SessionView:
         """The episode's journal, on the broker's machine."""
         return self._core.journal
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A session can't be pickled. Pass its episode_id, and attach() to that.")
+
     def __repr__(self) -> str:
         core = self._core
         return f"<Session of {core.recipe.target}, episode {core.episode_id!r}, {core.state}>"
@@ -50,6 +54,9 @@ class ClientView:
     @property
     def broker_pid(self) -> int:
         return self._hub.broker_pid
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of what holds a client shares its connection
 
 
 class EmbeddedView(ClientView):

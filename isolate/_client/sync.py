@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from _thread import LockType
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -49,6 +50,10 @@ class Session(SessionView):
     def close(self) -> None:
         """End the worker, even in the middle of another thread's call."""
         drive(self._core.close())
+
+    def __deepcopy__(self, memo: object) -> Session:
+        """A copy is a fork, so that the faces can be copied as the environments that they stand for can."""
+        return self.fork()[0]
 
     def __enter__(self) -> Self:
         return self
@@ -144,13 +149,12 @@ def together(
     sessions: Iterable[Session], calls: Callable[[], Sequence[Coroutine[Any, Any, T]]]
 ) -> list[T | IsolateError]:
     """Make a call on each of these sessions, all at once. One order of locking rules out a deadlock."""
-    held = []
+    locks = [session._lock for session in sorted(sessions, key=id) if session._core.state != "closed"]
+    # Taking the locks and freeing them are one call into C each, which Ctrl-C can't leave half noted or half done.
+    held: list[LockType] = []
+    releases = map(LockType.release, held)
     try:
-        for session in sorted(sessions, key=id):
-            if session._core.state != "closed":
-                session._lock.acquire()
-                held.append(session._lock)
+        held.extend(filter(LockType.acquire, locks))
         return drive_all(calls())
     finally:
-        for lock in held:
-            lock.release()
+        any(releases)

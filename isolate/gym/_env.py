@@ -12,6 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 from isolate._client.hub import Hub
 from isolate._client.sync import Client, Session
 from isolate._spec import Spec, Step
+from isolate.errors import EnvError, EpisodeOver, NotAllowed, SpecError
+
+_OWN = ("session", "spec", "metadata", "render_mode", "observation_space", "action_space")
 
 
 class Series:
@@ -23,7 +26,18 @@ class Series:
     """
 
     def __init__(self, session: Session) -> None:
+        self.session = session
         self.core = session._core
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Series, (self.session,)  # for `deepcopy`, which forks the session
+
+    def describe(self) -> Any:
+        try:
+            return self.session.get("@describe")
+        except EnvError as error:
+            self.session.close()
+            raise SpecError(f"{self.core.recipe.target} isn't a gymnasium.Env with both its spaces.") from error
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> Coroutine[Any, Any, Step]:
         kwargs = {} if options is None else {"options": options}
@@ -52,13 +66,13 @@ class Series:
 
 
 class Env(gymnasium.Env[Any, Any]):
-    """An isolated environment. `get_wrapper_attr` and `set_wrapper_attr` reach into its worker."""
+    """An isolated environment. Its other attributes are those of the unwrapped one in its worker."""
 
     def __init__(self, hub: Hub, spec: Spec) -> None:
         #: The session underneath, for `episode_id`, `fork` and the like.
         self.session = Client(hub).open(spec)
         self._series = Series(self.session)
-        description = self.session.get("@describe")
+        description = self._series.describe()
         self.metadata, self.render_mode = description["metadata"], description["render_mode"]
         self.observation_space = description["observation_space"]
         self.action_space = description["action_space"]
@@ -90,18 +104,33 @@ class Env(gymnasium.Env[Any, Any]):
         return True
 
     def get_wrapper_attr(self, name: str) -> Any:
-        if hasattr(self, name):
-            return getattr(self, name)
-        is_method, value = self.session._run(self._series.probe, name)
-        if is_method:
-            return lambda *args, **kwargs: self.session._run(lambda: self._series.call(name, *args, **kwargs))
-        return value
+        return getattr(self, name) if name in vars(self) or hasattr(type(self), name) else self._reach(name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if not force and not self.has_wrapper_attr(name):
             return False
         self.session._run(self._series.set, name, value)
         return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in _OWN:
+            raise AttributeError(name)
+        try:
+            return self._reach(f"unwrapped.{name}")
+        except (NotAllowed, EpisodeOver) as error:  # `hasattr` is to say no
+            raise AttributeError(str(error)) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in _OWN:
+            super().__setattr__(name, value)
+        else:
+            self.set_wrapper_attr(f"unwrapped.{name}", value)
+
+    def _reach(self, path: str) -> Any:
+        is_method, value = self.session._run(self._series.probe, path)
+        if is_method:
+            return lambda *args, **kwargs: self.session._run(lambda: self._series.call(path, *args, **kwargs))
+        return value
 
 
 class _Remake:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
@@ -26,7 +27,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         #: The sessions underneath, one for each environment.
         self.sessions = sessions
         self._series = [Series(session) for session in sessions]
-        description = sessions[0].get("@describe")
+        description = self._series[0].describe()
+        self.spec = description["spec"] and EnvSpec(**description["spec"])
         self.metadata, self.render_mode = description["metadata"], description["render_mode"]
         self.num_envs = len(sessions)
         self.autoreset_mode = self.metadata["autoreset_mode"] = autoreset_mode
@@ -54,6 +56,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             mask = np.asarray(options.pop("reset_mask"))
             if mask.shape != (self.num_envs,) or mask.dtype != np.bool_ or not mask.any():
                 raise ConfigError(f"reset_mask must be {self.num_envs} booleans, one or more of them true.")
+            if not all(mask[at] or session.last for at, session in enumerate(self.sessions)):
+                raise EpisodeOver("reset_mask leaves out an environment that has never been reset.")
             chosen, options = np.flatnonzero(mask).tolist(), options or None
         infos: dict[str, Any] = {}
         steps = self._together(lambda: [self._series[at].reset(seeds[at], options) for at in chosen])
@@ -86,6 +90,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             infos,
         )
 
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
@@ -116,6 +124,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         else:
             try:
                 step = await series.core.step(action)
+            except EpisodeOver:
+                if not series.core.running or self.autoreset_mode is AutoresetMode.DISABLED:
+                    raise
+                step = await series.reset(None, None)  # it ended in a step that was interrupted
             except WorkerDied:
                 if not series.core.running:
                     raise
@@ -137,7 +149,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 def _stack(space: gymnasium.Space[Any], items: list[Any]) -> Any:
     """Gymnasium's `concatenate` into new arrays, with a shorter way for the two commonest spaces."""
     if type(space) is gymnasium.spaces.Box:
-        return np.array(items, dtype=space.dtype)
+        batch = np.array(items, dtype=space.dtype)
+        if batch.shape[1:] != space.shape:
+            raise ValueError(f"An observation of shape {batch.shape[1:]} doesn't fit its space, {space}.")
+        return batch
     if type(space) is gymnasium.spaces.Dict:
         return {key: _stack(part, [item[key] for item in items]) for key, part in space.spaces.items()}
     return concatenate(space, items, create_empty_array(space, len(items), np.empty))

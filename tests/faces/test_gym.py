@@ -1,3 +1,7 @@
+import copy
+import random
+import signal
+
 import gymnasium
 import numpy as np
 import pytest
@@ -34,6 +38,7 @@ class Mirror(gymnasium.Env):
 
 
 gymnasium.register("Mirror-v0", Mirror)
+gymnasium.register("DryLake-v0", gymnasium.spec("FrozenLake-v1").entry_point, kwargs={"is_slippery": False})
 
 
 def same(one, other):
@@ -115,3 +120,44 @@ def test_vector_wrappers_and_attributes_work(runtime):
         return gymnasium.make("CartPole-v1")
 
     assert same(wrapped(isolate.gym.make_vec(make, 2, runtime=runtime)), wrapped(SyncVectorEnv([make] * 2)))
+
+
+def test_unwrapped_is_the_environment_in_the_worker_and_a_copy_is_a_fork(runtime):
+    def meddle(env):
+        env.unwrapped.force_mag = 100.0
+        env.reset(seed=0)
+        twin = copy.deepcopy(env)
+        return twin.step(1), env.step(0), env.unwrapped.tau, hasattr(env.unwrapped, "nothing"), twin.unwrapped.force_mag
+
+    with isolate.gym.make("CartPole-v1", runtime=runtime) as env:
+        assert same(meddle(env), meddle(gymnasium.make("CartPole-v1")))
+
+
+@pytest.mark.parametrize("id", ["DryLake-v0", "DryLake", isolate.Spec("DryLake-v0"), isolate.Spec("gym:DryLake-v0")])
+def test_an_id_that_the_host_registered_is_found(runtime, id):
+    with isolate.gym.make(id, runtime=runtime) as env:
+        assert env.unwrapped.P == gymnasium.make("DryLake-v0").unwrapped.P
+
+
+def test_make_vec_takes_gymnasiums_own_arguments(runtime):
+    def played(make_vec, **more):
+        wrappers = [gymnasium.wrappers.TimeAwareObservation]
+        envs = make_vec("CartPole-v1", np.int64(2), wrappers=wrappers, vectorization_mode="sync", **more)
+        return envs.reset(seed=3), envs.step(np.array([0, 1])), envs.np_random_seed, envs.spec.id
+
+    assert same(played(isolate.gym.make_vec, runtime=runtime), played(gymnasium.make_vec))
+
+
+def test_a_vector_goes_on_after_being_interrupted_at_any_moment(runtime):
+    envs, rng = isolate.gym.make_vec("CartPole-v1", 4, runtime=runtime, max_episode_steps=3), random.Random(0)
+    envs.reset(seed=0)
+    earlier = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        for _ in range(150):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_PROF, rng.uniform(0.001, 0.003))
+                while True:
+                    envs.step([0] * 4)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import textarena
 
@@ -31,6 +33,26 @@ def test_an_existing_loop_runs_unchanged(runtime, name):
         session = env.session
         assert loop(env, actions) == expected
         assert ended(session.pid)
+
+
+@pytest.mark.parametrize("name", ["TicTacToe-v0", "TicTacToe-v0-raw"])
+def test_changes_show_at_once_and_a_copy_goes_its_own_way(runtime, name):
+    def meddle(env):
+        env.reset(num_players=2, seed=7)
+        env.state.add_observation(message="A hint", observation_type=textarena.ObservationType.GAME_MESSAGE)
+        seen = [env.get_observation()]
+        env.state.current_player_id = 1
+        seen.append(env.get_observation())
+        while hasattr(env, "env") and len(seen) < 20:
+            env = env.env
+            seen.append("a layer")
+        return seen
+
+    env = isolate.textarena.make(name, runtime=runtime)
+    assert meddle(env) == meddle(textarena.make(name))
+    twin = copy.deepcopy(env)
+    twin.step("[4]")
+    assert (env.state.turn, twin.state.turn) == (0, 1)
 
 
 def test_textarenas_own_wrappers_go_around_it_and_the_shared_runtime_starts_by_itself():

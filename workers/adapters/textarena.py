@@ -87,7 +87,12 @@ class TextArenaAdapter(Adapter):
         return observation, (info["rewards"] or {}).get(mover, 0.0), True, False, info
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
-        return {"close": self.env.close, "state": self._plain_state, "snapshot": self._snapshot}
+        return {
+            "close": self.env.close,
+            "observe": self._observe,
+            "state": self._plain_state,
+            "snapshot": self._snapshot,
+        }
 
     def suggest(self, observation: Any, rng: random.Random) -> str:
         """Play one of the moves that the game's own text gives as examples."""
@@ -110,6 +115,11 @@ class TextArenaAdapter(Adapter):
                 random.setstate(states[0])
                 np.random.set_state(states[1])
         raise next((error for error in refusals if "player" not in str(error).lower()), refusals[0])
+
+    def _observe(self) -> tuple[int, Any]:
+        """Look again, after the caller has changed the game."""
+        self._player, observation = self.env.get_observation()
+        return self._player, observation
 
     def _plain_state(self) -> dict[str, Any]:
         plain, codec = {}, Codec(local=False)
