@@ -188,8 +188,12 @@ def _set_time_of_day(now: Callable[[], float]) -> None:
     _replace(time.time, now)
     _replace(time.time_ns, lambda: int(now() * 1e9))
     _replace(strftime, lambda layout, moment=None: strftime(layout, moment or local(now())))
+
+    def of_now(convert: Callable[[float], Any]) -> Callable[..., Any]:
+        return lambda seconds=None: convert(now() if seconds is None else seconds)
+
     for convert in (time.localtime, time.gmtime, time.ctime):
-        _replace(convert, lambda seconds=None, convert=convert: convert(now() if seconds is None else seconds))
+        _replace(convert, of_now(convert))
     methods: list[tuple[type, str, Callable[..., Any]]] = [
         (datetime.date, "today", lambda cls: cls.fromtimestamp(now())),
         (datetime.datetime, "now", lambda cls, tz=None: cls.fromtimestamp(now(), tz)),

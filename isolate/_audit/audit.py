@@ -77,19 +77,15 @@ class _Audit:
                 self._isolated = False
                 break
             if "error" in run[-1]:
-                action = reprlib.repr(self._actions[-1])
-                warnings.append(
-                    f"With seed {seed}, step {len(run) - 1} raised {run[-1]['error']} at the action {action}."
-                )
+                error, action = run[-1]["error"], reprlib.repr(self._actions[-1])
+                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {error} at the action {action}.")
             with trials.open(twin=True) as session:
                 difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
             self._audit_alone()
             self._find("unreachable", "it differs between workers that start alike", difference)
         self._isolated &= "unreachable" not in self._findings
         if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
-            raise ConfigError(
-                f"No step could be played, so there is no verdict. Pass actions that it takes. {warnings[0]}"
-            )
+            raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} Pass other actions.")
         if self._isolated and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
             warnings.append("Every seed gives the same trajectory, so this pass proves little.")
         return Report(
@@ -170,8 +166,8 @@ class _Audit:
             return
         if where := parting(run, trials.run(pinned, self._actions, run)):
             self._find("unreachable", self._what_no_seed_reaches(), where)
-        vary("unreachable", "it reads the clock", {"shift_clock": True})
         vary("unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2})
+        vary("unreachable", "it reads the clock", {"shift_clock": True})  # second, as this moves objects too
         vary(
             "unreachable",
             "it differs between interpreters: addresses, or the clock or entropy at import",
