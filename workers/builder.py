@@ -6,13 +6,13 @@ import contextlib
 import functools
 import importlib
 import os
-import pickle
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import isolate
+from isolate._wire.classes import load_factory
 from isolate._wire.codec import Codec
 from isolate._wire.failures import describe
 from isolate._wire.protocol import Recipe
@@ -44,7 +44,7 @@ class Builder:
             before = seeding.states()
             with self._explained("imported"):
                 pickled = self.recipe.factory
-                self._factory = family.load(self.name) if pickled is None else pickle.loads(pickled)
+                self._factory = family.load(self.name) if pickled is None else load_factory(pickled)
                 families.candidates()
             self.import_drew = seeding.states() != before
         return self._factory

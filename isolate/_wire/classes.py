@@ -8,6 +8,7 @@ import enum
 import functools
 import importlib
 import io
+import pickle
 import sys
 from typing import Any
 
@@ -29,13 +30,12 @@ def is_library(name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def name_of(cls: type, in_worker: bool) -> str | None:
-    """Return the name under which the other side will find `cls`, if it will."""
+def name_of(cls: type, *, from_script: bool = False) -> str | None:
+    """Return the name under which the other side will find `cls`. One in `__main__` needs `from_script`."""
     if "<" in cls.__qualname__:
         return None
     if cls.__module__ in ("__main__", "__mp_main__"):
-        # A worker got such a class from its host, which has it by name. The reverse isn't so.
-        return dotted(cls) if in_worker else None
+        return dotted(cls) if from_script else None
     try:
         return dotted(cls) if find(dotted(cls), may_import=False) is cls else None
     except (ImportError, AttributeError):
@@ -76,7 +76,8 @@ def take_apart(value: Any) -> Any:
     if cls is collections.deque:
         return [list(value), value.maxlen]
     if cls is np.random.Generator:
-        return value.bit_generator.state
+        seeds = value.bit_generator.seed_seq  # which `spawn` draws on
+        return [value.bit_generator.state, seeds.state if isinstance(seeds, np.random.SeedSequence) else {"entropy": 0}]
     if _is_named_tuple(cls):
         return list(value)
     return vars(value) if _is_record(cls) else None
@@ -98,8 +99,9 @@ def put_together(cls: Any, state: Any) -> Any:
         return kind(*state)
     if cls is np.random.Generator:
         bits = {bits.__name__: bits for bits in np.random.BitGenerator.__subclasses__()}
-        generator = kind(bits[state["bit_generator"]](0))
-        generator.bit_generator.state = state
+        stream, seeds = state
+        generator = kind(bits[stream["bit_generator"]](np.random.SeedSequence(**seeds)))
+        generator.bit_generator.state = stream
         return generator
     if _is_named_tuple(cls):
         return tuple.__new__(kind, state)
@@ -108,6 +110,16 @@ def put_together(cls: Any, state: Any) -> Any:
         vars(record).update(state)
         return record
     raise TypeError(f"a {dotted(cls)} doesn't cross by name")
+
+
+def load_factory(data: bytes) -> Any:
+    """Unpickle a host's callable, and give the classes that came with it the names that they have in its script."""
+    factory = pickle.loads(data)
+    if cloudpickle := sys.modules.get("cloudpickle.cloudpickle"):
+        for cls in list(cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS):
+            if cls.__module__ == "__main__":
+                vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
+    return factory
 
 
 def dump_pickle(value: Any, in_worker: bool = False) -> bytes:

@@ -149,7 +149,8 @@ class Codec:
             return Ext(COMPLEX, _pack((value.real, value.imag)))
         if isinstance(value, np.dtype) and value.kind in arrays.KINDS:
             return Ext(DTYPE, value.str.encode())
-        name = classes.name_of(value.__class__, self._in_worker)
+        # A worker has only those of a script's classes that came with its callable, so a pickle is surer.
+        name = classes.name_of(value.__class__, from_script=self._in_worker or not self.local)
         if isinstance(value, enum.Enum) and (name or not self.local):
             parts = [name or classes.dotted(kind), value.name, value.value]
             ext = Ext(ENUM, _pack(self._lower(parts, depth, room)))

@@ -25,7 +25,7 @@ def isolated(env: EnvLike, *, runtime: ClientView | None = None, **options: Any)
     """
     spec = dataclasses.replace(as_spec(env), **options)
     name = getattr(spec.target, "__name__", None)
-    if isinstance(spec.target, type) and (path := name_of(spec.target, in_worker=False)):
+    if isinstance(spec.target, type) and (path := name_of(spec.target)):
         spec = dataclasses.replace(spec, target=f"openenv:{path}")  # a name also crosses TCP
     family = spec.target.partition(":")[0] if isinstance(spec.target, str) else ""
     base: type[Proxy] = TextArenaProxy if family == "textarena" else NativeProxy

@@ -150,3 +150,10 @@ def test_frames_come_apart_however_the_stream_is_cut(messages, size):
     stream, frames = b"".join(map(frame, messages)), Frames()
     received = [raw for at in range(0, len(stream), size) for raw in frames.feed(stream[at : at + size])]
     assert [msgspec.msgpack.decode(raw) for raw in received] == messages
+
+
+def test_a_generator_draws_and_spawns_as_it_would_have():
+    ours = np.random.default_rng(123)
+    ours.random(), ours.spawn(1)
+    theirs = REMOTE.decode(REMOTE.encode(ours))
+    assert (theirs.random(), theirs.spawn(1)[0].random()) == (ours.random(), ours.spawn(1)[0].random())
