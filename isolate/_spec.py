@@ -67,11 +67,8 @@ def as_spec(env: EnvLike) -> Spec:
 
 def face_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
     """Return the spec for a face's `make`, where text is an id of that family."""
-    spec = as_spec(env)
-    target = spec.target
-    if isinstance(target, str) and (isinstance(env, str) or ":" not in target):
-        target = f"{family}:{target.removeprefix(f'{family}:')}"
-    return replace(spec, target=target, kwargs={**spec.kwargs, **kwargs})
+    spec = as_spec(f"{family}:{env.removeprefix(f'{family}:')}" if isinstance(env, str) else env)
+    return replace(spec, kwargs={**spec.kwargs, **kwargs})
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -187,16 +187,16 @@ def _set_time_of_day(now: Callable[[], float]) -> None:
     local, strftime = time.localtime, time.strftime
     _replace(time.time, now)
     _replace(time.time_ns, lambda: int(now() * 1e9))
-    _replace(strftime, lambda layout, moment=None: strftime(layout, moment or local(now())))
+    _replace(strftime, lambda layout, *moment: strftime(layout, *(moment or [local(now())])))
 
     def of_now(convert: Callable[[float], Any]) -> Callable[..., Any]:
-        return lambda seconds=None: convert(now() if seconds is None else seconds)
+        return lambda *seconds: convert(now() if seconds in ((), (None,)) else seconds[0])
 
     for convert in (time.localtime, time.gmtime, time.ctime):
         _replace(convert, of_now(convert))
     methods: list[tuple[type, str, Callable[..., Any]]] = [
         (datetime.date, "today", lambda cls: cls.fromtimestamp(now())),
-        (datetime.datetime, "now", lambda cls, tz=None: cls.fromtimestamp(now(), tz)),
+        (datetime.datetime, "now", lambda cls, *zone, **named: cls.fromtimestamp(now(), *zone, **named)),
         (datetime.datetime, "utcnow", lambda cls: cls.now(datetime.UTC).replace(tzinfo=None)),
     ]
     for owner, name, method in methods:  # these classes are in C and refuse assignment, so go to their dicts

@@ -64,7 +64,7 @@ def _opened(
     target = spec.target
     if isinstance(target, str):
         name = target.removeprefix("gym:")
-        registered = _registered(name) if hub.shares_modules else None
+        registered = _registered(name) if hub.shares_modules and name != target else None
         if not wrappers and (registered is None or str(registered.entry_point).startswith(_SELF_REGISTERING)):
             try:
                 return start(spec)

@@ -133,7 +133,7 @@ def test_unwrapped_is_the_environment_in_the_worker_and_a_copy_is_a_fork(runtime
         assert same(meddle(env), meddle(gymnasium.make("CartPole-v1")))
 
 
-@pytest.mark.parametrize("id", ["DryLake-v0", "DryLake", isolate.Spec("DryLake-v0"), isolate.Spec("gym:DryLake-v0")])
+@pytest.mark.parametrize("id", ["DryLake-v0", "DryLake", isolate.Spec("gym:DryLake-v0")])
 def test_an_id_that_the_host_registered_is_found(runtime, id):
     with isolate.gym.make(id, runtime=runtime) as env:
         assert env.unwrapped.P == gymnasium.make("DryLake-v0").unwrapped.P
