@@ -18,7 +18,7 @@ from isolate._wire.failures import failure_of
 from isolate._wire.framing import Frames, frame
 from isolate._wire.journal import Executed
 from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
-from isolate._wire.protocol import Act, Call, Failed, Get, Locate, Recipe, Reset, Traits, decode_call
+from isolate._wire.protocol import MAX_PENDING, Act, Call, Failed, Get, Locate, Recipe, Reset, Traits, decode_call
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 from isolate.plugins import Adapter
 
@@ -40,7 +40,8 @@ class Worker:
         self._episode: Episode
         self._traits: Traits
         self._journal: journal.Writer | None = None
-        self._answered = bytearray()  # the answer to the journal's last call, for a retry
+        self._asked: memoryview | None = None  # the journal's last call and its answer, for a retry
+        self._answered = bytearray()
         self._forks: set[int] = set()
         self._forked_at: int | None = None  # in a new live fork: how much of the parent's journal is ours
         self._listener: socket.socket | None = None
@@ -102,7 +103,7 @@ class Worker:
             reply = frame(episode.execute(call)[0]) if kind is Get else self._execute(peer, call, raw)
             if self._holder.metered and (kind is Act or kind is Reset):
                 self._meter(STEP_TIMES if kind is Act else RESET_TIMES, monotonic() - started)
-        elif call.seq == episode.seq and self._answered:
+        elif raw == self._asked:
             reply = self._answered
         else:
             reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
@@ -123,12 +124,13 @@ class Worker:
         if writer is not None:
             try:
                 writer.append(Executed(Raw(raw), outcome))
+                if self._holder.shared and writer.replaced():
+                    self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
                 if type(call) is Reset:
                     writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
             except OSError as error:
                 self._give_up(peer, handover.unwritable(self._holder, error))
-            if self._holder.shared and writer.replaced():
-                self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
+        self._asked = raw
         cells[CALLS] = episode.seq
         cells[STEPS] = episode.index
         cells[OVER] = not episode.running
@@ -255,7 +257,7 @@ class Worker:
         if self._holder.local:
             self._listener = socket.socket(socket.AF_UNIX)
             self._listener.bind(f"{self._process.folder}.{self._holder.session}")
-            self._listener.listen(8)
+            self._listener.listen(MAX_PENDING)
             self._poll.register(self._listener, select.POLLIN)
 
     def _stop_listening(self) -> None:

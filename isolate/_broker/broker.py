@@ -7,7 +7,7 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import psutil
@@ -25,14 +25,15 @@ from isolate._wire import protocol as p
 from isolate._wire.failures import error_of
 from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
 
-_MOST_RELAYED = 8  # a session makes one call at a time, apart from those it has cancelled
+_MOST_RELAYED = 8  # of calls that may be large
 
 
 class Broker:
     def __init__(
-        self, node: str, seats: Seats, access: Access, staffing: Staffing, store: Store, monitor: Monitor
+        self, node: str, lease: float, seats: Seats, access: Access, staffing: Staffing, store: Store, monitor: Monitor
     ) -> None:
         self._node = node
+        self._lease = lease
         self._seats = seats
         self._access = access
         self._staffing = staffing
@@ -54,8 +55,7 @@ class Broker:
             case p.Survey():
                 return await self._survey(peer, request)
             case p.Close():
-                seat = self._find(peer, request.session)
-                await _ended([] if seat is None else [self.close(seat, abandoned=request.abandon)])
+                await self._close(peer, request)
             case p.Leave():
                 await _ended([self.close(seat) for seat in list(peer.seats)])
             case p.Hello():
@@ -73,25 +73,39 @@ class Broker:
         worker, call = seat.worker, p.decode_call(request.call)
         if peer.guest:
             self._access.check_call(call, seat.traits, seat.episode_id)
-        if worker.backlog > _MOST_RELAYED:
-            raise AtCapacity("This session's worker has too many calls waiting. Wait for their answers.")
+        if worker.backlog > (p.MAX_PENDING if isinstance(call, p.Locate) else _MOST_RELAYED):
+            raise AtCapacity(p.TOO_MANY_PENDING)
         worker.allow(call.timeout)
         worker.send(
             request.call,
             lambda data: reply(self._gone(seat, worker, request.call) if data is None else p.Relayed(Raw(data))),
         )
 
-    def close(self, seat: Seat, *, abandoned: bool = False) -> Child | None:
-        """Free the session. An abandoned episode keeps its journal, so that it can be attached."""
+    def close(self, seat: Seat, event: Literal["closed", "abandoned", "dropped"] = "closed") -> Child | None:
+        """Free the session. If its lease ran out or its request failed, the journal stays, to be attached."""
         if seat.task is not None and seat.task is not asyncio.current_task():
             seat.task.cancel()
-        self._monitor.event("abandoned" if abandoned else "closed", seat)
+        self._monitor.event(event, seat)
         worker = self._staffing.dismiss(seat)
         self._staffing.assign(seat, None)
-        if not abandoned:
+        if event == "closed":
             self._finish(seat)
         self._seats.remove(seat)
         return worker
+
+    async def _close(self, peer: Peer, request: p.Close) -> None:
+        seat = self._find(peer, request.session)
+        if seat is None:
+            return
+        if request.abandon and seat.traits is not None and not seat.traits.replayable:
+            # Its worker is all there is of the episode, so that stays for a lease, in which it can be attached.
+            asyncio.get_running_loop().call_later(self._lease, self._expire, peer, request.session)
+        else:
+            await _ended([self.close(seat, "dropped" if request.abandon else "closed")])
+
+    def _expire(self, peer: Peer, session: str) -> None:
+        if (seat := self._find(peer, session)) is not None:
+            self.close(seat, "abandoned")
 
     async def _begin(self, peer: Peer, request: p.Begin) -> p.Grant:
         recipe = self._access.admit(request.recipe, peer)
@@ -143,7 +157,7 @@ class Broker:
             try:
                 grant = grant or await self._revive(seat, request.episode_id, request.context, None, None)
             except Exception:
-                self.close(seat, abandoned=True)
+                self.close(seat, "dropped")
                 raise
             assert seat.recipe is not None
             self._monitor.event("attached", seat)
@@ -161,9 +175,7 @@ class Broker:
             if expect and not header.replayable and (await asyncio.to_thread(reader.extent)).session != expect:
                 raise EpisodeTaken("Another session has taken its id. Call reset().")
         if not header.replayable:
-            raise NotReplayable(
-                "Its worker is gone, and it isn't replayable, so it is never executed again. Call reset()."
-            )
+            raise NotReplayable("Its worker is gone, and it isn't replayable, so it is never executed again.")
         self._staffing.assign(seat, seat.recipe or self._access.readmit(header.recipe, context, seat.peer))
         self._seats.name(seat, episode_id)
         seat.journals = [path]
@@ -276,7 +288,7 @@ class Broker:
             yield seat
         except Exception:
             if not was_seated and self._seats.by_session.get(session) is seat:
-                self.close(seat, abandoned=True)
+                self.close(seat, "dropped")
             raise
         finally:
             if seat.task is task:

@@ -116,7 +116,7 @@ class Front:
                 elif line.leased and now - line.lost_since >= self._settings.lease:
                     del self._lines[key]
                     for seat in list(line.peer.seats):
-                        self._broker.close(seat, abandoned=True)
+                        self._broker.close(seat, "abandoned")
             self._read_all()
 
     def close(self) -> None:

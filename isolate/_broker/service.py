@@ -57,7 +57,7 @@ async def serve(
     monitor.children = supervisor.children
     templates = Templates(supervisor, settings.template_idle)
     staffing = Staffing(settings, supervisor, templates, store, shared=bool(node))
-    broker = Broker(node or socket.gethostname(), seats, access, staffing, store, monitor)
+    broker = Broker(node or socket.gethostname(), settings.lease, seats, access, staffing, store, monitor)
     front = Front(settings, broker, monitor, host=embedding.host if embedding else None, cluster=bool(node))
 
     def live_journals() -> set[str]:

@@ -29,8 +29,9 @@ def as_timeout(timeout: Any) -> float:
     return float(timeout)
 
 
-def new_episode_id() -> str:
-    return secrets.token_hex(10)
+def new_episode_id(label: str = "") -> str:
+    label = label[:200].encode(errors="replace").decode()
+    return f"{label}{label and '/'}{secrets.token_hex(10)}"
 
 
 def check_episode_id(episode_id: Any) -> str:

@@ -41,8 +41,7 @@ class Core(Standing):
         arguments.check_episode_id(episode_id)
         await hub.ready(waiter)
         context = hub.placed(p.Recipe(""))
-        live_at = await hub.reserve(waiter, episode_id)
-        try:
+        async with hub.reserved(waiter, episode_id) as live_at:
             core = cls(hub, waiter, live_at or await hub.place(waiter, None), context)
             try:
                 request = p.Attach(core.line.session, episode_id, context)
@@ -50,10 +49,8 @@ class Core(Standing):
                 core.recipe = grant.recipe or context
                 core._take(grant)
             except BaseException:
-                core.line.release(abandon=True)  # another try may go better, so the journal must stay
+                core.line.release(abandon=True)  # another try may go better, so the episode must stay
                 raise
-        finally:
-            hub.unreserve(episode_id)
         return core
 
     async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any]) -> Step:
@@ -64,7 +61,9 @@ class Core(Standing):
         if self.traits.seedable:
             seed = arguments.fresh_seed() if seed is None else arguments.as_seed(seed)
         chosen = episode_id is not None
-        episode_id = arguments.new_episode_id() if episode_id is None else arguments.check_episode_id(episode_id)
+        episode_id = (
+            arguments.new_episode_id(self.label) if episode_id is None else arguments.check_episode_id(episode_id)
+        )
         encoded = self.codec.encode(kwargs, "kwargs")
         keep = self.traits.reuse_worker or self.keep == "always" or (self.keep == "first" and self.episode_id is None)
         carry = keep and self.seq > 0 and self._ended is None

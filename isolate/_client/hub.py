@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from msgspec.structs import replace
@@ -140,12 +141,9 @@ class Hub:
         """Return the recipe as that broker is to get it."""
         return recipe
 
-    async def reserve(self, waiter: Waiter, episode_id: str) -> Link | None:
-        """Keep other clients off this id until `unreserve`, and return the broker that has it live."""
-        return None
-
-    def unreserve(self, episode_id: str) -> None:
-        pass
+    def reserved(self, waiter: Waiter, episode_id: str | None) -> AbstractAsyncContextManager[Link | None]:
+        """Keep other clients off this id for the block, and give the broker that has it live."""
+        return nullcontext()
 
     def _connect(self) -> None:
         raise NotImplementedError

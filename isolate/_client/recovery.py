@@ -59,6 +59,7 @@ class Standing:
         self.journal: Path | None = None
         self.watch: str | None = None  # a service whose result is to come with each step, as `watched`
         self.watched = Raw(b"\xc0")
+        self.label = ""  # what generated episode ids start with
         self.borrow = False  # observations' arrays may be read-only views
         self._build_seed = 0
         self.keep: Literal["first", "always"] | None = None  # at which resets a changed worker is to stay
@@ -89,13 +90,14 @@ class Standing:
         self._end(gone, "So has each worker that took its place. Call reset().")
 
     async def _exchange(self, call: p.AnyCall) -> p.AnyAnswer | p.Gone:
-        self.state = TRANSITIONS[self.state]["send"]
+        before, self.state = self.state, TRANSITIONS[self.state]["send"]
         self._timeout = call.timeout
         try:
             return await self.line.exchange(call)
         except IsolateError as error:
             if not isinstance(error, BrokerUnavailable):
-                self._move("answer")
+                if before == "idle":  # or else an earlier call is still out
+                    self._move("answer")
             elif self.traits.replayable and self.last is not None:
                 self._move("lose")  # the replay undoes the call if it did arrive
             else:
@@ -146,8 +148,9 @@ class Standing:
             if blame:
                 advice = f"The session stands at step {self.last.index}: call again, or reset()."
                 raise error_of(gone.failure or p.Failure("WorkerDied", _VANISHED), self.episode_id, advice)
-            reason = gone.failure.message.partition("\n")[0] if gone.failure else _VANISHED
-            log.warning("Episode %r: %s Recovering it from its journal.", self.episode_id, reason)
+            if self.traits.replayable:
+                reason = gone.failure.message.partition("\n")[0] if gone.failure else _VANISHED
+                log.warning("Episode %r: %s Recovering it from its journal.", self.episode_id, reason)
         else:
             self._end(gone, "The episode isn't replayable, so it is never executed again. Call reset().")
 
@@ -157,15 +160,12 @@ class Standing:
         try:
             for _ in range(ATTEMPTS):
                 moved = await self._leave_lost_node()
-                try:
-                    if moved and await self.hub.reserve(self.waiter, episode_id):
+                async with self.hub.reserved(self.waiter, episode_id if moved else None) as live_at:
+                    if live_at is not None:
                         raise about(EpisodeTaken("Another session has attached to it."), episode_id)
                     request = p.Restore(self.line.session, episode_id, self.seq, self.hub.placed(p.Recipe("")))
                     with contextlib.suppress(NodeLost):
                         return self._take(await self.waiter.expect(self.line.link, request, p.Grant, episode_id))
-                finally:
-                    if moved:
-                        self.hub.unreserve(episode_id)
             raise unexpected(None, episode_id)
         except NotReplayable:
             self._end(p.Gone(), "The episode isn't replayable, so it is never executed again. Call reset().")
@@ -181,34 +181,34 @@ class Standing:
             raise
 
     async def _begin(self, seed: int, episode_id: str | None, *, keep: bool, chosen: bool = False) -> None:
-        """Get a worker for a new episode. A refusal leaves the session as it was."""
-        before = self.state, self.last
-        live_at = await self.hub.reserve(self.waiter, episode_id) if chosen and episode_id else None
-        try:
+        """Get a worker for a new episode. `chosen` says that the id is the caller's, so may be in use."""
+        async with self.hub.reserved(self.waiter, episode_id if chosen else None) as live_at:
             if live_at not in (None, self.line.link):
                 raise about(
-                    EpisodeExists("Another session has this id. Choose another, or attach() to it."),
-                    episode_id,
+                    EpisodeExists("Another session has this id. Choose another, or attach() to it."), episode_id
                 )
+            before = self.state, self.last
             self._move("begin")
             self.last = None
-            for _ in range(ATTEMPTS):
-                await self._leave_lost_node()
-                link = self.line.link
-                with contextlib.suppress(NodeLost):
-                    recipe = await self.hub.ship(self.waiter, link, self.recipe)
-                    if self.state == "closed":
-                        self._refuse()
-                    request = p.Begin(self.line.session, recipe, seed, episode_id, keep)
-                    return self._take(await self.waiter.expect(link, request, p.Grant, episode_id))
-            raise unexpected(None, episode_id)
-        except (EpisodeExists, NotAllowed, AtCapacity):
-            if self.state != "closed":
-                self.state, self.last = before
-            raise
-        finally:
-            if chosen and episode_id:
-                self.hub.unreserve(episode_id)
+            try:
+                self._take(await self._ask_for_worker(seed, episode_id, keep))
+            except BaseException as error:
+                # The worker that we had is still there after a refusal, and if it was to be kept in any case.
+                if self.state != "closed" and (keep or isinstance(error, EpisodeExists | NotAllowed | AtCapacity)):
+                    self.state, self.last = before
+                raise
+
+    async def _ask_for_worker(self, seed: int, episode_id: str | None, keep: bool) -> p.Grant:
+        for _ in range(ATTEMPTS):
+            await self._leave_lost_node()
+            link = self.line.link
+            with contextlib.suppress(NodeLost):
+                recipe = await self.hub.ship(self.waiter, link, self.recipe)
+                if self.state == "closed":
+                    self._refuse()
+                request = p.Begin(self.line.session, recipe, seed, episode_id, keep)
+                return await self.waiter.expect(link, request, p.Grant, episode_id)
+        raise unexpected(None, episode_id)
 
     async def _leave_lost_node(self) -> bool:
         if not self.line.link.lost:
@@ -224,7 +224,7 @@ class Standing:
         assert grant.traits is not None
         if self.state == "closed":
             self._refuse()
-        self.traits, self.pid, self._ended = grant.traits, grant.pid, None
+        self.traits, self.pid, self._ended, self._unanswered = grant.traits, grant.pid, None, None
         self.journal = None if grant.journal is None else Path(grant.journal)
         self._move("grant")
         if grant.position is not None:  # or else it is the worker that we had

@@ -17,6 +17,8 @@ from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Episode
 VERSION = 1
 MAX_MESSAGE = 600 << 20  # an observation and an info at the codec's limit, and room to spare
 MAX_EPISODE_ID = 1024
+MAX_PENDING = 1024  # a session makes one call at a time, but asks where it stands after each that it cancels
+TOO_MANY_PENDING = "This session has cancelled too many calls while its worker is busy. Wait, and call again."
 
 Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{24}\Z")]
 EpisodeId = Annotated[str, Meta(min_length=1, max_length=MAX_EPISODE_ID)]
@@ -200,7 +202,7 @@ class Inquest(Struct, tag="inquest"):
 
 class Close(Struct, tag="close"):
     session: Token
-    abandon: bool = False  # keep the journal, as when a lease runs out
+    abandon: bool = False  # leave the episode to be attached
 
 
 class Survey(Struct, tag="survey"):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from isolate import aio
+from isolate._client.shell import ClientView
 from isolate._client.sync import Client
 from isolate._files import settings
 from isolate.ray._actors import Fleet
@@ -15,15 +16,29 @@ from isolate.ray._hub import ClusterHub
 __all__ = ["Runtime"]
 
 
-class Runtime(Client):
+class _ClusterView(ClientView):
+    _hub: ClusterHub
+
+    def versions(self) -> dict[str, dict[str, str]]:
+        """Return the package versions of each node in use, by Ray's node id."""
+        return self._hub.versions()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._hub.start()
+        return _borrow, (self._hub.fleet,)
+
+
+class _AsyncRuntime(_ClusterView, aio.Client):
+    """What `async with` gives."""
+
+
+class Runtime(_ClusterView, Client):
     """A client of a broker on each chosen node. `async with` gives the asyncio client instead.
 
     It uses the running Ray connection, or connects to `address`, or starts a local Ray. Only nodes with all
     of `resources` and `labels` are used. `max_sessions` is for each node, and the other `options` are those
     of `isolate.Runtime`. The object can be passed to Ray tasks and actors.
     """
-
-    _hub: ClusterHub
 
     def __init__(
         self,
@@ -40,10 +55,6 @@ class Runtime(Client):
         chosen = settings.load(state_dir=state_dir, max_sessions=max_sessions, **options)
         super().__init__(ClusterHub(Fleet(chosen, dict(resources or {}), dict(labels or {})), address))
 
-    def versions(self) -> dict[str, dict[str, str]]:
-        """Return the package versions of each node in use, by Ray's node id."""
-        return self._hub.versions()
-
     def __enter__(self) -> Self:
         try:
             self._hub.start()
@@ -52,15 +63,11 @@ class Runtime(Client):
             raise
         return self
 
-    async def __aenter__(self) -> aio.Client:
-        return await aio.Client(self._hub)
+    async def __aenter__(self) -> _AsyncRuntime:
+        return await _AsyncRuntime(self._hub)
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await aio.Client(self._hub).close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._hub.start()
-        return _borrow, (self._hub.fleet,)
+        await _AsyncRuntime(self._hub).close()
 
 
 def _borrow(fleet: Fleet | None, address: str | None = None) -> Runtime:

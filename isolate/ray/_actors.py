@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import hashlib
 import importlib.metadata
 import platform
-import time
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,7 @@ class Station:
     node: str
     ipc: str
     tcp: str
+    key: keys.ClientKey
     cpus: float
     versions: dict[str, str]
     keeper: Any
@@ -56,7 +58,6 @@ class Station:
 
 @dataclass(frozen=True)
 class Roster:
-    key: keys.ClientKey
     own: list[Station]
     everyone: list[Station]  # those of other runtimes too
     starting: int
@@ -118,7 +119,8 @@ class Coordinator:
         self._broker_key = keys.BrokerKey(*keys.pair())
         self._client_key = keys.ClientKey(*keys.pair(), self._broker_key.public)
         self._deployments: dict[bytes, _Deployment] = {}
-        self._reserved: dict[str, tuple[float, asyncio.Event]] = {}
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()  # by episode id
+        self._released: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)  # by token
         self._chores: set[asyncio.Task[None]] = set()
         self._closing = False
 
@@ -153,24 +155,28 @@ class Coordinator:
     async def roster(self, fleet: Fleet | None) -> Roster:
         chosen = [each for name, each in self._deployments.items() if fleet is None or name == fleet.name]
         return Roster(
-            self._client_key,
             [station for each in chosen for station in each.stations.values()],
             [station for each in self._deployments.values() for station in each.stations.values()],
             sum(len(each.tasks.keys() - each.stations.keys() - each.failed.keys()) for each in chosen),
             next((problem for each in chosen for problem in each.failed.values()), None),
         )
 
-    async def reserve(self, episode_id: str) -> list[Station]:
+    async def reserve(self, episode_id: str, token: str) -> list[Station]:
         """Wait until no other client is placing this id, and return every broker that might hold it."""
-        while (held := self._reserved.get(episode_id)) and (left := held[0] - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(held[1].wait(), left)
-        self._reserved[episode_id] = time.monotonic() + _RESERVATION, asyncio.Event()
+        lock = self._locks.setdefault(episode_id, asyncio.Lock())
+        await lock.acquire()
+        self._spawn(self._hold(lock, token))
         return (await self.roster(None)).everyone
 
-    async def unreserve(self, episode_id: str) -> None:
-        if held := self._reserved.pop(episode_id, None):
-            held[1].set()
+    async def unreserve(self, token: str) -> None:
+        """This may come before the reservation is granted, from a client that has stopped waiting."""
+        self._released[token].set()
+
+    async def _hold(self, lock: asyncio.Lock, token: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._released[token].wait(), _RESERVATION)
+        del self._released[token]
+        lock.release()
 
     def _spawn(self, chore: Any) -> None:
         self._chores.add(task := asyncio.create_task(chore))
@@ -197,7 +203,8 @@ class Coordinator:
         try:
             ipc, tcp, versions = await keeper.start.remote(settings, self._broker_key, self._client_key.public)
             deployment.failed.pop(name, None)
-            deployment.stations[name] = Station(name, ipc, tcp, node["Resources"].get("CPU", 1), versions, keeper)
+            cpus = node["Resources"].get("CPU", 1)
+            deployment.stations[name] = Station(name, ipc, tcp, self._client_key, cpus, versions, keeper)
             await keeper.watch.remote()
         except RayError as error:
             if deployment.stations.pop(name, None) is None:

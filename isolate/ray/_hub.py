@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import os
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import ray
 from msgspec.structs import replace
@@ -17,13 +18,17 @@ from isolate._client.hub import Hub
 from isolate._client.transport.link import Link
 from isolate._client.transport.waiting import NodeLost, Waiter
 from isolate._wire import protocol as p
-from isolate.errors import BrokerUnavailable
+from isolate.errors import BrokerUnavailable, ConfigError
 from isolate.ray._actors import Fleet
 from isolate.ray._view import PATIENCE, View
 
 #: A cold template counts as this many more sessions for each CPU.
 _COLD = 2
 _SAMPLE = 4
+_PROMPT = 2.0  # seconds in which a broker is to answer, or else a new session goes to one that has
+
+#: The open hubs on a Ray connection that we made. The last of them ends it.
+_on_our_ray: weakref.WeakSet[ClusterHub] = weakref.WeakSet()
 
 
 class ClusterHub(Hub):
@@ -33,13 +38,16 @@ class ClusterHub(Hub):
         super().__init__()
         self.fleet = fleet
         self._member = member
-        self._owns_ray = not ray.is_initialized()
-        if self._owns_ray:
+        self._pid = os.getpid()
+        ours = bool(_on_our_ray) or not ray.is_initialized()
+        if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             try:
                 ray.init(address, include_dashboard=None if address else False)
             except (ConnectionError, ValueError) as error:
                 raise BrokerUnavailable(f"Ray can't be reached at {address!r}: {error}") from None
+        if ours:
+            _on_our_ray.add(self)
         self._view: View
         self._finalizer: Callable[[], object] = lambda: None
         self._placed: collections.Counter[Link] = collections.Counter()
@@ -69,7 +77,8 @@ class ClusterHub(Hub):
                 links = list({*secrets.SystemRandom().sample(links, _SAMPLE), *favourite})
             before = self._placed.copy()
             costs = {}
-            for link, listing in (await waiter.survey(links, p.Survey(episode_id="\0"))).items():
+            listings = await waiter.survey(links, p.Survey(episode_id="\0"), None if everyone else _PROMPT)
+            for link, listing in listings.items():
                 sessions = listing.sessions + self._placed[link] - before[link]  # with ours on their way
                 warm = target in listing.warm or link is self._favourite.get(target)
                 load = sessions / max(stations[link].cpus, 1) + _COLD * (not warm)
@@ -95,19 +104,23 @@ class ClusterHub(Hub):
             self._shipped.add((link, name))
         return replace(recipe, factory=name)
 
-    async def reserve(self, waiter: Waiter, episode_id: str) -> Link | None:
-        stations = await waiter.run(lambda: self._view.ask("reserve", episode_id))
+    @contextlib.asynccontextmanager
+    async def reserved(self, waiter: Waiter, episode_id: str | None) -> AsyncIterator[Link | None]:
+        if episode_id is None:
+            yield None
+            return
+        token = secrets.token_hex(8)
         try:
+            stations = await waiter.run(lambda: self._view.ask("reserve", episode_id, token))
             listings = await waiter.survey(self._view.links_to(stations), p.Survey(episode_id=episode_id))
-        except BaseException:
-            self.unreserve(episode_id)
-            raise
-        return next((link for link, listing in listings.items() if listing.episodes), None)
-
-    def unreserve(self, episode_id: str) -> None:
-        self._view.coordinator.unreserve.remote(episode_id)
+            yield next((link for link, listing in listings.items() if listing.episodes), None)
+        finally:
+            if ray.is_initialized():
+                self._view.coordinator.unreserve.remote(token)
 
     def _connect(self) -> None:
+        if os.getpid() != self._pid:
+            raise ConfigError("Ray doesn't work in a forked process. Use a Ray task, or start the process by spawn.")
         self._view = view = View(self.fleet, member=self._member)
         self._finalizer = weakref.finalize(self, view.close)
         try:
@@ -119,6 +132,7 @@ class ClusterHub(Hub):
 
     def _disconnect(self) -> None:
         self._finalizer()
-        if self._owns_ray:
-            self._owns_ray = False
-            ray.shutdown()
+        if self in _on_our_ray and os.getpid() == self._pid:
+            _on_our_ray.discard(self)
+            if not _on_our_ray:
+                ray.shutdown()

@@ -57,10 +57,7 @@ class View:
     def refresh(self) -> Roster:
         known = set(self._links)
         roster: Roster = self.ask("roster", self._fleet)
-        with self._lock:
-            self._roster = roster
-            for name in (known - {station.ipc for station in roster.everyone}) & self._links.keys():
-                self._links.pop(name)[0].close(lost=True)
+        self._adopt(roster, known)
         self._compare_versions(roster.own)
         return roster
 
@@ -86,7 +83,7 @@ class View:
             for station in stations:
                 if station.ipc not in self._links:
                     address = station.ipc if station.node == self._node else station.tcp
-                    self._links[station.ipc] = Link(address, self._roster.key, PATIENCE, known=True), station
+                    self._links[station.ipc] = Link(address, station.key, PATIENCE, known=True), station
             return [self._links[station.ipc][0] for station in stations]
 
     def station_of(self, link: Link) -> Station:
@@ -104,11 +101,19 @@ class View:
                 ray.get(self.coordinator.leave.remote(self._fleet, self._member), timeout=60)
                 ray.kill(self._anchor)
 
+    def _adopt(self, roster: Roster, known: set[str]) -> None:
+        """Of the brokers that were `known` when the roster was asked for, those that it lacks are lost."""
+        with self._lock:
+            self._roster = roster
+            for name in (known - {station.ipc for station in roster.everyone}) & self._links.keys():
+                self._links.pop(name)[0].close(lost=True)
+
     def _join(self) -> Any:
         if self._member is None:
             try:
                 return ray.get_actor(**_NAME)
             except ValueError:
+                self._adopt(Roster([], [], 0, None), set(self._links))  # the brokers ended with their coordinator
                 raise BrokerUnavailable("No isolate runtime is open in this Ray cluster.") from None
         self._anchor = self._anchor or actor(Anchor, scheduling_strategy=on_node(self._node))
         deadline = time.monotonic() + PATIENCE

@@ -87,7 +87,7 @@ def test_a_retry_is_answered_again_and_a_call_out_of_order_is_refused(dealer, he
     call(p.Reset(1, 5, "raw", 1, Raw(encode({}))))
     first = call(p.Act(2, 5, Raw(encode("go"))))
     assert call(p.Act(2, 5, Raw(encode("go")))) == first
-    assert [call(p.Act(seq, 5, Raw(encode("go")))).failure.kind for seq in (1, 4)] == ["ProtocolError"] * 2
+    assert [call(p.Act(seq, 5, Raw(encode("no")))).failure.kind for seq in (1, 2, 4)] == ["ProtocolError"] * 3
     assert call(p.Act(3, 5, Raw(encode("go")))).index == 2 and healthy()
     exchange(dealer, batch(p.Close(SESSION)))
 

@@ -1,6 +1,7 @@
 """Journals: recovery, revival, forks by replay, and retention."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import resource
@@ -12,6 +13,8 @@ import pytest
 
 import isolate
 from bench.chaos import chaos
+from isolate._client.launch import EmbeddedBroker
+from isolate._files import settings
 from isolate._wire import journal
 from tests.support import ROOT, ended, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
 
@@ -227,3 +230,18 @@ def test_a_cancelled_fork_leaves_no_worker(runtime):
             assert [row.state for row in await client.episodes()].count("starting") == 0
 
     asyncio.run(main())
+
+
+def test_a_cut_off_workers_reset_leaves_its_successors_journal_alone(tmp_path):
+    with contextlib.ExitStack() as stack:
+        brokers = [EmbeddedBroker(settings.load(state_dir=tmp_path), node) for node in "ab"]
+        for broker in brokers:
+            stack.callback(broker.stop)
+        old, new = (stack.enter_context(isolate.connect(broker.addresses[0])) for broker in brokers)
+        session = old.open(tiny("Draws", replayable=True, reuse_worker=True))
+        session.reset(1, "moved")
+        successor = new.attach("moved")
+        with pytest.raises(isolate.EpisodeTaken):
+            session.reset(1, "next")
+        kill(successor.pid)
+        assert successor.step("go").index == 1

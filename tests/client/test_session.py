@@ -293,3 +293,45 @@ def test_the_faces_take_any_client(client):
     proxy = isolate.openenv.isolated("textarena:Bandit-v0", runtime=client)()
     assert proxy.reset(seed=3, episode_id="label").metadata["episode_id"] == "label"
     proxy.close()
+
+
+def test_polling_a_busy_session_loses_neither_its_worker_nor_a_step(client, tmp_path):
+    async def main():
+        async with await isolate.aio.Client(client._hub).open(tiny("Draws")) as session:
+            await session.reset(1)
+            held = asyncio.create_task(session.step(("hold", str(tmp_path))))
+            await asyncio.to_thread(wait_until, (tmp_path / "begun").exists)
+            held.cancel()
+            for _ in range(30):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(session.step("late"), 0.02)
+            (tmp_path / "go").touch()
+            assert (await session.step("new")).index == 2 and await session.get("taken.-1") == "new"
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_reset_or_attach_loses_nothing(client, tmp_path):
+    async def cancel(call, when):
+        task = asyncio.ensure_future(call)
+        while not when():
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    async def main():
+        aio = isolate.aio.Client(client._hub)
+        async with await aio.open(tiny("Draws", reuse_worker=True)) as session:
+            await session.reset(1), await session.step("carried")
+            await cancel(session.reset(1, "kept"), lambda: session._core.state == "starting")
+            await session.reset(1, "kept")
+            held = asyncio.create_task(session.step(("hold", str(tmp_path))))
+            await asyncio.to_thread(wait_until, (tmp_path / "begun").exists)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(aio.attach("kept"), 0.5)
+            (tmp_path / "go").touch()
+            await held
+            async with await aio.attach("kept") as attached:
+                assert attached.last.index == 1 and "carried" in await attached.get("taken")
+
+    asyncio.run(main())

@@ -3,13 +3,16 @@
 import asyncio
 import json
 import os
+import pickle
 import signal
 
 import psutil
 import pytest
 import ray
+from openenv.core.generic_client import GenericEnvClient
 
 import isolate
+from tests.faces.test_openenv import process_serving
 from tests.support import command, ended, family, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)
@@ -60,6 +63,7 @@ def test_a_far_node_takes_callables_and_admits_no_client_without_the_key(cluster
         async with isolate.ray.Runtime(resources={"far": 1}) as client:
             session = await client.open(lambda: __import__("tests.envs").envs.Draws())
             assert seen(await session.reset(1)) == undisturbed[0]
+            assert await ray.remote(num_cpus=0)(lambda handle: handle.versions()).remote(client) == client.versions()
             with pytest.raises(isolate.BrokerUnavailable, match="wants a key"):
                 isolate.connect(client.address)
 
@@ -107,6 +111,44 @@ def test_a_worker_that_was_only_cut_off_cant_write_afterwards(cluster, undisturb
                 assert moved.journal.read_bytes() == before and seen(moved.step("go")) == undisturbed[2]
         finally:
             os.kill(broker.pid, signal.SIGCONT)
+
+
+def test_a_stopped_broker_holds_up_no_new_session_and_a_borrowed_handle_ends_with_its_runtime(cluster):
+    with isolate.ray.Runtime() as client, pickle.loads(pickle.dumps(client)) as borrowed:
+        os.kill(stopped := client.broker_pid, signal.SIGSTOP)
+        try:
+            session = borrowed.open(DRAWS)
+            assert session.reset().index == 0
+        finally:
+            os.kill(stopped, signal.SIGCONT)
+        client.close()
+        with pytest.raises(isolate.BrokerUnavailable, match=r"No isolate runtime|no broker"):
+            session.step("go")
+
+
+def test_a_scripts_own_classes_mean_the_same_on_a_far_node_and_runtimes_share_a_connection(cluster):
+    source = """
+        import dataclasses, enum, isolate, sys
+        Move = enum.Enum("Move", "UP DOWN")
+        @dataclasses.dataclass
+        class Order:
+            move: Move
+        class Env:
+            def reset(self, seed): return 0, {}
+            def step(self, action): return action == Order(Move.UP), 0, False, False, {}
+        first = isolate.ray.Runtime(address=sys.argv[1])
+        with isolate.ray.Runtime(resources={"far": 1}) as client, client.open(Env) as session:
+            first.close()
+            print("equal:", session.reset(1, "own") and session.step(Order(Move.UP)).observation)
+    """
+    with script(source, cluster.address) as driver:
+        assert "equal: True" in driver.stdout.read()
+
+
+def test_the_openenv_command_serves_from_the_cluster(cluster):
+    words = ["-m", "isolate", "openenv", "textarena:Bandit-v0", "--ray", cluster.address]
+    with process_serving(*words) as (url, _), GenericEnvClient(base_url=url).sync() as env:
+        assert env.reset(seed=1).observation["prompt"] and not env.step({"message": "[red]"}).done
 
 
 def test_differing_versions_are_reported(cluster, tmp_path, monkeypatch, caplog):

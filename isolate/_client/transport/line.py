@@ -18,6 +18,10 @@ from isolate._wire.framing import frame
 from isolate.errors import AtCapacity
 
 _GRACE = 1.0
+_NO_ROOM = {
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "This process has run out of file descriptors. Raise `ulimit -n`."),
+    errno.EAGAIN: p.TOO_MANY_PENDING,
+}
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_answer = msgspec.msgpack.Decoder(p.AnyAnswer).decode
@@ -55,10 +59,12 @@ class Line:
                     await lane.exchange(frame(call), call.timeout and call.timeout + _GRACE)
                 )
                 return answer
-            except (OSError, Silence) as error:
-                self.hang_up()
-                if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-                    raise AtCapacity("This process has run out of file descriptors. Raise `ulimit -n`.") from None
+            except BaseException as error:
+                self.hang_up()  # after Ctrl-C too, or the worker could be stuck sending what nobody reads
+                if not isinstance(error, OSError | Silence):
+                    raise
+                if reason := _NO_ROOM.get(getattr(error, "errno", 0)):
+                    raise AtCapacity(reason) from None
                 request = p.Inquest(self.session, Raw(_encode(call)), isinstance(error, Silence))
         reply = await self._waiter.ask(self.link, request)
         if isinstance(reply, p.Relayed):

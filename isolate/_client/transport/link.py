@@ -61,7 +61,7 @@ class Link:
 
         # From here down, only the thread touches these.
         self._unanswered: dict[int, tuple[Raw, OnReply | None]] = {}
-        self._received: list[int] = []
+        self._received: list[int] = []  # or cancelled: the broker is to forget these
         self.connected = self._resume = False
         self._met = known
         self._context = zmq.Context()
@@ -136,7 +136,8 @@ class Link:
                 ready = dict(poller.poll(5 if self._resume else 250))
                 now = time.monotonic()
                 # Time for which this process was stopped doesn't count against the broker.
-                silence, then = silence + min(now - then, 1.0) if self._unanswered else 0.0, now
+                silence = silence + min(now - then, 1.0) if self._unanswered else 0.0
+                then = now
                 if self._monitor in ready:
                     self._note(recv_monitor_message(self._monitor)["event"])
                 if self._bell.fileno() in ready:
@@ -224,7 +225,8 @@ class Link:
             except zmq.Again:
                 self._resume = True
             else:
-                self._resume, self._received = False, []
+                # The broker reads acknowledgements first, so what was cancelled before it was sent needs another.
+                self._resume, self._received = False, [number for number, _ in fresh if number not in self._unanswered]
 
     def _send(self, requests: list[tuple[int, Raw]]) -> None:
         """Send in parts of a bounded size, since ZeroMQ drops an oversized message without a word."""

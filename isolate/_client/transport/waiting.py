@@ -24,8 +24,8 @@ class NodeLost(BrokerUnavailable):
 class Waiter:
     lane: type[Lane]
 
-    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
-        """Return the broker's reply, or None if its node has been lost."""
+    async def ask(self, link: Link, request: p.Request, within: float | None = None) -> p.Reply | None:
+        """Return the broker's reply, or None if its node has been lost or it doesn't come `within` seconds."""
         raise NotImplementedError
 
     async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
@@ -42,13 +42,18 @@ class Waiter:
             return reply
         raise unexpected(reply, episode_id)
 
-    async def survey(self, links: Sequence[Link], request: p.Survey) -> dict[Link, p.Listing]:
-        """Ask every broker at once, leaving out those that are lost."""
-        replies = await self.gather([self.expect(link, request, p.Listing) for link in links])
-        for reply in replies:
-            if isinstance(reply, IsolateError) and not isinstance(reply, NodeLost):
-                raise reply
-        return {link: reply for link, reply in zip(links, replies, strict=True) if isinstance(reply, p.Listing)}
+    async def survey(
+        self, links: Sequence[Link], request: p.Survey, within: float | None = None
+    ) -> dict[Link, p.Listing]:
+        """Ask every broker at once, leaving out those that are lost or late."""
+        listings = {}
+        replies = await self.gather([self.ask(link, request, within) for link in links])
+        for link, reply in zip(links, replies, strict=True):
+            if isinstance(reply, p.Listing):
+                listings[link] = reply
+            elif reply is not None:
+                raise reply if isinstance(reply, IsolateError) else unexpected(reply, None)
+        return listings
 
 
 def unexpected(reply: p.Reply | None, episode_id: str | None) -> IsolateError:
@@ -64,7 +69,7 @@ class _Blocking(Waiter):
 
     lane = BlockingLane
 
-    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
+    async def ask(self, link: Link, request: p.Request, within: float | None = None) -> p.Reply | None:
         replies: list[p.Reply | None] = []
         arrived = threading.Lock()
         arrived.acquire()
@@ -77,11 +82,11 @@ class _Blocking(Waiter):
         try:
             await pause()
             link.flush()
-            arrived.acquire()
+            arrived.acquire(timeout=within or -1)
         finally:
             if not replies:
                 link.cancel(number)
-        return replies[0]
+        return replies[0] if replies else None
 
     async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
         return drive_all(calls)
@@ -93,7 +98,7 @@ class _Blocking(Waiter):
 class _Async(Waiter):
     lane = AsyncLane
 
-    async def ask(self, link: Link, request: p.Request) -> p.Reply | None:
+    async def ask(self, link: Link, request: p.Request, within: float | None = None) -> p.Reply | None:
         loop = asyncio.get_running_loop()
         arrived: asyncio.Future[p.Reply | None] = loop.create_future()
 
@@ -104,10 +109,12 @@ class _Async(Waiter):
         number = link.post(request, on_reply)
         loop.call_soon(link.flush)
         try:
-            return await arrived
-        except asyncio.CancelledError:
-            link.cancel(number)
-            raise
+            return await (arrived if within is None else asyncio.wait_for(arrived, within))
+        except TimeoutError:
+            return None
+        finally:
+            if arrived.cancelled():
+                link.cancel(number)
 
     async def gather(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
         results: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
