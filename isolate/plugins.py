@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import random
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -27,6 +28,8 @@ class Adapter:
     prebuild: ClassVar[bool] = False
     #: False if `close` releases nothing. Its worker is then just killed, which makes a reset quicker.
     needs_close: ClassVar[bool] = True
+    #: The event loop of an async environment. Its tasks then go on running between calls.
+    loop: AbstractEventLoop | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env

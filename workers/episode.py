@@ -143,9 +143,11 @@ class Episode:
             args, kwargs = argument
             return self._resolve(call.path)(*args, **kwargs)
         if isinstance(call, Get):
-            if call.path == "@describe":  # as a `Get`, it doesn't cost the worker its first reset
-                return self._resolve(call.path)()
-            return self._probe(call.path) if call.probe else self._resolve(call.path)
+            if call.probe:
+                return self._probe(call.path)
+            value = self._resolve(call.path)
+            # Getting a service calls it unjournalled, so that describing a worker doesn't cost it its first reset.
+            return value() if call.path == "@describe" else value
         parent, _, name = call.path.rpartition(".")
         if not parent:
             self.adapter.set_attribute(name, argument)

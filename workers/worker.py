@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import bisect
 import os
 import select
@@ -59,6 +60,8 @@ class Worker:
         process = self._process
         self._obey(order)
         while True:
+            if (loop := self._episode.adapter.loop) is not None and not process.inbox:
+                _run_until_readable(loop, process.control, self._listener, self._lane)
             ready = -1 if process.inbox else self._poll.poll()[0][0]
             if ready == self._lane_fd:
                 self._serve_lane()
@@ -282,6 +285,14 @@ class Worker:
             self._poll.unregister(self._lane)
             self._lane.close()
             self._lane = self._lane_fd = None
+
+
+def _run_until_readable(loop: asyncio.AbstractEventLoop, *sockets: socket.socket | None) -> None:
+    for each in filter(None, sockets):
+        loop.add_reader(each, loop.stop)
+    loop.run_forever()
+    for each in filter(None, sockets):
+        loop.remove_reader(each)
 
 
 def _send(peer: socket.socket, data: bytearray) -> None:

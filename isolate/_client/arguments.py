@@ -30,7 +30,7 @@ def as_timeout(timeout: Any) -> float:
 
 
 def new_episode_id(label: str = "") -> str:
-    label = label[:200].encode(errors="replace").decode()
+    label = str(label)[:200].encode(errors="replace").decode()
     return f"{label}{label and '/'}{secrets.token_hex(10)}"
 
 

@@ -6,9 +6,12 @@ import dataclasses
 import os
 from typing import Any
 
+from isolate._client.shared import hub_of
 from isolate._client.shell import ClientView
+from isolate._client.sync import Client, Session
 from isolate._spec import EnvLike, as_spec
 from isolate._wire.classes import name_of
+from isolate.errors import SpecError
 from isolate.openenv._native import NativeProxy
 from isolate.openenv._proxy import Proxy
 from isolate.openenv._textarena import TextArenaProxy
@@ -27,16 +30,29 @@ def isolated(env: EnvLike, *, runtime: ClientView | None = None, **options: Any)
     name = getattr(spec.target, "__name__", None)
     if isinstance(spec.target, type) and (path := name_of(spec.target)):
         spec = dataclasses.replace(spec, target=f"openenv:{path}")  # a name also crosses TCP
-    family = spec.target.partition(":")[0] if isinstance(spec.target, str) else ""
-    base: type[Proxy] = TextArenaProxy if family == "textarena" else NativeProxy
-    if family == "gym":
-        from isolate.openenv._gym import GymProxy  # Gymnasium is another extra
-
-        base = GymProxy
-    proxy: type[Proxy] = type(name or base.__name__, (base,), {"_spec": spec, "_runtime": runtime})
+    fields = {"_spec": spec, "_runtime": runtime}
     # A worker that imports the module of an `app.py` comes through here too, and mustn't start a runtime.
-    if "ISOLATE_WORKER" not in os.environ:
-        with proxy._open_blocking() as session:
-            proxy._learn(session)
-        proxy.__name__ = name or proxy._name
+    if "ISOLATE_WORKER" in os.environ:
+        return type(name or "Proxy", (NativeProxy,), fields)
+    with Client(hub_of(runtime)).open(spec) as session:
+        proxy: type[Proxy] = type("Proxy", (_format_of(session),), fields)
+        proxy._learn(session)
+    proxy.__name__ = name or proxy._name
     return proxy
+
+
+def _format_of(session: Session) -> type[Proxy]:
+    """Tell by the adapter's services, since a callable or an operator's name for a spec shows no family."""
+
+    def offers(service: str) -> bool:
+        return bool(session._run(lambda: session._core.get(service, probe=True))[0] == "callable")
+
+    if offers("@task"):
+        return NativeProxy
+    if offers("@snapshot"):
+        return TextArenaProxy
+    if not offers("@describe"):
+        raise SpecError(f"{session._core.recipe.target} builds no OpenEnv, TextArena or Gymnasium environment.")
+    from isolate.openenv._gym import GymProxy  # Gymnasium is another extra
+
+    return GymProxy

@@ -48,7 +48,9 @@ class GymProxy(Proxy):
         cls._description = session.get("@describe")
 
     def _reset_arguments(self, label: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-        options = {**(kwargs.pop("options", None) or {}), **kwargs}
+        if not isinstance(options := kwargs.pop("options", None) or {}, dict):
+            raise ConfigError("options must be a JSON object.")
+        options = {**options, **kwargs}
         return {"options": options} if options else {}
 
     def _started(self, core: Core, step: Step) -> Any:
@@ -77,6 +79,8 @@ def _member(space: Any, value: Any) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(_member(part, item) for part, item in zip(space.spaces, value, strict=True))
     if isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+        if np.asarray(value).dtype.kind not in "biuf":  # numpy would read null as NaN
+            raise ValueError("it holds something other than numbers")
         return np.asarray(value, dtype=space.dtype).reshape(space.shape)
     if isinstance(space, spaces.Discrete):
         if value not in space:

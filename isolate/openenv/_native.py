@@ -14,7 +14,7 @@ from isolate._client.core import Core
 from isolate._client.sync import Session
 from isolate._spec import Step
 from isolate._wire import classes
-from isolate.errors import EnvError, SpecError
+from isolate.errors import EnvError
 from isolate.openenv._proxy import Proxy
 
 _UNREAD = object()
@@ -49,8 +49,6 @@ class NativeProxy(Proxy):
 
     @classmethod
     def _learn(cls, session: Session) -> None:
-        if session._run(lambda: session._core.get("@task", probe=True))[0] != "callable":
-            raise SpecError(f"{session._core.recipe.target} doesn't build an OpenEnv Environment.")
         cls._description = description = session.get("@describe")
         cls._name = description["name"]
         cls._tools = session.call("@list_tools") if description["has_tools"] else []
@@ -72,10 +70,14 @@ class NativeProxy(Proxy):
         # Tools need no episode, and an HTTP step comes to an instance that was never reset.
         needs_episode = not (self._one_shot or isinstance(action, CallToolAction | ListToolsAction))
         core = await (self._episode() if needs_episode else self._worker())
-        if core.last is None or core.last.done or kwargs:  # OpenEnv leaves it to the environment to refuse these
-            observation, self._state = await core.invoke("@act", (action, kwargs))
-            return observation
-        return self._started(core, await core.step(action))
+        try:
+            if core.last is None or core.last.done or kwargs:  # OpenEnv leaves it to the environment to refuse these
+                observation, self._state = await core.invoke("@act", (action, kwargs))
+                return observation
+            return self._started(core, await core.step(action))
+        except EnvError:
+            self._state = await core.invoke("@state")  # it may have changed before the failure
+            raise
 
 
 class _Tools:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import uuid
 from collections.abc import Coroutine
 from typing import Any, ClassVar, TypeVar
@@ -17,9 +18,10 @@ from isolate._client.shell import ClientView
 from isolate._client.sync import Client, Session
 from isolate._client.transport.waiting import ASYNC
 from isolate._spec import Spec, Step
-from isolate.errors import EnvError, EpisodeOver, IsolateError
+from isolate.errors import EnvError, EpisodeOver, IsolateError, StepTimeout, WorkerDied
 
 T = TypeVar("T")
+log = logging.getLogger("isolate")
 
 _CLOSED = "The server has closed this session. Connect again, and call reset()."
 
@@ -86,8 +88,8 @@ class Proxy(Environment):  # type: ignore[misc]
     async def _reset(self, seed: int | None, label: str | None, kwargs: dict[str, Any]) -> Any:
         drawn = arguments.fresh_seed() if seed is None else arguments.as_seed(seed)
         core = await self._worker(drawn)
-        # A group of rollouts may share one id, so it is only a label here, and the episode has its own.
-        label = str(uuid.uuid4()) if label is None else label
+        # A group of rollouts may share one id, so it is only a label here, with which the episode's own id starts.
+        core.label = label = str(uuid.uuid4()) if label is None else label
         step = await core.reset(drawn if core.traits.seedable else seed, None, self._reset_arguments(label, kwargs))
         self._label = label
         return self._started(core, step)
@@ -120,6 +122,8 @@ class Proxy(Environment):  # type: ignore[misc]
             async with self._turn:
                 return await call
         except IsolateError as error:
+            if isinstance(error, WorkerDied | StepTimeout):
+                log.warning("%s", error)  # the server logs no error of a WebSocket session
             own = isinstance(error, EnvError) and error.reason
             error.args = (own or f"{type(error).__name__}: {error}",)
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
+import reprlib
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,6 +16,7 @@ from isolate._client.core import Core
 from isolate._client.sync import Session
 from isolate._files.settings import integer_variable
 from isolate._spec import Step
+from isolate.errors import ConfigError
 from isolate.openenv._proxy import Proxy
 
 _GUESS = re.compile(r"\[([a-zA-Z]{5})\]")
@@ -76,7 +78,7 @@ class TextArenaProxy(Proxy):
 
     @classmethod
     def _learn(cls, session: Session) -> None:
-        cls._env_id = str(cls._spec.target).removeprefix("textarena:")
+        cls._env_id = session.get("env_id")
         cls._players = integer_variable("TEXTARENA_NUM_PLAYERS")
         cls._max_turns = integer_variable("TEXTARENA_MAX_TURNS")
         session.reset(0, **cls()._reset_arguments("", {}))  # a wrong number of players is to fail now
@@ -93,6 +95,8 @@ class TextArenaProxy(Proxy):
     def _reset_arguments(self, label: str, kwargs: dict[str, Any]) -> dict[str, Any]:
         """A game's reset takes nothing else, and `textarena_env` ignores what it doesn't know."""
         players = kwargs.get("num_players", self._players)
+        if not isinstance(players, int | None):
+            raise ConfigError(f"num_players must be a number, not {reprlib.repr(players)}.")
         return {} if players is None else {"num_players": players}
 
     def _started(self, core: Core, step: Step) -> Any:
@@ -155,6 +159,11 @@ def _messages(observation: Any) -> list[dict[str, Any]]:
         observation = [(-1, observation, "MESSAGE")] if observation else []
     runs = itertools.groupby(observation, lambda message: (message[0], getattr(message[2], "name", message[2])))
     return [
-        {"sender_id": sender, "content": "".join(str(message[1]) for message in run), "category": category}
+        {"sender_id": sender, "content": _as_unicode("".join(str(message[1]) for message in run)), "category": category}
         for (sender, category), run in runs
     ]
+
+
+def _as_unicode(text: str) -> str:
+    """A lone surrogate in one action would stay in the game's history, and no reply could be sent again."""
+    return text.encode(errors="replace").decode()

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 from fastmcp import FastMCP
 from openenv.core.env_server.http_server import create_app
@@ -47,6 +48,7 @@ class Plain(Environment):
 
     def step(self, action: Say) -> Heard:
         if action.text == "raise":
+            self._state.step_count += 100
             raise ValueError("asked to")
         self._state.step_count += 1
         heard = Heard(text=action.text, pair=(1, 2), done=action.text == "end", metadata={"own": 1})
@@ -75,6 +77,16 @@ class Async(Plain):
 
     async def num_tasks(self, split):
         return 1
+
+
+class Ticking(Plain):
+    async def reset_async(self, path):
+        async def tick():
+            await asyncio.sleep(0.05)
+            Path(path).touch()
+
+        self.task = asyncio.create_task(tick())
+        return Heard()
 
 
 class Tools(MCPEnvironment):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import random
 import signal
@@ -148,16 +149,18 @@ def test_make_vec_takes_gymnasiums_own_arguments(runtime):
     assert same(played(isolate.gym.make_vec, runtime=runtime), played(gymnasium.make_vec))
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_vector_goes_on_after_being_interrupted_at_any_moment(runtime):
     envs, rng = isolate.gym.make_vec("CartPole-v1", 4, runtime=runtime, max_episode_steps=3), random.Random(0)
     envs.reset(seed=0)
     earlier = signal.signal(signal.SIGPROF, signal.default_int_handler)
     try:
         for _ in range(150):
-            with pytest.raises(KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_PROF, rng.uniform(0.001, 0.003))
-                while True:
+                for _ in range(1000):
                     envs.step([0] * 4)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, earlier)
+    assert same(envs.reset(seed=1), gymnasium.make_vec("CartPole-v1", 4, "sync").reset(seed=1))

@@ -78,7 +78,7 @@ def every_route(url, name, actions):
     posts += [*(("mcp", call) for call in calls), *((f"{name}/{path}", body) for path, body in tasks)]
     replies += [http(f"{url}/{path}", body) for path, body in posts]
     messages = [{"type": "state"}, {"type": "reset", "data": {"greeting": "hi", "unknown": 1}}]
-    messages += [*({"type": "step", "data": action} for action in actions), {"type": "state"}]
+    messages += [message for action in actions for message in ({"type": "step", "data": action}, {"type": "state"})]
     messages += [*({"type": "mcp", "data": call} for call in calls), {"type": "state"}]
     with connect(url.replace("http", "ws") + "/ws", proxy=None) as socket:
         for message in messages:
@@ -121,6 +121,8 @@ def test_wordle_repeats_by_seed_and_carries_its_id_and_signals(runtime):
         for observation in (first, steps[-1].observation):
             assert (observation["metadata"]["episode_id"], observation["metadata"]["seed"]) == ("wordle-run-01", 124)
         assert steps[-1].done and (env.state()["episode_id"], env.state()["step_count"]) == ("wordle-run-01", 3)
+        assert any(episode.episode_id.startswith("wordle-run-01/") for episode in runtime.episodes())
+        assert env.reset() and env.step({"message": "\ud800"}) and not env.step({"message": "[house]"}).done
         assert env.reset().observation["metadata"]["seed"] != env.reset().observation["metadata"]["seed"]
 
 
@@ -152,7 +154,12 @@ def test_unruly_sessions_harm_only_themselves(runtime):
         contextlib.ExitStack() as stack,
     ):
         victim, *healthy = (stack.enter_context(GenericEnvClient(base_url=url).sync()) for _ in range(5))
-        faults = {"segfault": "WorkerDied.*SIGSEGV", "os._exit": "code 7", "sys.exit": "code 3", "hang": "StepTimeout"}
+        faults = {
+            "segfault": "(?s)WorkerDied.*SIGSEGV.*envs.py.*in fault",
+            "os._exit": "code 7",
+            "sys.exit": "code 3",
+            "hang": "StepTimeout",
+        }
         for env in healthy:
             env.reset(seed=1)
         for fault, told in {**faults, "leak": "memory_limit"}.items():
@@ -180,14 +187,23 @@ def test_state_survives_a_reset_only_with_reuse_worker_and_throwaways_take_no_wo
                     assert [env.reset() and env.step({"text": "go"}).reward for _ in rewards] == rewards
 
 
-def test_the_command_serves_gym_through_a_tcp_broker():
-    with Served("--allow", "gym:*") as broker:  # noqa: SIM117
-        with process_serving("-m", "isolate", "openenv", "gym:Pendulum-v1", "--broker", broker.address) as (url, _):
+def test_an_async_environments_tasks_run_between_calls(runtime, tmp_path):
+    with runtime.open(envs.Ticking) as session:
+        session.reset(path=str(tmp_path / "ticked"))
+        wait_until((tmp_path / "ticked").exists)
+        assert session.step({"text": "go"}).observation.text == "GO"
+
+
+def test_the_command_serves_a_named_gym_spec_through_a_tcp_broker(tmp_path):
+    (tmp_path / "broker.toml").write_text("[specs.swing]\ntarget = 'gym:Pendulum-v1'")
+    with Served("--config", tmp_path / "broker.toml") as broker:  # noqa: SIM117
+        with process_serving("-m", "isolate", "openenv", "swing", "--broker", broker.address) as (url, _):
             with GenericEnvClient(base_url=url).sync() as env:
                 assert env.reset(seed=1).observation["observation"] == env.reset(seed=1).observation["observation"]
                 assert len(env.step({"action": [0.5]}).observation["observation"]) == 3
-                with pytest.raises(RuntimeError, match="doesn't fit"):
-                    env.step({"action": [1, 2]})
+                for action in ([1, 2], None):
+                    with pytest.raises(RuntimeError, match="doesn't fit"):
+                        env.step({"action": action})
 
 
 def test_models_and_tools_cross_tcp():

@@ -32,7 +32,6 @@ class OpenEnvAdapter(Adapter):
         if not self.accepts(env):
             raise SpecError(f"A {type(env).__name__} is not an OpenEnv Environment. Use a python: target.")
         super().__init__(env)
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._mcp = contextlib.AsyncExitStack()
         self._step = self._entry("step")
 
@@ -52,7 +51,7 @@ class OpenEnvAdapter(Adapter):
         return _transition(self._act(action))
 
     def close(self) -> None:
-        if self._loop is not None:
+        if self.loop is not None:
             with contextlib.suppress(Exception):
                 self._run(self._mcp.aclose())
         self._run(self.env.close())
@@ -116,11 +115,11 @@ class OpenEnvAdapter(Adapter):
         """Await `result` if it needs it, on one loop and in one MCP session for the worker's life."""
         if not isinstance(result, Awaitable):
             return result
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
+        if self.loop is None:
+            self.loop = asyncio.new_event_loop()
             if callable(getattr(self.env, "mcp_session", None)):
-                self._loop.run_until_complete(self._mcp.enter_async_context(self.env.mcp_session()))
-        return self._loop.run_until_complete(result)
+                self.loop.run_until_complete(self._mcp.enter_async_context(self.env.mcp_session()))
+        return self.loop.run_until_complete(result)
 
     def _model(self, base: Any, method: str, parameter: str) -> Any:
         return _find_model(self.env.__class__, base, method, parameter)
