@@ -100,3 +100,4 @@ class Episode(msgspec.Struct, frozen=True):
     node: str
     age: float
     memory: int | None = None
+    client: str | None = None  # the name of its holder's key, at a broker that has keys

@@ -269,6 +269,7 @@ class Broker:
             seat.seed if seat.traits is None or seat.traits.seedable else None,
             self._node,
             time.monotonic() - seat.began,
+            client=seat.peer.name,
         )
 
     @contextlib.asynccontextmanager

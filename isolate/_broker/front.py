@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import stat
 import time
-import traceback
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +68,7 @@ class Front:
         self._authenticator: ThreadAuthenticator | None = None
         self._sockets: dict[zmq.Socket[bytes], bool] = {}  # whether each is local
         self._files: list[str] = []
+        self._names: dict[str, str] = {}  # of the keys that have been admitted
         self._lines: dict[tuple[zmq.Socket[bytes], bytes, str], _Line] = {}
         self._due: set[_Line] = set()
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -96,7 +97,8 @@ class Front:
                 self._claim(address[6:])
             socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except (zmq.ZMQError, OSError) as error:
-            raise ConfigError(f"Can't listen on {address}: {error.strerror}. Is another broker there?") from None
+            hint = " Is another broker there?" if error.errno == errno.EADDRINUSE else ""
+            raise ConfigError(f"Can't listen on {address}: {error.strerror}.{hint}") from None
         finally:
             os.umask(mask)
         self._loop.add_reader(socket.fileno(), self._read, socket)
@@ -143,7 +145,7 @@ class Front:
     def _require_keys(self, socket: zmq.Socket[bytes], folder: str) -> None:
         if self._authenticator is None:
             self._authenticator = ThreadAuthenticator(self._context)
-            self._authenticator.configure_curve_callback(_DOMAIN, _ClientList(folder, self._monitor))
+            self._authenticator.configure_curve_callback(_DOMAIN, _ClientList(folder, self._names, self._monitor))
             self._authenticator.start()
         key = keys.read_broker_key(folder)
         socket.setsockopt(zmq.ZAP_DOMAIN, _DOMAIN.encode())  # with no domain, CURVE may admit any key
@@ -165,7 +167,7 @@ class Front:
             try:
                 self._take(line, _open(frames))
             except ProtocolError as error:
-                self._monitor.refusal("ProtocolError", str(error))
+                self._monitor.refusal("ProtocolError", str(error), line.peer.name)
                 self._send(line, failure_of(error))
         self._loop.call_soon(self._read, socket)
 
@@ -179,9 +181,8 @@ class Front:
         if line is None:
             # The host of an embedded broker is watched by its pid, so it may be stopped for as long as it likes.
             is_host = local and identity.startswith(b"%d-" % (self._host or 0))
-            line = self._lines[socket, identity, owner] = _Line(
-                socket, identity, Peer(local, guest, owner), not is_host
-            )
+            peer = Peer(local, guest, owner, self._names.get(owner))
+            line = self._lines[socket, identity, owner] = _Line(socket, identity, peer, not is_host)
         return line
 
     def _take(self, line: _Line, batch: p.Requests) -> None:
@@ -202,7 +203,7 @@ class Front:
     def _start(self, line: _Line, number: int, raw: Raw) -> None:
         if len(line.replies) >= MOST_REQUESTS or line.reply_bytes > MOST_BYTES:
             error = AtCapacity("This client has too many requests unanswered or unread. Wait for those first.")
-            self._post(line, number, _encode(self._refusal(error)))
+            self._post(line, number, _encode(self._refusal(line, error)))
             return
         line.replies[number] = None
 
@@ -223,7 +224,7 @@ class Front:
                     reply(p.Failure("EpisodeOver", "The session was closed, or asked for something else."))
             else:
                 error = task.exception()
-                reply(task.result() if error is None else self._refusal(error))
+                reply(task.result() if error is None else self._refusal(line, error))
 
         try:
             request = _decode_request(raw)
@@ -232,16 +233,16 @@ class Front:
             else:
                 reply(self._broker.handle(line.peer, request))
         except Exception as error:
-            reply(self._refusal(error))
+            reply(self._refusal(line, error))
 
-    def _refusal(self, error: BaseException) -> p.Failure:
+    def _refusal(self, line: _Line, error: BaseException) -> p.Failure:
         if isinstance(error, _MALFORMED):
             error = ProtocolError(f"The broker got a malformed request: {error}")
         elif not isinstance(error, IsolateError):
-            traceback.print_exception(error)
+            self._monitor.bug(error)
             error = IsolateError(f"The broker failed to serve this call: {describe(error)}. See its log.")
         if isinstance(error, AtCapacity | NotAllowed | ProtocolError):
-            self._monitor.refusal(type(error).__name__, str(error))
+            self._monitor.refusal(type(error).__name__, str(error), line.peer.name)
         return failure_of(error)
 
     def _post(self, line: _Line, number: int, reply: bytes) -> None:
@@ -279,15 +280,18 @@ class Front:
 class _ClientList:
     """Reads the list at each handshake, so that a key can be added or withdrawn with no restart."""
 
-    def __init__(self, folder: str, monitor: Monitor) -> None:
+    def __init__(self, folder: str, names: dict[str, str], monitor: Monitor) -> None:
         self._folder = folder
+        self._names = names
         self._loop = asyncio.get_running_loop()
         self._monitor = monitor
 
     def callback(self, domain: str, key: bytes) -> bool:
         try:
-            if key.decode() in keys.read_clients(self._folder).values():
-                return True
+            for name, listed in keys.read_clients(self._folder).items():
+                if listed == key.decode():
+                    self._names[listed] = name
+                    return True
             problem = f"The key {key.decode()} is not on the list of clients."
         except ConfigError as error:
             problem = str(error)

@@ -6,11 +6,12 @@ import asyncio
 import collections
 import contextlib
 import json
-import sys
 import time
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from isolate._broker.log import Log
 from isolate._broker.processes.child import Child
 from isolate._broker.seats import Seat, Seats
 from isolate._wire import board
@@ -27,6 +28,7 @@ class Monitor:
     def __init__(self, seats: Seats, *, quiet: bool) -> None:
         self._seats = seats
         self._quiet = quiet
+        self.log = Log()
         self.healthy = True
         self.children: dict[int, Child] = {}
         self._events: collections.Counter[str] = collections.Counter()
@@ -41,17 +43,19 @@ class Monitor:
         if not self._quiet:
             if seat is not None:
                 target = seat.recipe and (seat.recipe.alias or seat.recipe.target)
-                fields = {"episode_id": seat.episode_id, "target": target, **fields}
-            with contextlib.suppress(OSError):
-                sys.stderr.write(json.dumps({"time": round(time.time(), 3), "event": event, **fields}) + "\n")
+                fields = {"episode_id": seat.episode_id, "target": target, "client": seat.peer.name, **fields}
+            self.log.write(json.dumps({"time": round(time.time(), 3), "event": event, **fields}))
 
-    def refusal(self, kind: str, message: str) -> None:
+    def bug(self, error: BaseException) -> None:
+        self.log.write("".join(traceback.format_exception(error)).rstrip())
+
+    def refusal(self, kind: str, message: str, client: str | None = None) -> None:
         """Count it, and log up to 20 a second, so that a broken client can't flood the log."""
         self._refusals[kind] += 1
         second, logged = self._refusals_logged
         self._refusals_logged = (second, logged + 1) if second == int(time.monotonic()) else (int(time.monotonic()), 1)
         if self._refusals_logged[1] <= 20:
-            self.event("refused", kind=kind, message=message[:300])
+            self.event("refused", client=client, kind=kind, message=message[:300])
 
     def ended(self, child: Child) -> None:
         if self._metered:
@@ -106,6 +110,7 @@ class Monitor:
         yield CounterMetricFamily("isolate_episodes", "Episodes begun.", self._events["began"])
         yield CounterMetricFamily("isolate_replays", "Episodes revived from journals.", self._events["replaying"])
         yield CounterMetricFamily("isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"])
+        yield CounterMetricFamily("isolate_dropped_log_lines", "Lines lost to a slow reader.", self.log.dropped)
         rows = [self._times, *(child.cells.tolist() for child in self.children.values())]
         totals = [sum(column) for column in zip(*rows, strict=True)]
         for name, start in (("step", board.STEP_TIMES), ("reset", board.RESET_TIMES)):

@@ -24,6 +24,7 @@ class Peer:
     local: bool  # on a Unix socket, so of this machine and user
     guest: bool  # held to the operator's rules
     owner: str  # whose episodes it sees: "" for the broker's own user, else its key
+    name: str | None = None  # its key's, in the list of clients
     seats: set[Seat] = field(default_factory=set)
     turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_FORKS_AT_ONCE))
 

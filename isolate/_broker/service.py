@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -15,9 +16,10 @@ from isolate._broker.access import Access
 from isolate._broker.broker import Broker
 from isolate._broker.front import Front
 from isolate._broker.monitor import Monitor
+from isolate._broker.processes.child import Death
 from isolate._broker.processes.supervisor import Supervisor
 from isolate._broker.processes.templates import Templates
-from isolate._broker.seats import Seats
+from isolate._broker.seats import Peer, Seat, Seats
 from isolate._broker.staffing import Staffing
 from isolate._broker.store import Store
 from isolate._files.settings import Embedding, Settings
@@ -33,11 +35,12 @@ _FILES_IN_RESERVE = 400
 async def serve(
     settings: Settings, folder: str, on_ready: Callable[[list[str]], None], embedding: Embedding | None = None
 ) -> None:
-    """Run until SIGTERM or SIGINT, or until the embedding's host ends."""
+    """Run until SIGTERM, SIGINT or SIGHUP, or until the embedding's host ends."""
     linux.require()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for signum in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(signum, stop.set)
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(signum, stop.set)
     if embedding is not None:
         pidfd = linux.watch(embedding.host)
 
@@ -66,12 +69,12 @@ async def serve(
     chores = [asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))]
     chores.append(asyncio.create_task(templates.run()))
     try:
-        addresses = [front.bind(address) for address in settings.bind]
+        addresses = [front.bind(address) for address in dict.fromkeys(settings.bind)]
         if settings.metrics is not None:
             metrics = await monitor.serve(settings.metrics)
             monitor.event("metrics", port=metrics.sockets[0].getsockname()[1])
         stopping = asyncio.create_task(stop.wait())
-        warming = asyncio.create_task(_warm(access, templates))
+        warming = asyncio.create_task(_warm(access, staffing))
         await asyncio.wait([stopping, warming], return_when=asyncio.FIRST_COMPLETED)
         if warming.done():
             warming.result()
@@ -95,7 +98,8 @@ async def serve(
         templates.stop()
         await supervisor.stop()
         await store.prune(live_journals())
-    monitor.event("stopped")
+        monitor.event("stopped")
+        monitor.log.close()
 
 
 def _processes_folder(folder: str) -> str:
@@ -107,13 +111,18 @@ def _processes_folder(folder: str) -> str:
     return path
 
 
-async def _warm(access: Access, templates: Templates) -> None:
-    """Start the named specs' templates, and never release them."""
+async def _warm(access: Access, staffing: Staffing) -> None:
+    """Build each named spec once, and never release its template."""
 
     async def warm(name: str) -> None:
+        seat = Seat(secrets.token_hex(12), Peer(local=False, guest=False, owner=""), "")
+        staffing.assign(seat, access.named[name])
         try:
-            await templates.use(access.named[name]).ready()
-        except IsolateError as error:
-            raise ConfigError(f"Setting `specs.{name}`: {error}") from None
+            await staffing.build(seat, 0)
+        except (IsolateError, Death) as error:
+            cause = error.failure().message if isinstance(error, Death) else error
+            raise ConfigError(f"Setting `specs.{name}`: {cause}") from None
+        finally:
+            staffing.dismiss(seat)
 
     await asyncio.gather(*map(warm, access.named))

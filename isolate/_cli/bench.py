@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from isolate._audit.trials import open_control
 from isolate._cli import terminal
 from isolate._client.sync import Runtime, Session, open_many, succeeded, together
 from isolate._spec import Spec
+from isolate._wire.failures import printable
 from isolate.errors import ConfigError, EnvError
 
 _LONGEST = 200
@@ -82,9 +84,10 @@ def _script(session: Session, seed: int, given: list[Any] | None) -> list[Any]:
         action = session.call("@suggest", seed) if given is None else given[len(script)]
         try:
             step = session.step(action)
-        except EnvError:
+        except EnvError as error:
             if not script:
                 raise
+            print(printable(f"Step {len(script) + 1} failed, so episodes stop before it. {error}"), file=sys.stderr)
             break
         script.append(action)
     if not script:
@@ -97,7 +100,7 @@ def _throughput(
 ) -> tuple[float, float]:
     stepping = resetting = 0.0
     steps = resets = 0
-    while stepping + resetting < seconds:
+    while not resets or stepping + resetting < seconds:
         started = time.perf_counter()
         resets += len(succeeded(together(group, lambda: [session._core.reset(seed, None, {}) for session in group])))
         middle = time.perf_counter()

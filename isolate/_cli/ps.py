@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import sys
 import time
 
 import click
@@ -13,9 +14,9 @@ from rich.live import Live
 from isolate._cli import terminal
 from isolate._client.sync import Client, connect
 from isolate._spec import Episode
-from isolate.errors import ConfigError
+from isolate.errors import BrokerUnavailable, ConfigError
 
-_COLUMNS = ("episode", "target", "state", "steps", "age", "memory", "pid", "node")
+_COLUMNS = ("episode", "target", "state", "steps", "age", "memory", "pid", "node", "client")
 
 
 @click.command()
@@ -31,7 +32,14 @@ def ps(address: str | None, key: str | None, ray: str | None, watch: bool, as_da
         live = stack.enter_context(Live(console=out)) if watch and out.is_terminal and not as_data else None
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         while True:
-            episodes = client.episodes(memory=True)
+            try:
+                episodes = client.episodes(memory=True)
+            except BrokerUnavailable as error:
+                if not watch:
+                    raise
+                print(error, file=sys.stderr)  # it may be restarting
+                time.sleep(1)
+                continue
             if as_data:
                 print(json.dumps(msgspec.to_builtins(episodes), indent=None if watch else 2))
             elif live is not None:
@@ -66,4 +74,5 @@ def _row(episode: Episode) -> tuple[object, ...]:
         memory,
         episode.pid,
         episode.node[:16],
+        episode.client,
     )

@@ -50,7 +50,15 @@ def generate(folder: str, names: list[str]) -> list[Path]:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name) or f"{name}.key" == BROKER_FILE:
             raise ConfigError(f"{name!r} can't name a client: use letters, digits, - and _, and not 'broker'.")
         if name in listed or names.count(name) > 1 or (root / f"{name}.key").exists():
-            raise ConfigError(f"There is a key named {name!r} already. Remove it first, or pick another name.")
+            raise ConfigError(
+                f"There is a key named {name!r} already. Pick another name, or remove both {name}.key and its line in "
+                f"{CLIENTS_FILE}."
+            )
+    if listed and not (root / BROKER_FILE).exists():
+        raise ConfigError(
+            f"{folder!r} lists clients but has no {BROKER_FILE}, and a new one would lock them all out. Put it back, "
+            "or use another folder."
+        )
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not (root / BROKER_FILE).exists():

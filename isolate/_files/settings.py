@@ -89,7 +89,7 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
     """Check everything that can be checked before a broker starts. Overrides of None are ignored."""
     values = {} if config is None else read_toml(config)
     for name in ("keys", "state_dir"):
-        if config is not None and isinstance(values.get(name), str):
+        if config is not None and isinstance(values.get(name), str) and values[name].strip():
             values[name] = os.path.join(os.path.dirname(config), os.path.expanduser(values[name]))
     values |= {name: value for name, value in overrides.items() if value is not None}
     for name in _LISTS:
@@ -98,7 +98,11 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
             values[name] = [item.strip() if isinstance(item, str) else item for item in items]
     for name in ("keys", "state_dir"):
         if isinstance(values.get(name), str | os.PathLike):
+            if not os.fspath(values[name]).strip():
+                raise ConfigError(f"Setting `{name}` is empty. Name a folder, or leave it out.")
             values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    if type(values.get("metrics")) is int:
+        values["metrics"] = str(values["metrics"])
     try:
         for name, spec in values["specs"].items() if isinstance(values.get("specs"), dict) else ():
             _convert(spec, NamedSpec, f"specs.{name}.")
@@ -125,7 +129,7 @@ def _convert(values: Any, kind: Any, prefix: str) -> Any:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `$.")
+        problem, _, where = str(error).replace(" | null", "").partition(" - at `$.")
         raise ConfigError(f"Setting `{(prefix + where.rstrip('`')).rstrip('.')}`: {problem}.") from None
 
 
@@ -149,6 +153,9 @@ def _cross_check(settings: Settings) -> None:
             raise ConfigError(f"Setting `keys`: {error}") from None
     if settings.metrics is not None and not re.fullmatch(r"([\w.-]+:)?\d{1,5}", settings.metrics):
         raise ConfigError(f"Setting `metrics`: write PORT or HOST:PORT, not {settings.metrics!r}.")
+    for pattern in settings.allow:
+        if "," in pattern or not (":" in pattern or pattern.endswith("*")):
+            raise ConfigError(f"Setting `allow`: {pattern!r} matches no target. List patterns such as 'gym:Cart*'.")
     for name in settings.specs:
         if ":" in name:
             raise ConfigError(f"Setting `specs.{name}`: a spec's name has no colon, or it would be a target.")

@@ -6,7 +6,7 @@ import pytest
 
 import isolate
 from isolate._wire.codec import Codec
-from tests.support import Served, command, tiny
+from tests.support import Served, command, tiny, wait_until
 
 CONFIG = """
 allow = ["python:tests.envs:Dra*", "python:os:*", "textarena:Bandit-*", "gym:*"]
@@ -142,3 +142,16 @@ def test_a_wrong_key_gets_its_likely_cause_and_a_new_one_needs_no_restart(served
         isolate.connect(served.address, folder / "keys" / "broker.key")
     assert "already" in command("keygen", "ours", cwd=folder).stderr
     assert (folder / "keys" / "ours.key").stat().st_mode & 0o077 == 0
+
+
+def test_an_operator_sees_whose_episode_it_is(guest, served):
+    with guest.open("gym:CartPole-v1") as session:
+        session.reset(1, "named")
+        assert [episode.client for episode in guest.episodes() if episode.episode_id == "named"] == ["ours"]
+    wait_until(lambda: '"episode_id": "named", "target": "gym:CartPole-v1", "client": "ours"' in served.log)
+
+
+def test_keygen_doesnt_replace_a_broker_key_that_has_gone_missing(tmp_path):
+    command("keygen", "first", cwd=tmp_path)
+    (tmp_path / "keys" / "broker.key").unlink()
+    assert "lock them all out" in command("keygen", "second", cwd=tmp_path).stderr

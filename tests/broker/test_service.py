@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,20 @@ import pytest
 
 import isolate
 from isolate._files import settings
-from tests.support import EVERYTHING, Served, command, ended, family, free_port, play, script, seen, tiny, wait_until
+from tests.support import (
+    EVERYTHING,
+    Served,
+    command,
+    ended,
+    family,
+    free_port,
+    play,
+    script,
+    seen,
+    started,
+    tiny,
+    wait_until,
+)
 
 DRAWS = tiny("Draws", replayable=True)
 
@@ -25,7 +39,7 @@ def test_with_no_arguments_clients_and_ps_find_it_and_a_second_is_refused(short_
         assert "[red]\\x1b[2J\\nid" in command("ps").stdout
         second = command("serve")
         assert second.returncode == 2 and "Another broker" in second.stderr and session.step("go").index == 2
-        assert any(json.loads(line).get("episode_id") == session.episode_id for line in served.log.splitlines())
+        assert session.episode_id in [json.loads(line).get("episode_id") for line in served.log.splitlines()]
         pids = family(served.process.pid)
     assert all(map(ended, pids)) and [path.name for path in short_tmp.rglob("*")] == [f"isolate-{os.getuid()}"]
 
@@ -39,6 +53,8 @@ def test_with_no_arguments_clients_and_ps_find_it_and_a_second_is_refused(short_
         ("bind = 'tcp://0.0.0.0:1'", "--insecure"),
         ("keys = 'nowhere'", "`keys`"),
         ("[specs.a]\ntarget = 'x:y'\nstep_timeout = -1", "`specs.a.step_timeout`"),
+        ("allow = 'Wordle-v0'", "`allow`.*matches no target"),
+        ("state_dir = ''", "`state_dir` is empty"),
         ("allow = [", "not valid TOML"),
     ],
 )
@@ -55,7 +71,7 @@ def test_a_config_reads_the_same_as_windows_saves_it(tmp_path, encoding):
 
 
 def test_a_named_spec_that_cant_be_built_stops_the_start(tmp_path):
-    (tmp_path / "broker.toml").write_text("[specs.bad]\ntarget = 'python:nothing:Env'")
+    (tmp_path / "broker.toml").write_text("[specs.bad]\ntarget = 'python:tests.envs:Draws'\nkwargs = {typo = 1}")
     done = command("serve", "--config", tmp_path / "broker.toml", "--bind", f"tcp://127.0.0.1:{free_port()}")
     assert done.returncode == 2 and "`specs.bad`" in done.stderr
 
@@ -135,6 +151,17 @@ def test_sigterm_lets_a_step_finish_and_doesnt_wait_for_a_hung_one(tmp_path):
             (tmp_path / "go").touch()
             assert steps[0].result().index == 1 and served.process.wait(60) == 0 and all(map(ended, pids))
             assert isinstance(steps[1].exception(), isolate.BrokerUnavailable)
+
+
+def test_a_log_that_nobody_reads_stops_neither_sessions_nor_the_exit(short_tmp):
+    address = f"ipc://{short_tmp}/broker"
+    with started("-m", "isolate", "serve", "--bind", address, stderr=subprocess.PIPE) as broker:
+        broker.stdout.readline()
+        with isolate.connect(address) as client, client.open(tiny("Echo", reuse_worker=True)) as session:
+            for _ in range(200):  # three times what a pipe holds
+                session.reset(1, "x" * 1000)
+        broker.send_signal(signal.SIGHUP)
+        assert broker.wait(30) == 0
 
 
 def test_metrics_count_what_happened_and_idle_templates_expire(tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import heapq
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ _TICK = 0.025
 _FORK_TIMEOUT = 30.0
 _OUTPUT_KEPT = 8 << 10
 _OUTPUT_LIMIT = 1 << 20
+_MODULES = re.compile(r"\nExtension modules: .*\n?")  # faulthandler's long last line would crowd out the stack
 
 
 class Supervisor:
@@ -195,7 +197,7 @@ def _account(child: Child, status: int) -> Death:
         cause,
         signal=-code if code < 0 else None,
         exit_code=code if code >= 0 else None,
-        output="" if child.retired else _tail(f"{child.folder}.out").decode(errors="replace"),
+        output="" if child.retired else _MODULES.sub("", _tail(f"{child.folder}.out").decode(errors="replace")),
         in_call=bool(child.cells[board.IN_CALL]) or child.timed_out,
         limit=child.cells[board.LIMIT],
     )
