@@ -39,6 +39,7 @@ class Broker:
         self._staffing = staffing
         self._store = store
         self._monitor = monitor
+        self._attaching: set[tuple[Peer, str]] = set()  # sessions that wait for a seat, so don't have it yet
 
     async def handle(self, peer: Peer, request: p.Request) -> p.Reply:
         match request:
@@ -94,6 +95,7 @@ class Broker:
         return worker
 
     async def _close(self, peer: Peer, request: p.Close) -> None:
+        self._attaching.discard((peer, request.session))
         seat = self._find(peer, request.session)
         if seat is None:
             return
@@ -140,8 +142,12 @@ class Broker:
             return await self._revive(seat, request.episode_id, request.context, request.seq, request.session)
 
     async def _attach(self, peer: Peer, request: p.Attach) -> p.Grant:
+        self._attaching.add(waiter := (peer, request.session))
         while (seat := self._holder_of(peer, request.episode_id)) is not None and seat.task is not None:
             await asyncio.wait([seat.task])
+        if waiter not in self._attaching:
+            raise EpisodeOver("The session was closed while it waited to attach.")
+        self._attaching.remove(waiter)
         if seat is not None and seat.state == "idle" and not (seat.worker and seat.worker.cells[board.CALLS]):
             raise UnknownEpisode("Its reset hasn't begun yet. Attach when that has returned.")
         if seat is not None and request.session not in self._seats.by_session:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import select
 import threading
 
 _MOST_WAITING = 4096
@@ -32,6 +33,9 @@ class Log:
 
     def _run(self) -> None:
         for line in iter(self._lines.get, b""):
-            with contextlib.suppress(OSError):
+            try:
                 while line:
+                    select.select([], [_STDERR], [])  # it may have been made non-blocking
                     line = line[os.write(_STDERR, line) :]
+            except OSError:
+                self.dropped += 1

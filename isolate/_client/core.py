@@ -67,12 +67,12 @@ class Core(Standing):
         encoded = self.codec.encode(kwargs, "kwargs")
         keep = self.traits.reuse_worker or self.keep == "always" or (self.keep == "first" and self.episode_id is None)
         carry = keep and self.seq > 0 and self._ended is None
-        if carry and (self.traits.replayable or self.state == "busy"):
+        if carry and self.state != "starting" and (self.traits.replayable or self.state == "busy"):
             with contextlib.suppress(WorkerDied, TimeoutError, ReplayDiverged, EpisodeTaken):
                 await self._call(p.Locate, self._timeout)  # what it carries is worth a replay
         for _ in range(ATTEMPTS):
             fresh = self.seq == 0 and (self.traits.prebuilt or seed == self.traits.built_under)
-            reusable = self.state == "idle" and (carry or fresh)
+            reusable = (self.state == "idle" and fresh) or (self.state in ("idle", "starting") and carry)
             await self._begin(
                 arguments.fresh_seed() if seed is None else seed, episode_id, keep=reusable, chosen=chosen
             )
@@ -128,7 +128,12 @@ class Core(Standing):
             link = self.line.link
             forks = [Core(self.hub, self.waiter, link, self.recipe) for _ in range(n)]
             children = [(fork.line.session, arguments.new_episode_id()) for fork in forks]
-            reply = await self.waiter.ask(link, p.Branch(self.line.session, self.seq, children))
+            try:
+                reply = await self.waiter.ask(link, p.Branch(self.line.session, self.seq, children))
+            except BaseException:
+                for fork in forks:  # the traceback would keep them open
+                    fork.release()
+                raise
             if isinstance(reply, p.Grants):
                 for fork, grant in zip(forks, reply.grants, strict=True):
                     fork._take(grant)

@@ -1,6 +1,6 @@
 """Every state that a session can be in, as its client knows it, and the moves between them.
 
-A `begin` that leaves the session its worker, as a refusal does, is undone rather than followed by a move.
+A `begin` that is refused is undone, rather than followed by a move.
 """
 
 from __future__ import annotations

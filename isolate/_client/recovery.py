@@ -192,9 +192,8 @@ class Standing:
             self.last = None
             try:
                 self._take(await self._ask_for_worker(seed, episode_id, keep))
-            except BaseException as error:
-                # The worker that we had is still there after a refusal, and if it was to be kept in any case.
-                if self.state != "closed" and (keep or isinstance(error, EpisodeExists | NotAllowed | AtCapacity)):
+            except (EpisodeExists, NotAllowed, AtCapacity):  # a refusal leaves the session as it was
+                if self.state != "closed":
                     self.state, self.last = before
                 raise
 
@@ -207,7 +206,10 @@ class Standing:
                 if self.state == "closed":
                     self._refuse()
                 request = p.Begin(self.line.session, recipe, seed, episode_id, keep)
-                return await self.waiter.expect(link, request, p.Grant, episode_id)
+                grant = await self.waiter.expect(link, request, p.Grant, episode_id)
+                if grant.position is not None or grant.pid == self.pid:
+                    return grant
+                keep = False  # what was kept is a worker that an interrupted request left there
         raise unexpected(None, episode_id)
 
     async def _leave_lost_node(self) -> bool:
@@ -232,14 +234,8 @@ class Standing:
             self._stand_at(grant.position)
 
     def _stand_at(self, position: p.Position) -> None:
-        self.seq, self.episode_id, self.seed, self.last = (
-            position.seq,
-            position.episode_id,
-            position.seed,
-            None,
-        )
-        if position.last is not None:
-            self._step_of(position.last)
+        self.seq, self.episode_id, self.seed = position.seq, position.episode_id, position.seed
+        self.last = None if position.last is None else self._step_of(position.last)
 
     def _step_of(self, answer: p.Stepped) -> Step:
         decode = self.codec.decode

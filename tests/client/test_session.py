@@ -324,6 +324,8 @@ def test_a_cancelled_reset_or_attach_loses_nothing(client, tmp_path):
         async with await aio.open(tiny("Draws", reuse_worker=True)) as session:
             await session.reset(1), await session.step("carried")
             await cancel(session.reset(1, "kept"), lambda: session._core.state == "starting")
+            with pytest.raises(isolate.EpisodeOver):
+                await session.step("go")
             await session.reset(1, "kept")
             held = asyncio.create_task(session.step(("hold", str(tmp_path))))
             await asyncio.to_thread(wait_until, (tmp_path / "begun").exists)

@@ -142,7 +142,7 @@ class Link:
                     self._note(recv_monitor_message(self._monitor)["event"])
                 if self._bell.fileno() in ready:
                     self._bell.recv(4096)
-                    self._signalled = False
+                self._signalled = False  # also if Ctrl-C came before the bell was rung
                 if self._socket in ready:
                     silence = 0.0
                     self._read(self._socket.recv(copy=False).buffer)
