@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import secrets
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from isolate._client.shared import hub_of
 from isolate._client.shell import ClientView
 from isolate._client.sync import Client, Session
 from isolate._spec import EnvLike, Spec, Step, face_spec
-from isolate.errors import EpisodeOver
+from isolate.errors import EpisodeOver, NotAllowed
 
 __all__ = ["Env", "make"]
 
@@ -41,11 +42,20 @@ class _Remote:
             raise AttributeError(name)
         path = self._path + name
         if name == "env":
-            self._game.get(f"{path}.step")  # the innermost layer has none
+            try:
+                self._game.get(f"{path}.step")  # the innermost layer has none
+            except NotAllowed as error:
+                raise AttributeError(str(error)) from None
         return _Remote(self._game, f"{path}.") if name in _PARTS else self._game.get(path)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._game.set(self._path + name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the game is a fork. A copy of a part of it is an ordinary object."""
+        if self._path:
+            return self._game.session().get(self._path.removesuffix("."))
+        return type(self)(copy.deepcopy(self._game, memo))
 
 
 class Env(_Remote, textarena.Env):  # type: ignore[misc]

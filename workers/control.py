@@ -183,11 +183,12 @@ class _Litter:
 
 
 def _set_time_of_day(now: Callable[[], float]) -> None:
-    """Have each of the standard library's ways to tell the date ask `now`."""
-    local, strftime = time.localtime, time.strftime
+    """Have the functions of `time` and `datetime` that tell the date ask `now`."""
+    local, strftime, asctime = time.localtime, time.strftime, time.asctime
     _replace(time.time, now)
     _replace(time.time_ns, lambda: int(now() * 1e9))
     _replace(strftime, lambda layout, *moment: strftime(layout, *(moment or [local(now())])))
+    _replace(asctime, lambda *moment: asctime(*(moment or [local(now())])))
 
     def of_now(convert: Callable[[float], Any]) -> Callable[..., Any]:
         return lambda *seconds: convert(now() if seconds in ((), (None,)) else seconds[0])

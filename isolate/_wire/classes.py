@@ -46,6 +46,8 @@ def find(name: str, may_import: bool) -> Any:
     module, _, qualname = name.partition(":")
     if module not in sys.modules and not may_import:
         raise ImportError(f"import {module} first: no module is imported on the word of a TCP peer")
+    if module == "__main__" and not hasattr(sys.modules[module], qualname.partition(".")[0]):
+        raise ImportError(f"{qualname} is a class of another process's script. Define it in a module")
     found = sys.modules.get(module) or importlib.import_module(module)
     return functools.reduce(getattr, qualname.split("."), found)
 

@@ -71,6 +71,8 @@ def _opened(
             except SpecError as error:
                 if registered is None or "has no environment" not in str(error):
                     raise
+        if registered is None and (name == target or ":" not in name):
+            raise SpecError(f"With wrappers=, this process must know the Gymnasium id {name!r}. Import its package.")
         target = functools.partial(gymnasium.make, registered or name)
     if wrappers:
         target = _wrapped(target, wrappers)
@@ -78,7 +80,7 @@ def _opened(
 
 
 def _registered(name: str) -> EnvSpec | None:
-    versions = [spec for spec in gymnasium.registry.values() if spec.name == name]
+    versions = [spec for spec in gymnasium.registry.values() if spec.id == f"{name}-v{spec.version}"]
     return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 

@@ -12,9 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 from isolate._client.hub import Hub
 from isolate._client.sync import Client, Session
 from isolate._spec import Spec, Step
-from isolate.errors import EnvError, EpisodeOver, NotAllowed, SpecError
+from isolate.errors import ConfigError, EncodeError, EnvError, EpisodeOver, NotAllowed, SpecError
 
-_OWN = ("session", "spec", "metadata", "render_mode", "observation_space", "action_space")
+_OWN = ("session", "spec", "metadata", "observation_space", "action_space")
 
 
 class Series:
@@ -73,7 +73,7 @@ class Env(gymnasium.Env[Any, Any]):
         self.session = Client(hub).open(spec)
         self._series = Series(self.session)
         description = self._series.describe()
-        self.metadata, self.render_mode = description["metadata"], description["render_mode"]
+        vars(self).update(metadata=description["metadata"], render_mode=description["render_mode"])
         self.observation_space = description["observation_space"]
         self.action_space = description["action_space"]
         if description["spec"] is not None:
@@ -104,7 +104,8 @@ class Env(gymnasium.Env[Any, Any]):
         return True
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self, name) if name in vars(self) or hasattr(type(self), name) else self._reach(name)
+        ours = name != "np_random" and (name in vars(self) or hasattr(type(self), name))
+        return getattr(self, name) if ours else self._reach(name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if not force and not self.has_wrapper_attr(name):
@@ -117,14 +118,27 @@ class Env(gymnasium.Env[Any, Any]):
             raise AttributeError(name)
         try:
             return self._reach(f"unwrapped.{name}")
-        except (NotAllowed, EpisodeOver) as error:  # `hasattr` is to say no
+        except (NotAllowed, EpisodeOver, EncodeError) as error:  # `hasattr` is to say no
             raise AttributeError(str(error)) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name in _OWN:
+        if name == "np_random":
+            raise ConfigError("This generator is the host's. set_wrapper_attr('np_random', ...) sets the worker's.")
+        if name == "render_mode":
+            vars(self)[name] = value
+        if name.startswith("_") or name in _OWN or not self._worker_has(name):
             super().__setattr__(name, value)
         else:
             self.set_wrapper_attr(f"unwrapped.{name}", value)
+
+    def _worker_has(self, name: str) -> bool:
+        """Is this the name of a value there? Anything else that is assigned is the caller's own."""
+        try:
+            return not self.session._run(self._series.probe, f"unwrapped.{name}")[0]
+        except (AttributeError, EpisodeOver):
+            return False
+        except EncodeError:
+            return True
 
     def _reach(self, path: str) -> Any:
         is_method, value = self.session._run(self._series.probe, path)

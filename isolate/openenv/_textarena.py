@@ -78,7 +78,8 @@ class TextArenaProxy(Proxy):
 
     @classmethod
     def _learn(cls, session: Session) -> None:
-        cls._env_id = session.get("env_id")
+        kind, env_id = session._run(lambda: session._core.get("env_id", probe=True))
+        cls._env_id = env_id if kind == "value" else session._core.recipe.target  # only `textarena.make` sets it
         cls._players = integer_variable("TEXTARENA_NUM_PLAYERS")
         cls._max_turns = integer_variable("TEXTARENA_MAX_TURNS")
         session.reset(0, **cls()._reset_arguments("", {}))  # a wrong number of players is to fail now

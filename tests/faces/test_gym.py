@@ -125,7 +125,9 @@ def test_vector_wrappers_and_attributes_work(runtime):
 
 def test_unwrapped_is_the_environment_in_the_worker_and_a_copy_is_a_fork(runtime):
     def meddle(env):
-        env.unwrapped.force_mag = 100.0
+        env.unwrapped.force_mag, env.notes = 100.0, []
+        env.notes.append(1)
+        assert env.notes == [1]
         env.reset(seed=0)
         twin = copy.deepcopy(env)
         return twin.step(1), env.step(0), env.unwrapped.tau, hasattr(env.unwrapped, "nothing"), twin.unwrapped.force_mag
