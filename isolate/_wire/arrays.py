@@ -55,7 +55,8 @@ def pack_table(value: dict[Any, Any], spend: Callable[[int], None]) -> Raw | Non
         return None
     prefix, size = plan
     spend(size)
-    return Raw(b"".join([prefix, *map(np.ascontiguousarray, columns)]))
+    parts: list[Any] = [prefix, *map(np.ascontiguousarray, columns)]
+    return Raw(b"".join(parts))
 
 
 def view_table(data: memoryview) -> dict[str, Array]:
