@@ -118,7 +118,7 @@ class _Game:
         if path in self._final_state:
             return self._final_state[path]
         session = self.session()
-        kind, value = session._run(functools.partial(session._core.get, probe=True), path)
+        kind, value = session._run(session._core.probe, path)
         if kind == "missing":
             freed = ". close() has freed the game, all but the plain values of `state`: read this before it."
             raise AttributeError(value + (freed if self._final_state and session.last is None else ""))

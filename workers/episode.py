@@ -146,7 +146,7 @@ class Episode:
             if call.probe:
                 return self._probe(call.path)
             value = self._resolve(call.path)
-            # Getting a service calls it unjournalled, so that describing a worker doesn't cost it its first reset.
+            # This one service is called by a `Get`, so that describing a worker doesn't cost it its first reset.
             return value() if call.path == "@describe" else value
         parent, _, name = call.path.rpartition(".")
         if not parent:

@@ -46,10 +46,10 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             "executed. Pass --force to execute them again."
         )
     calls = list(_calls(records, until))
-    if debug and until is not None and until > (recorded := sum(isinstance(call, p.Act) for call, _ in calls)):
-        raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
     recipe = places.relocated(header.recipe, sys.path, os.getcwd())
     if debug:
+        if until is not None and until > (recorded := sum(isinstance(call, p.Act) for call, _ in calls)):
+            raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
         if not calls:
             raise ConfigError("The journal has no call to debug.")
         python = recipe.python or sys.executable

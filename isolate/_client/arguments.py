@@ -7,6 +7,7 @@ import secrets
 from numbers import Integral, Real
 from typing import Any
 
+from isolate._wire.failures import as_unicode
 from isolate._wire.protocol import MAX_EPISODE_ID
 from isolate.errors import ConfigError, SeedError
 
@@ -30,7 +31,7 @@ def as_timeout(timeout: Any) -> float:
 
 
 def new_episode_id(label: str = "") -> str:
-    label = str(label)[:200].encode(errors="replace").decode()
+    label = as_unicode(str(label)[:200])
     return f"{label}{label and '/'}{secrets.token_hex(10)}"
 
 
@@ -48,6 +49,6 @@ def check_count(n: Any) -> None:
 
 
 def _text(text: Any, what: str, limit: int) -> str:
-    if not isinstance(text, str) or not 0 < len(text) <= limit or text.encode(errors="ignore").decode() != text:
+    if not isinstance(text, str) or not 0 < len(text) <= limit or as_unicode(text) != text:
         raise ConfigError(f"{what} is Unicode text of 1 to {limit} characters, not {reprlib.repr(text)}.")
     return str(text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Literal
 
 from isolate._client import arguments
 from isolate._client.hub import Hub
@@ -101,8 +101,13 @@ class Core(Standing):
             await self._call(p.Rollover, self.traits.reset_timeout, self.codec.encode(kwargs, "kwargs"))
         )
 
-    async def get(self, path: str, *, probe: bool = False) -> Any:
-        return await self._reach(p.Get, path, probe)
+    async def get(self, path: str) -> Any:
+        return await self._reach(p.Get, path, False)
+
+    async def probe(self, path: str) -> tuple[Literal["value", "callable", "missing"], Any]:
+        """Return what is at `path`, with its value, or with the reason if it is missing."""
+        kind, value = await self._reach(p.Get, path, True)
+        return kind, value
 
     async def set(self, path: str, value: Any) -> None:
         await self._reach(p.Set, path, self.codec.encode(value))

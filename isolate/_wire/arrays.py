@@ -7,6 +7,7 @@ packers return None for what they can't describe.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import struct
 from collections.abc import Callable
@@ -107,7 +108,8 @@ def _table_layout(head: bytes) -> tuple[tuple[str, ...], np.dtype[Any]]:
 
 
 def _size(form: Form) -> int:
-    return functools.reduce(operator.mul, form[1], form[0].itemsize)
+    dtype, shape = form
+    return dtype.itemsize * math.prod(shape)
 
 
 def _envelope(code: int, head: bytes, size: int) -> bytes:

@@ -68,6 +68,11 @@ def printable(text: str) -> str:
     )
 
 
+def as_unicode(text: str) -> str:
+    """Replace lone surrogates, which neither JSON nor MessagePack's own text can hold."""
+    return text.encode(errors="replace").decode()
+
+
 def _sendable(text: str) -> str:
     if len(text) > _MAX_TEXT:
         text = f"{text[: _MAX_TEXT // 2]} [...] {text[-_MAX_TEXT // 2 :]}"

@@ -19,6 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _FALLOC_FL_KEEP_SIZE = 1
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
+_COLLAPSE_SECONDS = 1.0
 _HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +(\d+)"
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -115,12 +116,12 @@ def limit_memory(extra: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (min(limit, sys.maxsize if hard < 0 else hard), hard))
 
 
-def use_huge_pages(seconds: float = 1.0) -> None:
+def use_huge_pages() -> None:
     """Move the heap onto huge pages, so that forks have few page tables to copy and free. It needs Linux 6.1.
 
     Moving makes a private copy, so a mapping that is mostly shared or untouched stays as it is.
     """
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + _COLLAPSE_SECONDS
     try:
         mappings = re.findall(_HEAP, _read("/proc/self/smaps"))
     except OSError:  # some sandboxes don't have it

@@ -80,7 +80,7 @@ def _opened(
 
 
 def _registered(name: str) -> EnvSpec | None:
-    versions = [spec for spec in gymnasium.registry.values() if spec.id == f"{name}-v{spec.version}"]
+    versions = (spec for spec in gymnasium.registry.values() if spec.id == f"{name}-v{spec.version}")
     return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 

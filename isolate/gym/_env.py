@@ -47,7 +47,7 @@ class Series:
 
     async def probe(self, name: str) -> tuple[bool, Any]:
         """Return whether the attribute is a method, and otherwise its value."""
-        kind, value = await self.core.get(name, probe=True)
+        kind, value = await self.core.probe(name)
         if kind == "missing":
             raise AttributeError(value)
         return kind == "callable", value

@@ -45,7 +45,7 @@ def _format_of(session: Session) -> type[Proxy]:
     """Tell by the adapter's services, since a callable or an operator's name for a spec shows no family."""
 
     def offers(service: str) -> bool:
-        return bool(session._run(lambda: session._core.get(service, probe=True))[0] == "callable")
+        return session._run(session._core.probe, service)[0] == "callable"
 
     if offers("@task"):
         return NativeProxy

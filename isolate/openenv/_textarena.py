@@ -16,6 +16,7 @@ from isolate._client.core import Core
 from isolate._client.sync import Session
 from isolate._files.settings import integer_variable
 from isolate._spec import Step
+from isolate._wire.failures import as_unicode
 from isolate.errors import ConfigError
 from isolate.openenv._proxy import Proxy
 
@@ -78,7 +79,7 @@ class TextArenaProxy(Proxy):
 
     @classmethod
     def _learn(cls, session: Session) -> None:
-        kind, env_id = session._run(lambda: session._core.get("env_id", probe=True))
+        kind, env_id = session._run(session._core.probe, "env_id")
         cls._env_id = env_id if kind == "value" else session._core.recipe.target  # only `textarena.make` sets it
         cls._players = integer_variable("TEXTARENA_NUM_PLAYERS")
         cls._max_turns = integer_variable("TEXTARENA_MAX_TURNS")
@@ -160,11 +161,6 @@ def _messages(observation: Any) -> list[dict[str, Any]]:
         observation = [(-1, observation, "MESSAGE")] if observation else []
     runs = itertools.groupby(observation, lambda message: (message[0], getattr(message[2], "name", message[2])))
     return [
-        {"sender_id": sender, "content": _as_unicode("".join(str(message[1]) for message in run)), "category": category}
+        {"sender_id": sender, "content": as_unicode("".join(str(message[1]) for message in run)), "category": category}
         for (sender, category), run in runs
     ]
-
-
-def _as_unicode(text: str) -> str:
-    """A lone surrogate in one action would stay in the game's history, and no reply could be sent again."""
-    return text.encode(errors="replace").decode()

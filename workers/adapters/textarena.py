@@ -17,6 +17,7 @@ import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
 from isolate._wire.codec import Codec
+from isolate._wire.failures import as_unicode
 from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
@@ -146,5 +147,5 @@ class TextArenaAdapter(Adapter):
             "game_info",
             "step_info",
         )
-        logs = [(sender, str(text).encode(errors="replace").decode()) for sender, text in state.logs[self._logged :]]
+        logs = [(sender, as_unicode(str(text))) for sender, text in state.logs[self._logged :]]
         return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
