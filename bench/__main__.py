@@ -1,4 +1,4 @@
-"""Runs isolate beside its peers, and writes results.json, results.md and plots."""
+"""Runs isolate beside its peers, and writes the figures as JSON, as tables and as plots."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import platform
+import re
 import subprocess
 import sys
 import warnings
@@ -15,16 +16,20 @@ from typing import Any
 
 from bench.offline import offline
 
+# Ray comes last and apart, since an idle cluster takes a share of the processors.
+PARTS = ("local", "ray")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a little of everything, to show that it works")
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
-    parser.add_argument("--work", nargs="+", help="measure only the throughput of these")
+    parser.add_argument("--part", choices=PARTS, help="measure only this, and keep the other's figures in --out")
+    parser.add_argument("--work", nargs="+", help="measure only the throughput of these, and write nothing")
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
-    parser.add_argument("--no-ray", action="store_true")
     options = parser.parse_args()
-    if not options.no_ray and "BENCH_OFFLINE" not in os.environ:
+    parts = [options.part] if options.part else PARTS
+    if "ray" in parts and "BENCH_OFFLINE" not in os.environ:
         command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
         os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
@@ -32,53 +37,47 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
-    results = _measure(options)
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    for part in parts:
+        results = _measure(options, ray=part == "ray")
+        if not options.work:
+            options.out.mkdir(parents=True, exist_ok=True)
+            (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
     if not options.work:
         from bench import report
 
-        print(report.write(results, options.out))
+        print(report.write(options.out))
 
 
-def _measure(options: argparse.Namespace) -> dict[str, Any]:
+def _measure(options: argparse.Namespace, *, ray: bool) -> dict[str, Any]:
     from bench import costs, throughput
     from bench.rig import Rig
     from bench.work import WORKS
 
     scale, few, many = (0.02, 1, 2) if options.quick else (1.0, 3, 64)
     cells = [(name, count) for name in options.work or WORKS for count in ([2] if options.quick else options.sessions)]
-    results: dict[str, Any] = {
-        "machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
-    }
-
-    def rates(rig: Rig, *, ray: bool) -> list[dict[str, Any]]:
-        rows = []
-        for name, count in cells[:1] if ray and options.quick else cells:
-            if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
-                # The targets are set at 16 sessions.
-                repeats = 1 if options.quick else 15 if count == 16 and not ray else 5
-                for row in throughput.measure(rig, name, count, chosen, repeats, scale):
-                    print(
-                        "{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr
-                    )
-                    rows.append(row)
-        return rows
-
-    if not options.work:
+    results: dict[str, Any] = {"machine": _machine(), "throughput": []}
+    if not options.work and not ray:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         results["floors"] = json.loads(floors.stdout)
         results["lifecycle"] = costs.lifecycle(scale) | costs.crowd(int(2000 * scale))
     with Rig() as rig:
-        if not options.work:
+        if not options.work and not ray:
             results["opening"], results["tail"] = costs.opening(rig, few, many), costs.tail(rig, 5 * scale)
-        results["throughput"] = rates(rig, ray=False)
-        if not options.no_ray:  # last, since an idle Ray takes a share of the processors
-            results["beside_ray"] = rates(rig, ray=True)
-            if not options.work:
-                results["opening"] |= costs.opening_on_ray(rig, few, many)
-            rig.ray_stack.close()
+        for name, count in cells[:1] if ray and options.quick else cells:
+            if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
+                repeats = 1 if options.quick else 15 if count == 16 and not ray else 5  # the targets are set at 16
+                for row in throughput.measure(rig, name, count, chosen, repeats, scale):
+                    line = "{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row)
+                    print(line, file=sys.stderr)
+                    results["throughput"].append(row)
+        if not options.work and ray:
+            results["opening"] = costs.opening_on_ray(rig, few, many)
     return results
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{os.cpu_count()} cores, {model[1] if model else platform.machine()}, Python {platform.python_version()}"
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ class Rig(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.run = self.enter_context(asyncio.Runner()).run
-        self.ray_stack = self.enter_context(contextlib.ExitStack())
 
     @functools.cached_property
     def runtime(self) -> isolate.Runtime:
@@ -51,11 +50,11 @@ class Rig(contextlib.ExitStack):
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-        self.ray_stack.callback(cluster.shutdown)
+        self.callback(cluster.shutdown)
         cluster.add_node(num_cpus=1, resources={"far": 1})
         ray.init(cluster.address, log_to_driver=False, logging_level="error")
-        self.ray_stack.callback(ray.shutdown)
-        return self.ray_stack.enter_context(isolate.ray.Runtime(resources={"far": 1}))
+        self.callback(ray.shutdown)
+        return self.enter_context(isolate.ray.Runtime(resources={"far": 1}))
 
     def serve(self, *words: str) -> Server:
         with socket.create_server(("127.0.0.1", 0)) as listener:

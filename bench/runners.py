@@ -17,7 +17,7 @@ from openenv.core.generic_client import GenericEnvClient
 
 import isolate
 from bench.rig import Rig, Server
-from bench.work import WORKS, Locked, Op
+from bench.work import WORKS, Actor, Locked, Op
 
 Play = Callable[[list[Op]], list[list[Any]]]
 
@@ -136,20 +136,6 @@ def openenv_client(server: Server) -> Any:
         message_timeout_s=240,
         websocket_ping_interval_s=None,
     )
-
-
-class Actor:
-    def __init__(self, name: str) -> None:
-        self._env = WORKS[name].plain()
-
-    def reset(self, seed: int) -> Any:
-        return self._env.reset(seed)
-
-    def step(self, action: Any) -> Any:
-        return self._env.step(action)
-
-    def pid(self) -> int | None:
-        return multiprocessing.current_process().pid
 
 
 def new_actor(rig: Rig, name: str) -> Any:

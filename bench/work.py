@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import threading
 import time
@@ -96,6 +97,22 @@ class Locked:
             finally:
                 self._state = random.getstate()
                 random.setstate(hosts)
+
+
+class Actor:
+    """A session on Ray. Each actor imports this module and is charged for that, so no other peer belongs here."""
+
+    def __init__(self, name: str) -> None:
+        self._env = WORKS[name].plain()
+
+    def reset(self, seed: int) -> Any:
+        return self._env.reset(seed)
+
+    def step(self, action: Any) -> Any:
+        return self._env.step(action)
+
+    def pid(self) -> int:
+        return os.getpid()
 
 
 #: A reset carries a number that is added to the session's own, to make its seed.

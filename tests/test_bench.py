@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 from bench.soak import soak
-from tests.support import ROOT, needs_namespaces
+from bench.work import Actor
+from tests.support import ROOT, needs_namespaces, script
 
 
 @needs_namespaces
@@ -14,12 +15,19 @@ def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tm
         [sys.executable, "-m", "bench", "--quick", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    results = json.loads((tmp_path / "results.json").read_text())
-    rows = results["throughput"] + results["beside_ray"]
+    parts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    rows = [row for part in parts for row in part["throughput"]]
     assert {"lock", "AsyncVectorEnv", "OpenEnv", "Ray actors", "isolate on Ray"} < {row["runner"] for row in rows}
     assert all(row["right"] for row in rows if row["runner"].startswith("isolate"))
     assert not any(row["right"] for row in rows if (row["work"], row["runner"]) == ("nethack", "AsyncVectorEnv"))
-    assert {path.name for path in tmp_path.iterdir()} == {"results.json", "results.md", "throughput.png", "costs.png"}
+    assert "Ray actors over isolate on Ray" in (tmp_path / "results.md").read_text()
+    assert {path.name for path in tmp_path.glob("*.png")} == {"throughput.png", "costs.png", "ray.png"}
+
+
+def test_a_ray_actor_isnt_charged_for_importing_the_other_peers():
+    with script(f"import sys, {Actor.__module__}; print(*sys.modules)") as actor:
+        modules = set(actor.stdout.read().split())
+    assert Actor.__module__ in modules and not modules & {"openenv", "gymnasium", "zmq"}
 
 
 def test_a_short_soak_has_no_wrong_result():
