@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import isolate
-from tests.support import EVERYTHING, ROOT, Served
+from tests.support import CLIENTS, EVERYTHING, IN_CLUSTER, ROOT, Served
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("quick")
@@ -19,8 +19,14 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = os.environ["RAY_USAGE_STATS_ENABLED"] =
 for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
     os.environ.pop(name, None)
 
-IN_CLUSTER = "ISOLATE_TEST_CLUSTER" in os.environ
 collect_ignore = [] if IN_CLUSTER else ["cluster/test_nodes.py"]  # test_ray.py runs it, in a namespace
+LONGEST = {"test_ray", "test_bench", "test_audit", "test_openenv", "test_games"}
+
+
+def pytest_collection_modifyitems(items):
+    if IN_CLUSTER:
+        items[:] = [item for item in items if {"client", "cluster"} & set(item.fixturenames)]
+    items.sort(key=lambda item: item.path.stem not in LONGEST)  # so that no core idles while the last file runs
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,18 +55,22 @@ def cluster(private_state_home):
         cluster.shutdown()
 
 
-@pytest.fixture(scope="module", params=["ray"] if IN_CLUSTER else ["embedded", "tcp"])
+@pytest.fixture(scope="session")
+def over_tcp(private_state_home):
+    with Served(*EVERYTHING) as served, isolate.connect(served.address) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def on_ray(cluster):
+    with isolate.ray.Runtime() as client:
+        yield client
+
+
+@pytest.fixture(params=CLIENTS)
 def client(request):
     """Each kind of client, for the tests that all of them must pass."""
-    if request.param == "embedded":
-        yield request.getfixturevalue("runtime")
-    elif request.param == "tcp":
-        with Served(*EVERYTHING) as served, isolate.connect(served.address) as client:
-            yield client
-    else:
-        request.getfixturevalue("cluster")
-        with isolate.ray.Runtime() as client:
-            yield client
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ import isolate
 from bench.offline import offline
 
 ROOT = Path(__file__).resolve().parents[1]
+IN_CLUSTER = "ISOLATE_TEST_CLUSTER" in os.environ
+CLIENTS = ["on_ray"] if IN_CLUSTER else ["runtime", "over_tcp"]  # the fixtures that `client` stands for in turn
 EVERYTHING = [word for what in ("", "-kwargs", "-get", "-set", "-call") for word in (f"--allow{what}", "*")]
 
 

@@ -8,14 +8,14 @@ import pytest
 
 import isolate
 from tests.envs import FAULTS
-from tests.support import ended, kill, play, tiny, wait_until
+from tests.support import CLIENTS, ended, kill, play, tiny, wait_until
 
 ENDINGS = {"segfault": (signal.SIGSEGV, None), "os._exit": (None, 7), "sys.exit": (None, 3), "oom-kill": (9, None)}
 
 
 @pytest.fixture
-def bystander(runtime):
-    with runtime.open(tiny("Draws")) as session:
+def bystander(client):
+    with client.open(tiny("Draws")) as session:
         _, undisturbed = play(session, 1, ["go"])
         session.reset(1)
         yield
@@ -25,20 +25,21 @@ def bystander(runtime):
 @pytest.mark.usefixtures("bystander")
 @pytest.mark.parametrize("kind", FAULTS)
 class TestAFault:
+    @pytest.mark.parametrize("client", CLIENTS[:1], indirect=True)  # a guest over TCP may not send `environ`
     @pytest.mark.parametrize("moment", ["import", "construct"])
-    def test_while_building_is_a_spec_error(self, runtime, kind, moment):
+    def test_while_building_is_a_spec_error(self, client, kind, moment):
         environ = {"FAULT_AT_IMPORT": kind} if moment == "import" else {}
         spec = tiny(
             "Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=2 if kind == "hang" else 60
         )
         with pytest.raises(isolate.SpecError, match="asked to" if kind == "raise" else f"last words before {kind}"):
-            runtime.open(spec)
+            client.open(spec)
 
     @pytest.mark.parametrize("moment", ["reset", "step"])
-    def test_in_a_call_tells_the_caller_how(self, runtime, kind, moment):
+    def test_in_a_call_tells_the_caller_how(self, client, kind, moment):
         spec = tiny("Draws", {"moment": moment, "kind": kind}, reset_timeout=2 if kind == "hang" else 60)
         error = {"raise": isolate.EnvError, "hang": isolate.StepTimeout}.get(kind, isolate.WorkerDied)
-        with runtime.open(spec) as session:
+        with client.open(spec) as session:
             with pytest.raises(error, match="'faulty'") as raised:
                 session.reset(1, "faulty")
                 session.step(kind, timeout=0.5 if kind == "hang" else None)
@@ -48,16 +49,16 @@ class TestAFault:
             if moment == "step":
                 assert session.reset(1).index == 0
 
-    def test_in_close_ends_the_worker_all_the_same(self, runtime, kind):
-        with runtime.open(tiny("Draws", {"moment": "close", "kind": kind})) as session:
+    def test_in_close_ends_the_worker_all_the_same(self, client, kind):
+        with client.open(tiny("Draws", {"moment": "close", "kind": kind})) as session:
             session.reset()
         assert not psutil.pid_exists(session.pid) or ended(session.pid)
 
 
 @pytest.mark.usefixtures("bystander")
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM])
-def test_an_episode_that_isnt_replayable_is_never_executed_again(runtime, tmp_path, signum):
-    with runtime.open(tiny("Draws")) as session:
+def test_an_episode_that_isnt_replayable_is_never_executed_again(client, tmp_path, signum):
+    with client.open(tiny("Draws")) as session:
         play(session, 1, [("note", str(tmp_path / "effects"))])
         os.kill(session.pid, signum)
         wait_until(lambda: ended(session.pid))
@@ -67,14 +68,14 @@ def test_an_episode_that_isnt_replayable_is_never_executed_again(runtime, tmp_pa
         with pytest.raises(isolate.EpisodeOver):
             session.step("go")
         with pytest.raises(isolate.NotReplayable):
-            runtime.attach(session.episode_id)
+            client.attach(session.episode_id)
         assert session.reset().index == 0
     assert (tmp_path / "effects").read_text() == "x"
 
 
 @pytest.mark.parametrize("ending", ["close", "reset", "hang", "segfault"])
-def test_a_workers_children_and_files_end_with_it(runtime, ending):
-    with runtime.open(tiny("Holding", {"what": "temporary file"})) as session:
+def test_a_workers_children_and_files_end_with_it(client, ending):
+    with client.open(tiny("Holding", {"what": "temporary file"})) as session:
         session.reset()
         children = session.call("spawn")
         folder = psutil.Process(children[0]).environ()["TMPDIR"]
@@ -87,29 +88,29 @@ def test_a_workers_children_and_files_end_with_it(runtime, ending):
         wait_until(lambda: not any(map(psutil.pid_exists, children)) and not os.path.exists(folder))
 
 
-def test_the_memory_limit_ends_a_worker_that_passes_it(runtime):
-    with runtime.open(tiny("Draws", memory_limit=64 << 20)) as session:
+def test_the_memory_limit_ends_a_worker_that_passes_it(client):
+    with client.open(tiny("Draws", memory_limit=64 << 20)) as session:
         play(session, 1, [("allocate", 32 << 20)])
         with pytest.raises(isolate.WorkerDied, match="memory_limit"):
             session.step(("allocate", 128 << 20))
 
 
-def test_megabytes_of_output_block_nothing(runtime):
-    with runtime.open(tiny("Draws")) as session:
+def test_megabytes_of_output_block_nothing(client):
+    with client.open(tiny("Draws")) as session:
         assert len(play(session, 1, [("shout", 8 << 20)] * 3)) == 4
         output = os.readlink(f"/proc/{session.pid}/fd/1")
         wait_until(lambda: os.path.getsize(output) < 1 << 20)
 
 
-def test_signals_folders_and_loops_are_a_workers_own(runtime):
-    with runtime.open(tiny("Process")) as one, runtime.open(tiny("Process")) as other:
+def test_signals_folders_and_loops_are_a_workers_own(client):
+    with client.open(tiny("Process")) as one, client.open(tiny("Process")) as other:
         one.reset(), other.reset()
         assert one.step("meddle").observation == ("/", True)
         assert other.step("look").observation == (os.getcwd(), False)
 
 
-def test_a_dead_template_harms_no_session(runtime):
-    with runtime.open(tiny("Draws", {"kind": "its own template"})) as session:
+def test_a_dead_template_harms_no_session(client):
+    with client.open(tiny("Draws", {"kind": "its own template"})) as session:
         _, undisturbed = play(session, 1, ["go"])
         session.reset(1)
         kill(psutil.Process(session.pid).ppid())
@@ -139,15 +140,15 @@ def test_open_waits_for_room_and_then_gives_up():
         assert other.fork()[0].last.index == 0
 
 
-def test_prebuild_builds_once_or_says_why_it_cant(runtime):
+def test_prebuild_builds_once_or_says_why_it_cant(client):
     with (
-        runtime.open(tiny("DrawingConstructor", prebuild=True)) as once,
-        runtime.open(tiny("DrawingConstructor")) as each,
+        client.open(tiny("DrawingConstructor", prebuild=True)) as once,
+        client.open(tiny("DrawingConstructor")) as each,
     ):
         assert {once.reset(seed).observation["extra"] for seed in (0, 1)} == {each.reset(0).observation["extra"]}
         assert each.reset(1).observation["extra"] != once.last.observation["extra"]
     with pytest.raises(isolate.SpecError, match="runs threads"):
-        runtime.open(tiny("Holding", {"what": "thread"}, prebuild=True))
+        client.open(tiny("Holding", {"what": "thread"}, prebuild=True))
 
 
 def test_workers_dont_share_a_file_that_was_opened_at_import(runtime, tmp_path, monkeypatch):
@@ -161,9 +162,9 @@ def test_workers_dont_share_a_file_that_was_opened_at_import(runtime, tmp_path, 
     }
 
 
-def test_the_first_reset_is_built_under_its_seed_and_keeps_an_earlier_set(runtime):
-    with runtime.open(tiny("CopiesState")) as session:
+def test_the_first_reset_is_built_under_its_seed_and_keeps_an_earlier_set(client):
+    with client.open(tiny("CopiesState")) as session:
         assert [session.reset(1234).observation for _ in range(2)] == [0.9664535356921388] * 2
-    with runtime.open(tiny("Draws")) as session:
+    with client.open(tiny("Draws")) as session:
         session.set("bonus", 10)
         assert [session.reset(1).observation[0] > 10 for _ in range(2)] == [True, False]

@@ -22,9 +22,9 @@ DRAWS = tiny("Draws", replayable=True)
 
 
 @pytest.mark.parametrize("moment", ["before append", "after append"])
-def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(runtime, tmp_path, moment):
+def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(client, tmp_path, moment):
     action = ("die_at", moment, str(tmp_path / "died"))
-    with runtime.open(DRAWS) as session:
+    with client.open(DRAWS) as session:
         undisturbed = play(session, 1, ["go"] * 2)
         play(session, 1, ["go"])
         with pytest.raises(isolate.WorkerDied, match="stands at step 1"):
@@ -33,9 +33,9 @@ def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(runtime, tmp_
         assert session.get("taken") == [None, "go", action]
 
 
-def test_a_divergence_names_the_step_the_field_and_changed_versions(runtime, tmp_path):
+def test_a_divergence_names_the_step_the_field_and_changed_versions(client, tmp_path):
     (file := tmp_path / "file").write_text("before")
-    with runtime.open(tiny("Drifts", {"path": str(file)}, replayable=True)) as session:
+    with client.open(tiny("Drifts", {"path": str(file)}, replayable=True)) as session:
         play(session, 1, ["go", "read", "go"])
         kill(session.pid)
         with journal.Reader(session.journal) as reader:
@@ -96,9 +96,9 @@ def test_a_holder_from_before_a_restart_cant_cut_back_a_journal_that_has_moved_o
 
 
 @pytest.mark.parametrize("what", ["nothing", "thread", "file", "child", "temporary file", "shared memory"])
-def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(runtime, tmp_path, what):
+def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(client, tmp_path, what):
     effects = tmp_path / "effects"
-    with runtime.open(tiny("Holding", {"what": what}, replayable=True)) as parent:
+    with client.open(tiny("Holding", {"what": what}, replayable=True)) as parent:
         play(parent, 1, [("note", str(effects))])
         with parent.fork()[0] as fork:
             assert effects.read_text() == ("x" if what == "nothing" else "xx")
@@ -106,7 +106,7 @@ def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(runt
             assert fork.step("go").observation == parent.step("go").observation
             with pytest.raises(isolate.WorkerDied, match="SIGSEGV"):
                 fork.step("segfault")
-    with runtime.open(tiny("Holding", {"what": what})) as parent:
+    with client.open(tiny("Holding", {"what": what})) as parent:
         parent.reset(1)
         if what == "nothing":
             assert parent.fork()[0].step("go").observation == parent.step("go").observation
@@ -115,8 +115,8 @@ def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(runt
                 parent.fork()
 
 
-def test_a_failed_write_leaves_the_episode_at_its_last_good_step(runtime):
-    with runtime.open(DRAWS) as session:
+def test_a_failed_write_leaves_the_episode_at_its_last_good_step(client):
+    with client.open(DRAWS) as session:
         undisturbed = play(session, 1, ["go"] * 2)
         play(session, 1, ["go"])
         resource.prlimit(session.pid, resource.RLIMIT_FSIZE, (session.journal.stat().st_size + 5,) * 2)
@@ -146,8 +146,8 @@ def test_a_full_disk_fails_the_call_before_it_is_executed(tmp_path):
     assert "No space left" in output.stdout and "1 [None, 'go']" in output.stdout, output.stderr
 
 
-def test_a_temporary_journal_goes_with_its_episode(runtime):
-    with runtime.open(DRAWS) as session:
+def test_a_temporary_journal_goes_with_its_episode(client):
+    with client.open(DRAWS) as session:
         first = session.reset() and session.journal
         assert first.exists() and session.reset() and not first.exists()
     assert not session.journal.exists()
@@ -203,8 +203,8 @@ def test_an_observation_of_a_class_made_on_the_spot_replays(runtime):
         assert session.step("go").observation.value == 1
 
 
-def test_a_closed_forks_children_end_and_its_own_forks_dont_stop_its_parent_forking(runtime):
-    with runtime.open(tiny("Draws")) as root:
+def test_a_closed_forks_children_end_and_its_own_forks_dont_stop_its_parent_forking(client):
+    with client.open(tiny("Draws")) as root:
         root.reset(1)
         with root.fork()[0] as middle:
             (leaf,) = middle.fork()

@@ -11,10 +11,10 @@ from tests.support import ROOT, needs_namespaces
 
 
 @needs_namespaces
-@pytest.mark.timeout(700)
-@pytest.mark.parametrize("suite", ["tests/client/test_session.py", "tests/cluster/test_nodes.py"])
-def test_on_a_cluster(suite):
-    words = offline(sys.executable, "-m", "pytest", "-q", "--numprocesses=0", "-p", "no:cacheprovider", suite)
+@pytest.mark.timeout(1200)
+def test_the_nodes_and_every_client_test_on_a_cluster():
+    suites = ["tests/cluster/test_nodes.py", "tests/client"]  # in this order, as the first counts on having no company
+    words = offline(sys.executable, "-m", "pytest", "-q", "--numprocesses=0", "-p", "no:cacheprovider", *suites)
     done = subprocess.run(
         words, cwd=ROOT, env={**os.environ, "ISOLATE_TEST_CLUSTER": "1"}, capture_output=True, text=True
     )
