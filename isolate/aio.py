@@ -48,6 +48,9 @@ class Session(SessionView):
         async with self._lock:
             return [Session(core) for core in await self._core.fork(n)]
 
+    async def output(self) -> str:
+        return await self._core.output()
+
     async def close(self) -> None:
         await self._core.close()
 

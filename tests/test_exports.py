@@ -48,6 +48,7 @@ def test_the_names_are_these():
         "get",
         "journal",
         "last",
+        "output",
         "pid",
         "reset",
         "set",

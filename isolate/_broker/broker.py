@@ -55,6 +55,9 @@ class Broker:
                 return await self._inquest(peer, request)
             case p.Survey():
                 return await self._survey(peer, request)
+            case p.Tail():
+                seat = self._find(peer, request.session)
+                return p.Printed("" if seat is None or seat.worker is None else seat.worker.printed())
             case p.Close():
                 await self._close(peer, request)
             case p.Leave():

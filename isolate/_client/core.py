@@ -22,7 +22,7 @@ from isolate.errors import (
 
 
 class Core(Standing):
-    """One call at a time. Only `close` and `disown` may come from another thread meanwhile."""
+    """One call at a time. Only `output`, `close` and `disown` may come from another thread meanwhile."""
 
     @classmethod
     async def open(cls, hub: Hub, waiter: Waiter, recipe: p.Recipe, build_seed: int = 0) -> Core:
@@ -148,6 +148,11 @@ class Core(Standing):
                 break
             await self._call(p.Locate, self._timeout)  # finds the worker gone, and recovers or says why not
         raise unexpected(reply, self.episode_id)
+
+    async def output(self) -> str:
+        if self.state == "closed":
+            self._refuse()
+        return (await self.waiter.expect(self.line.link, p.Tail(self.line.session), p.Printed, self.episode_id)).text
 
     async def close(self) -> None:
         self._shut("The session has been closed. Open another.")

@@ -47,6 +47,10 @@ class Session(SessionView):
         """Return `n` independent copies at this step, random streams included."""
         return [Session(core) for core in self._run(self._core.fork, n)]
 
+    def output(self) -> str:
+        """Return the last 8 KiB that the worker has printed. It doesn't wait for another thread's call."""
+        return drive(self._core.output())
+
     def close(self) -> None:
         """End the worker, even in the middle of another thread's call."""
         drive(self._core.close())

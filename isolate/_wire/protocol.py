@@ -200,6 +200,12 @@ class Inquest(Struct, tag="inquest"):
     silent: bool = False  # no answer in time, as opposed to a broken connection
 
 
+class Tail(Struct, tag="tail"):
+    """What has the session's worker printed?"""
+
+    session: Token
+
+
 class Close(Struct, tag="close"):
     session: Token
     abandon: bool = False  # leave the episode to be attached
@@ -214,7 +220,7 @@ class Leave(Struct, tag="leave"):
     """Close all of this client's sessions."""
 
 
-Request = Hello | Begin | Restore | Attach | Branch | Relay | Inquest | Close | Survey | Leave
+Request = Hello | Begin | Restore | Attach | Branch | Relay | Inquest | Tail | Close | Survey | Leave
 
 
 class Welcome(Struct, tag="welcome"):
@@ -246,6 +252,10 @@ class Gone(Struct, tag="gone"):
     in_call: bool = False
 
 
+class Printed(Struct, tag="printed"):
+    text: str
+
+
 class Listing(Struct, tag="listing"):
     episodes: list[Episode]
     sessions: int
@@ -257,7 +267,7 @@ class Done(Struct, tag="done"):
     pass
 
 
-Reply = Welcome | Grant | Grants | Relayed | Gone | Listing | Done | Failure
+Reply = Welcome | Grant | Grants | Relayed | Gone | Printed | Listing | Done | Failure
 
 
 class Requests(Struct, array_like=True):

@@ -72,11 +72,13 @@ def test_a_truncated_or_deeply_nested_message_gets_an_error(dealer, healthy, dat
     assert exchange(dealer, *frames).kind == "ProtocolError" and healthy()
 
 
-@given(st.sampled_from(["attach", "begin", "branch", "close", "inquest", "relay", "restore", "other"]), st.data())
+@given(
+    st.sampled_from(["attach", "begin", "branch", "close", "inquest", "relay", "restore", "tail", "other"]), st.data()
+)
 def test_a_request_with_any_fields_gets_a_reply(dealer, served, healthy, kind, data):
     names = st.sampled_from(["session", "recipe", "seed", "seq", "episode_id", "children", "call", "context"])
     reply = exchange(dealer, batch({"type": kind, "session": SESSION, **data.draw(st.dictionaries(names, junk))}))
-    assert isinstance(reply, p.Failure | p.Gone | p.Done) and healthy() and "Traceback" not in served.log
+    assert isinstance(reply, p.Failure | p.Gone | p.Printed | p.Done) and healthy() and "Traceback" not in served.log
 
 
 def test_a_retry_is_answered_again_and_a_call_out_of_order_is_refused(dealer, healthy):

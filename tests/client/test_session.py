@@ -227,6 +227,20 @@ def test_forks_copy_the_streams_and_outlive_their_parent(client):
             assert each.step("go").observation == expected(1, 3)[2]
 
 
+def test_what_a_worker_prints_can_be_read_during_a_call_and_after_its_death(client):
+    with client.open(DRAWS) as session, client.open(DRAWS) as quiet, ThreadPoolExecutor() as pool:
+        play(session, 1, [("shout", 2)]), quiet.reset()
+        assert (session.output(), quiet.output()) == ("xx\nyy", "")
+        stepping = pool.submit(session.step, "hang")
+        wait_until(lambda: session.output().endswith("last words before hang\n"))
+        kill(session.pid)
+        assert isinstance(stepping.exception(), isolate.WorkerDied) and "last words" in session.output()
+        assert session.reset() and session.output() == ""
+        assert session.step(("shout", 10**5)) and session.output() == "y" * 8192
+    with pytest.raises(isolate.EpisodeOver, match="closed"):
+        session.output()
+
+
 def test_dropped_sessions_are_reclaimed(client):
     sessions = [client.open(DRAWS) for _ in range(3)]
     pids = [session.reset() and session.pid for session in sessions]
@@ -274,6 +288,7 @@ def test_the_asyncio_client_does_the_same(client, tmp_path):
 
         with pytest.raises(isolate.StepTimeout):
             await session.step("hang", timeout=0.2)
+        assert "before hang" in await session.output()
         await session.set("bonus", 0)
         (fork,) = await session.fork()
         async with await aio.attach(fork.episode_id) as attached:

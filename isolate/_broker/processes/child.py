@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from isolate._broker.processes import output
 from isolate._wire import board
 from isolate._wire.failures import printable
 from isolate._wire.framing import Frames, frame
@@ -71,6 +72,7 @@ class Child:
         self.slot = slot
         self.cells = cells
         self.folder = folder
+        self.output_path = f"{folder}.out"
         self.pid: int | None = None
         self.death: Death | None = None
         self.timed_out = False
@@ -94,6 +96,10 @@ class Child:
     @property
     def backlog(self) -> int:
         return len(self._waiting)
+
+    def printed(self) -> str:
+        """Return the end of its output."""
+        return output.read(self.output_path) if self.death is None else self.death.output
 
     def send(self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = ()) -> None:
         """Queue a message, with descriptors that are closed once they have been passed."""

@@ -7,13 +7,13 @@ import contextlib
 import heapq
 import itertools
 import os
-import re
 import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping
 
+from isolate._broker.processes import output
 from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death, decode_report, kill_group
 from isolate._wire import board, linux, places
 from isolate._wire.orders import Ready, Reap, Report, Spawn
@@ -21,9 +21,6 @@ from isolate.errors import AtCapacity
 
 _TICK = 0.025
 _FORK_TIMEOUT = 30.0
-_OUTPUT_KEPT = 8 << 10
-_OUTPUT_LIMIT = 1 << 20
-_MODULES = re.compile(r"\nExtension modules: .*\n?")  # faulthandler's long last line would crowd out the stack
 
 
 class Supervisor:
@@ -48,13 +45,13 @@ class Supervisor:
         fds = (*child.far_ends, self._board_fd)
         command = [python, "-u", "-P", places.BOOT, "template", *map(str, (*fds, child.slot)), child.folder]
         try:
-            with open(f"{child.folder}.out", "ab") as output:
+            with open(child.output_path, "ab") as file:
                 process = subprocess.Popen(
                     command,
                     env=environ,
                     stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
+                    stdout=file,
+                    stderr=file,
                     pass_fds=fds,
                     start_new_session=True,
                 )
@@ -95,7 +92,7 @@ class Supervisor:
                     child.kill()
             if tick % 40 == 0:
                 self._sweep()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
-                self._loop.run_in_executor(None, _trim, [child.folder for child in self.children.values()])
+                self._loop.run_in_executor(None, output.trim, [child.output_path for child in self.children.values()])
 
     async def stop(self) -> None:
         for child in list(self.children.values()):
@@ -162,7 +159,7 @@ class Supervisor:
         self._board.clear(child.slot)
         heapq.heappush(self._free, child.slot)
         with contextlib.suppress(OSError):
-            os.unlink(f"{child.folder}.out")
+            os.unlink(child.output_path)
         try:
             os.rmdir(child.folder)
         except OSError:
@@ -197,25 +194,7 @@ def _account(child: Child, status: int) -> Death:
         cause,
         signal=-code if code < 0 else None,
         exit_code=code if code >= 0 else None,
-        output="" if child.retired else _MODULES.sub("", _tail(f"{child.folder}.out").decode(errors="replace")),
+        output="" if child.retired else child.printed(),
         in_call=bool(child.cells[board.IN_CALL]) or child.timed_out,
         limit=child.cells[board.LIMIT],
     )
-
-
-def _tail(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _OUTPUT_KEPT))
-            return file.read(_OUTPUT_KEPT)
-    except OSError:
-        return b""
-
-
-def _trim(folders: list[str]) -> None:
-    for path in (f"{folder}.out" for folder in folders):
-        with contextlib.suppress(OSError):
-            if os.stat(path).st_size > _OUTPUT_LIMIT:
-                tail = _tail(path)
-                with open(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_APPEND), "ab") as file:
-                    file.write(tail)
