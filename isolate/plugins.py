@@ -81,7 +81,7 @@ class Adapter:
         return {}
 
     def suggest(self, observation: Any, rng: random.Random) -> Any:
-        """Choose an action for `isolate run`, `check` and `bench`, drawing from `rng` alone."""
+        """Choose an action for `isolate run`, `check` and `bench`, drawing from `rng` alone and changing nothing."""
         if not hasattr(getattr(self.env, "action_space", None), "sample"):
             return rng.randrange(2)
         space = copy.deepcopy(self.env.action_space)

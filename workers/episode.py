@@ -38,6 +38,9 @@ Result = Stepped | Returned | Failed
 
 _FIELDS = ("observation", "reward", "info", "terminated", "truncated")
 _NOTHING = Raw(b"\xc0")
+# These services change nothing, so a `Get` calls them. Journals then don't fix what they return, and a worker
+# that has only been described is still fresh.
+_QUERIES = ("@describe", "@suggest")
 _VERBS: dict[type, str] = {Act: "step", Reset: "reset", Rollover: "reset"}
 _CODECS = {local: Codec(local=local, in_worker=True) for local in (False, True)}
 
@@ -146,8 +149,7 @@ class Episode:
             if call.probe:
                 return self._probe(call.path)
             value = self._resolve(call.path)
-            # This one service is called by a `Get`, so that describing a worker doesn't cost it its first reset.
-            return value() if call.path == "@describe" else value
+            return value() if call.path in _QUERIES else value
         parent, _, name = call.path.rpartition(".")
         if not parent:
             self.adapter.set_attribute(name, argument)
@@ -165,11 +167,11 @@ class Episode:
             return "missing", str(error)
         return ("callable", None) if callable(value) else ("value", value)
 
-    def _suggest(self, seed: int) -> Any:
+    def _suggest(self) -> Any:
         observation = None
         with contextlib.suppress(EncodeError):  # a class of the host's script has no name here
             observation = self.last and self.codec.decode(self.last.observation)
-        return self.adapter.suggest(observation, random.Random(f"{seed}/{self.seq}"))
+        return self.adapter.suggest(observation, random.Random(f"{self.seed}/{self.seq}"))
 
     def _resolve(self, path: str) -> Any:
         if path.startswith("@"):

@@ -89,7 +89,7 @@ class Trials:
             for index in range(steps if given is None else min(steps, len(given))):
                 if session.last is None or session.last.done:
                     return
-                actions.append(session.call("@suggest", seed) if given is None else given[index])
+                actions.append(session.get("@suggest") if given is None else given[index])
                 yield partial(_isolated, session.step, actions[-1])
 
         return _collect(calls(), None), actions

@@ -81,7 +81,7 @@ def _script(session: Session, seed: int, given: list[Any] | None) -> list[Any]:
     script: list[Any] = []
     step = session.reset(seed)
     while not step.done and len(script) < (_LONGEST if given is None else len(given)):
-        action = session.call("@suggest", seed) if given is None else given[len(script)]
+        action = session.get("@suggest") if given is None else given[len(script)]
         try:
             step = session.step(action)
         except EnvError as error:

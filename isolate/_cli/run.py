@@ -110,6 +110,6 @@ def _play(
         if not playing:
             return
         show(f"Step {index + 1} of {steps}")
-        action = playing[0].call("@suggest", tallies[playing[0]].last.seed) if script is None else script[index]
+        action = playing[0].get("@suggest") if script is None else script[index]
         for session, result in zip(playing, runtime.step_many((each, action) for each in playing), strict=True):
             tallies[session].add(result)

@@ -9,6 +9,7 @@ import pytest
 
 import isolate
 from bench.offline import offline
+from isolate._wire import journal, protocol
 from tests.support import ROOT, command, needs_namespaces, play, tiny
 
 (FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
@@ -25,6 +26,14 @@ def test_run_shows_agreement_and_reads_actions_as_people_save_them(tmp_path):
     digests = [run["sessions"][0]["digest"] for run in runs]
     assert digests[0] == digests[1] != digests[2] and all(run["agree"] for run in runs)
     assert [(row["steps"], row["reward"]) for row in runs[0]["sessions"]] == [(2, 2.0)] * 4
+
+
+def test_a_runs_journal_has_its_actions_and_nothing_of_the_policy_that_chose_them(tmp_path):
+    run = command("run", "python:tests.envs:Draws", "--sessions", 1, "--steps", 12, "--state-dir", tmp_path, "--json")
+    with journal.Reader(json.loads(run.stdout)["sessions"][0]["journal"]) as reader:
+        reset, *steps = (protocol.decode_call(record.call) for record in reader)
+    assert [type(call) for call in (reset, *steps)] == [protocol.Reset] + [protocol.Act] * 12
+    assert {bytes(call.action) for call in steps} == {b"\0", b"\1"}
 
 
 def test_run_says_no_when_sessions_differ_and_why_it_cant_run():

@@ -30,7 +30,7 @@ def record(session, neighbour, seed, given=None):
     step = session.reset(seed)
     trajectory, actions = [(step.info["player_id"], step.observation)], []
     while not step.done and len(actions) < (12 if given is None else len(given)):
-        actions.append(session.call("@suggest", seed) if given is None else given[len(actions)])
+        actions.append(session.get("@suggest") if given is None else given[len(actions)])
         neighbour.reset(), neighbour.step("[red]")
         try:
             step = session.step(actions[-1])
