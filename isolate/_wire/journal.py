@@ -19,7 +19,7 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
 from isolate._wire import linux
-from isolate._wire.protocol import Recipe
+from isolate._wire.protocol import Recipe, decode_call
 from isolate.errors import JournalError
 
 VERSION = 1
@@ -181,9 +181,15 @@ class Reader:
             if digest(payload) != checksum:
                 raise self._damaged(start)
             try:
-                yield _decode(payload)
-            except (msgspec.DecodeError, RecursionError):
-                raise self._damaged(start) from None
+                record = _decode(payload)
+                if isinstance(record, Executed | Fatal):
+                    decode_call(record.call)
+            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                raise JournalError(
+                    f"The journal {self.path!r} has a whole record at byte {start} that this release can't read "
+                    f"({error}). A newer one may have written it: upgrade isolate."
+                ) from None
+            yield record
 
     def _only_zeros_follow(self) -> bool:
         return not any(block.strip(b"\0") for block in iter(lambda: self.file.read(1 << 16), b""))

@@ -7,7 +7,7 @@ add new fields last, with defaults.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 from msgspec.msgpack import Decoder
@@ -26,8 +26,8 @@ Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Recipe(Struct, frozen=True, omit_defaults=True):
-    """A `Spec` in a form that can be sent and stored."""
+class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A `Spec` in a form that can be sent and stored. A field of a later release may be a limit, so isn't ignored."""
 
     target: str
     kwargs: dict[str, bytes] = {}
@@ -65,7 +65,7 @@ class Failure(Struct, tag="failure", omit_defaults=True):
     kind: str
     message: str
     trace: str = ""
-    details: dict[str, int | str | list[str] | None] = {}
+    details: dict[str, Any] = {}
 
 
 # Calls, which a worker answers.

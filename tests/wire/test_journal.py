@@ -48,6 +48,14 @@ def test_a_newer_version_and_other_files_are_named_as_such(tmp_path):
             journal.Reader(path)
 
 
+@pytest.mark.parametrize(
+    "record", [[9], [1, [9, 1, None], 0], [0, {"target": "a:b", "new_limit": 1}, 0, True, {}, "", "", True]]
+)
+def test_a_whole_record_of_a_later_release_isnt_called_damage(tmp_path, record):
+    with pytest.raises(JournalError, match=f"byte {len(WHOLE)}.*upgrade"):
+        read(tmp_path / "j", WHOLE + journal.pack(record))
+
+
 def test_a_journal_at_its_size_limit_is_sealed(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "MAX_SIZE", len(WHOLE) + 1)
     writer = journal.Writer(str(tmp_path / "j"), fsync=False)
