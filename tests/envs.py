@@ -18,9 +18,9 @@ import numpy as np
 
 
 def fault(kind):
+    print(f"last words before {kind}", file=sys.stderr)
     if kind == "raise":
         raise ValueError("asked to")
-    print(f"last words before {kind}", file=sys.stderr)
     if kind == "segfault":
         ctypes.string_at(0)
     if kind == "os._exit":

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from isolate._client import arguments
 from isolate._client.hub import Hub
 from isolate._client.recovery import ATTEMPTS, Standing
-from isolate._client.transport.waiting import Waiter, unexpected
+from isolate._client.transport.waiting import NodeLost, Waiter, unexpected
 from isolate._spec import Step
 from isolate._wire import protocol as p
 from isolate._wire.failures import about
@@ -152,7 +152,9 @@ class Core(Standing):
     async def output(self) -> str:
         if self.state == "closed":
             self._refuse()
-        return (await self.waiter.expect(self.line.link, p.Tail(self.line.session), p.Printed, self.episode_id)).text
+        with contextlib.suppress(NodeLost):
+            return (await self.waiter.expect(self.line.link, p.Tail(self.line.session), p.Printed)).text
+        return ""
 
     async def close(self) -> None:
         self._shut("The session has been closed. Open another.")

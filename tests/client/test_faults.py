@@ -25,15 +25,17 @@ def bystander(client):
 @pytest.mark.usefixtures("bystander")
 @pytest.mark.parametrize("kind", FAULTS)
 class TestAFault:
-    @pytest.mark.parametrize("client", CLIENTS[:1], indirect=True)  # a guest over TCP may not send `environ`
-    @pytest.mark.parametrize("moment", ["import", "construct"])
+    @pytest.mark.parametrize(  # a guest over TCP may not send `environ`
+        ("client", "moment"), [(CLIENTS[0], "import"), *((name, "construct") for name in CLIENTS)], indirect=["client"]
+    )
     def test_while_building_is_a_spec_error(self, client, kind, moment):
         environ = {"FAULT_AT_IMPORT": kind} if moment == "import" else {}
         spec = tiny(
             "Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=2 if kind == "hang" else 60
         )
-        with pytest.raises(isolate.SpecError, match="asked to" if kind == "raise" else f"last words before {kind}"):
+        with pytest.raises(isolate.SpecError, match=f"last words before {kind}") as raised:
             client.open(spec)
+        assert ("ValueError: asked to" in str(raised.value)) == (kind == "raise")
 
     @pytest.mark.parametrize("moment", ["reset", "step"])
     def test_in_a_call_tells_the_caller_how(self, client, kind, moment):

@@ -56,9 +56,7 @@ class Death(Exception):
         return f"was killed by signal {name}{hint}"
 
     def failure(self, subject: str = "The worker", kind: str | None = None, advice: str = "") -> Failure:
-        message = f"{subject} {self.summary()}.{advice}"
-        if self.output.strip():
-            message += f"\nThe end of its output:\n{printable(self.output[-2000:].rstrip())}"
+        message = f"{subject} {self.summary()}.{advice}{_quoted(self.output)}"
         if kind is None and self.cause == "timeout":
             return Failure("StepTimeout", message)
         details: Any = {"signal": self.signal, "exit_code": self.exit_code, "stderr": self.output}
@@ -120,7 +118,10 @@ class Child:
         if data is None:
             assert self.death is not None
             raise self.death
-        return decode_report(data)
+        report = decode_report(data)
+        if isinstance(report, Failure) and report.trace:  # the environment raised, and no session has its output
+            report.message += _quoted(self.printed())
+        return report
 
     def allow(self, timeout: float | None) -> None:
         """Set a deadline for the process to take up a message. From there on it sets its own."""
@@ -205,6 +206,10 @@ class Child:
     def _write_more(self) -> None:
         if self._write():
             self._loop.remove_writer(self._socket.fileno())
+
+
+def _quoted(text: str) -> str:
+    return f"\nThe end of its output:\n{printable(text[-2000:].rstrip())}" if text.strip() else ""
 
 
 def kill_group(pid: int) -> None:

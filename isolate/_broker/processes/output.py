@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable
 
 _KEPT = 8 << 10
 _LIMIT = 1 << 20
-_MODULES = re.compile(r"\nExtension modules: .*\n?")  # faulthandler's long last line would crowd out the stack
 
 
 def read(path: str) -> str:
-    return _MODULES.sub("", _tail(path).decode(errors="replace"))
+    return _tail(path).decode(errors="replace")
 
 
 def trim(paths: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import heapq
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from isolate.errors import AtCapacity
 
 _TICK = 0.025
 _FORK_TIMEOUT = 30.0
+_MODULES = re.compile(r"\nExtension modules: .*\n?\Z")  # faulthandler's long last line would crowd out the stack
 
 
 class Supervisor:
@@ -194,7 +196,7 @@ def _account(child: Child, status: int) -> Death:
         cause,
         signal=-code if code < 0 else None,
         exit_code=code if code >= 0 else None,
-        output="" if child.retired else child.printed(),
+        output="" if child.retired else _MODULES.sub("", child.printed()),
         in_call=bool(child.cells[board.IN_CALL]) or child.timed_out,
         limit=child.cells[board.LIMIT],
     )
