@@ -15,7 +15,7 @@ from isolate._wire.failures import failure_of
 from isolate._wire.orders import BLANK, PREBUILT, Boot, Prepare, Ready, Reap, Report, Spawn, Unsafe
 from isolate.errors import IsolateError
 
-from . import families
+from . import buffers, families
 from .builder import Builder
 from .process import Process
 from .worker import Worker
@@ -61,6 +61,8 @@ def _serve(process: Process) -> None:
                     report = _prepare(process, builder, order.level)
             except IsolateError as error:
                 report = failure_of(error)
+            buffers.find()
+            buffers.flush()
             gc.freeze()  # or each fork's first collection would copy every page
             process.rest()
             if isinstance(report, Ready):

@@ -23,7 +23,7 @@ from isolate._wire.protocol import MAX_PENDING, Act, Call, Failed, Get, Locate, 
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 from isolate.plugins import Adapter
 
-from . import handover
+from . import buffers, handover
 from .builder import Builder, forkable
 from .control import Control
 from .episode import Episode
@@ -70,8 +70,7 @@ class Worker:
             else:
                 message, raw = process.receive()
                 if isinstance(message, Quit):
-                    if self._traits.needs_close:
-                        self._episode.adapter.close()
+                    self._quit()
                     return
                 if isinstance(message, Call):
                     self._answer(process.control, message, raw)
@@ -190,6 +189,14 @@ class Worker:
             cells[STEPS], cells[OVER] = self._episode.index, self._episode.seq and not self._episode.running
             self._process.report(Ready(None, self._traits, self._episode.position()))
 
+    def _quit(self) -> None:
+        try:
+            if self._traits.needs_close:
+                self._episode.adapter.close()
+        finally:
+            buffers.find()
+            buffers.flush()
+
     def _build(self, holder: Holder, recipe: Recipe, seed: int, *, local: bool | None = None) -> None:
         builder = self._builder
         self._process.allow(recipe.reset_timeout)
@@ -240,6 +247,7 @@ class Worker:
     def _fork(self, order: Spawn) -> None:
         ours = {file.fileno() for file in (self._journal, self._listener, self._lane) if file is not None}
         hazard = self._process.hazard(ours, self._forks)
+        buffers.flush()
         if hazard or not forkable(self._episode.adapter.env):
             self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))
         elif self._process.spawn(order, keep_random=True):

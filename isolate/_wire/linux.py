@@ -134,6 +134,10 @@ def use_huge_pages() -> None:
                     _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
 
 
+def flush_c_streams() -> None:
+    _libc.fflush(None)
+
+
 def raise_file_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 17 if hard < 0 else min(hard, 1 << 17)

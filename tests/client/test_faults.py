@@ -164,6 +164,25 @@ def test_workers_dont_share_a_file_that_was_opened_at_import(runtime, tmp_path, 
     }
 
 
+def test_what_is_written_to_a_modules_files_arrives_once(runtime, tmp_path, monkeypatch):
+    (tmp_path / "logs.py").write_text(
+        "from tests.envs import Base\n"
+        "EARLY, LATE = open(__file__ + '.early', 'a'), []\n"
+        "EARLY.write('import ')\n"
+        "class Env(Base):\n"
+        "    observe = lambda self, action='reset': EARLY.write(action + ' ')\n"
+        "    def close(self): LATE.append(open(__file__ + '.late', 'a')), LATE[0].write('close ')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with runtime.open("python:logs:Env") as session:
+        play(session, 1, ["parent"])
+        with session.fork()[0] as fork:
+            fork.step("fork")
+        session.step("last")
+    assert (tmp_path / "logs.py.early").read_text() == "import reset parent fork last "
+    assert (tmp_path / "logs.py.late").read_text() == "close close "
+
+
 def test_the_first_reset_is_built_under_its_seed_and_keeps_an_earlier_set(client):
     with client.open(tiny("CopiesState")) as session:
         assert [session.reset(1234).observation for _ in range(2)] == [0.9664535356921388] * 2
