@@ -57,5 +57,5 @@ def test_it_warns_of_a_pass_that_proves_little_and_advises_only_what_is_safe(run
 
 
 def test_there_is_no_verdict_if_no_step_could_be_played(runtime):
-    with pytest.raises(isolate.ConfigError, match="AssertionError at the action 'left'"):
+    with pytest.raises(isolate.ConfigError, match=r"AssertionError at the action 'left': .*invalid"):
         isolate.check("gym:CartPole-v1", seeds=[0], actions=["left"], runtime=runtime)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import reprlib
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -78,14 +79,16 @@ class _Audit:
                 break
             if "error" in run[-1]:
                 error, action = run[-1]["error"], reprlib.repr(self._actions[-1])
-                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {error} at the action {action}.")
+                reason = f": {textwrap.shorten(trials.reason, 300).rstrip('.')}" if trials.reason else ""
+                warnings.append(f"With seed {seed}, step {len(run) - 1} raised {error} at the action {action}{reason}.")
             with trials.open(twin=True) as session:
                 difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
             self._audit_alone()
             self._find("unreachable", "it differs between workers that start alike", difference)
         self._isolated &= "unreachable" not in self._findings
         if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
-            raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} Pass other actions.")
+            advice = "Mend that, or pass other actions."
+            raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} {advice}")
         if self._isolated and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
             warnings.append("Every seed gives the same trajectory, so this pass proves little.")
         return Report(

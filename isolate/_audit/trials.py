@@ -72,6 +72,7 @@ class Trials:
         step_timeout = min(timeout, spec.step_timeout or timeout)
         self.spec = dataclasses.replace(spec, step_timeout=step_timeout, reset_timeout=self._reset_timeout)
         self.facts: dict[str, bool] = {}
+        self.reason = ""  # what the environment's latest error under isolate said
         self._episode_id = f"audit-{secrets.token_hex(6)}"  # the same in each run, as it may be observed
         self._slowest_reset = 0.0
 
@@ -90,13 +91,13 @@ class Trials:
                 if session.last is None or session.last.done:
                     return
                 actions.append(session.get("@suggest") if given is None else given[index])
-                yield partial(_isolated, session.step, actions[-1])
+                yield partial(self._printed, session.step, actions[-1])
 
         return _collect(calls(), None), actions
 
     def isolated(self, session: Session, seed: int, actions: list[Any], against: Run) -> Run:
-        steps = (partial(_isolated, session.step, action) for action in actions)
-        return _collect([partial(_isolated, self._reset, session, seed), *steps], against)
+        steps = (partial(self._printed, session.step, action) for action in actions)
+        return _collect([partial(self._printed, self._reset, session, seed), *steps], against)
 
     @contextlib.contextmanager
     def control(self, conditions: Conditions) -> Iterator[Session]:
@@ -148,12 +149,12 @@ class Trials:
     def _reset(self, session: Session, seed: int) -> Step:
         return session.reset(seed if session._core.traits.seedable else None, self._episode_id)
 
-
-def _isolated(call: Callable[..., Step], *args: Any) -> Fingerprint:
-    try:
-        return print_of(call(*args))
-    except EnvError as error:
-        return {"error": error.raised[0]}
+    def _printed(self, call: Callable[..., Step], *args: Any) -> Fingerprint:
+        try:
+            return print_of(call(*args))
+        except EnvError as error:
+            self.reason = error.reason  # not a part of the print, as it may hold an address
+            return {"error": error.raised[0]}
 
 
 def _collect(calls: Iterable[Callable[[], Fingerprint]], against: Run | None) -> Run:
