@@ -29,9 +29,11 @@ def main() -> None:
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
     options = parser.parse_args()
     parts = [options.part] if options.part else PARTS
-    if "ray" in parts and "BENCH_OFFLINE" not in os.environ:
-        command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
-        os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
+    if "BENCH_OFFLINE" not in os.environ:
+        _fetch_word_lists()
+        if "ray" in parts:
+            command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
+            os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
     warnings.simplefilter("ignore")
@@ -73,6 +75,14 @@ def _measure(options: argparse.Namespace, *, ray: bool) -> dict[str, Any]:
         if not options.work and ray:
             results["opening"] = costs.opening_on_ray(rig, few, many)
     return results
+
+
+def _fetch_word_lists() -> None:
+    """Building a word game downloads NLTK's data if it is missing. No runner is to be charged for that."""
+    import isolate
+
+    with isolate.Runtime() as runtime:
+        runtime.open("textarena:Wordle-v0")
 
 
 def _machine() -> str:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 _COLOURS = {
     "isolate": "#1b6ca8",
+    "isolate on Ray": "#5fb4e5",
     "lock": "#d1495b",
     "AsyncVectorEnv": "#edae49",
     "OpenEnv": "#66a182",
@@ -27,7 +28,7 @@ def throughput(rows: list[dict[str, Any]], path: Path) -> None:
                 axes.errorbar(counts, medians, spread, marker="o", color=colour, label=runner)
         axes.set(title=work, xscale="log", xlabel="sessions", ylim=(0, None))
     figure.supylabel("steps a second")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right")
     figure.savefig(path, dpi=80)
 
 

@@ -67,6 +67,7 @@ def _local_targets(part: Part) -> list[Target]:
         return [value for name, value in life.items() if name.startswith(prefix)]
 
     bare_fork = next(value for name, value in part["floors"].items() if name.startswith("fork"))
+    first, last, _ = starting("open a Bandit")
     crowd, few = (statistics.median(_repeats(part, "bandit", "isolate", count)) for count in (2000, 256))
     return [
         _ahead(part, "bandit", "isolate", "lock", 1),
@@ -80,6 +81,7 @@ def _local_targets(part: Part) -> list[Target]:
         _ahead(part, "5 ms", "isolate", "all cores", 0.95),
         _ahead(part, "5 ms", "OpenEnv on isolate", "OpenEnv", 1.6),
         ("bandit steps a second: 2,000 sessions over 256", crowd / few, 0.7),
+        ("time to open a Bandit: the first eighth of a crowd over the last", first / last, 0.9),
         ("bandit steps a second: with the journal over without", starting("Bandit's rate")[0], 0.9),
         _lighter(part, "seconds", "lock", "isolate", 100),
         _lighter(part, "seconds", "OpenEnv", "OpenEnv on isolate", 20),
