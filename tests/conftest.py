@@ -20,13 +20,15 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
     os.environ.pop(name, None)
 
 collect_ignore = [] if IN_CLUSTER else ["cluster/test_nodes.py"]  # test_ray.py runs it, in a namespace
-LONGEST = {"test_ray", "test_bench", "test_audit", "test_openenv", "test_games"}
+# The longest files start first, so that no core idles at the end. The worker that takes test_ray's one test is
+# at once given the fourth file too, which is therefore a short one.
+FIRST = ["test_ray", "test_bench", "test_openenv", "test_exports", "test_games", "test_audit"]
 
 
 def pytest_collection_modifyitems(items):
     if IN_CLUSTER:
         items[:] = [item for item in items if {"client", "cluster"} & set(item.fixturenames)]
-    items.sort(key=lambda item: item.path.stem not in LONGEST)  # so that no core idles while the last file runs
+    items.sort(key=lambda item: [*FIRST, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

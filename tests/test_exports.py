@@ -3,6 +3,7 @@
 import inspect
 
 import isolate
+from isolate._cli import commands
 
 SIGNATURES = {
     "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes",
@@ -11,6 +12,11 @@ SIGNATURES = {
     "Step": "observation reward terminated truncated info episode_id seed index",
     "Episode": "episode_id target state pid steps seed node age memory client",
     "check": "env seeds * steps actions timeout runtime",
+    "Report": "target alone isolated findings warnings advice seeds steps",
+    "Finding": "cause detail seed step field",
+    "plugins.Adapter.reset": "self seed episode_id kwargs",
+    "plugins.Adapter.suggest": "self observation rng",
+    "plugins.SeedChannel.seed": "self env seed",
     "Session.reset": "self seed episode_id kwargs",
     "Session.step": "self action timeout",
     "Session.fork": "self n",
@@ -19,6 +25,24 @@ SIGNATURES = {
     "gym.make_vec": "id num_envs * autoreset_mode wrappers vectorization_mode vector_kwargs runtime kwargs",
     "openenv.isolated": "env * runtime options",
     "ray.Runtime": "state_dir max_sessions * resources labels address options",
+}
+HOOKS = {
+    "Adapter": """accepts attribute close load loop names needs_close prebuild replayable reset services set_attribute
+        step suggest""",
+    "SeedChannel": "after_reset applies forkable prepare refuses seed",
+}
+FLAGS = {
+    "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json",
+    "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown",
+    "replay": "path --until --pdb --force --json",
+    "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
+        --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
+        --memory-limit --fsync --metrics""",
+    "keygen": "names --dir",
+    "ps": "--broker --address --key --ray --watch --json",
+    "openenv": """target --host --port --max-sessions --kwarg --step-timeout --memory-limit --prebuild --reuse-worker
+        --name --action-class --observation-class --state-class --state-dir --broker --key --ray""",
+    "bench": "target --sessions --seconds --seed --actions --kwarg --prebuild --reuse-worker --json",
 }
 ERRORS = """AtCapacity BrokerUnavailable ConfigError EncodeError EnvError EpisodeExists EpisodeOver EpisodeTaken
     IsolateError JournalError NotAllowed NotReplayable ProtocolError ReplayDiverged SeedError SpecError StepTimeout
@@ -58,6 +82,18 @@ def test_the_names_are_these():
 
 def test_the_signatures_are_these():
     assert {name: parameters(eval(f"isolate.{name}")) for name in SIGNATURES} == SIGNATURES
+
+
+def test_the_hooks_of_plug_ins_are_these():
+    for name, hooks in HOOKS.items():
+        assert public(getattr(isolate.plugins, name)) == set(hooks.split())
+
+
+def test_the_commands_and_their_flags_are_these():
+    flags = {
+        name: [flag for each in command.params for flag in each.opts] for name, command in commands.commands.items()
+    }
+    assert flags == {name: listed.split() for name, listed in FLAGS.items()}
 
 
 def test_the_asyncio_client_mirrors_the_blocking_one():

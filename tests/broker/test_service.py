@@ -37,8 +37,12 @@ def test_with_no_arguments_clients_and_ps_find_it_and_a_second_is_refused(short_
         (row,) = json.loads(command("ps", "--json").stdout)
         assert (row["episode_id"], row["steps"], row["state"]) == (session.episode_id, 1, "idle") and row["memory"] > 0
         assert "[red]\\x1b[2J\\nid" in command("ps").stdout
+        with started("-m", "isolate", "ps", "--watch", "--json") as watcher:
+            assert json.loads(watcher.stdout.readline())[0]["steps"] == 1
+            session.step("go")
+            wait_until(lambda: json.loads(watcher.stdout.readline())[0]["steps"] == 2)
         second = command("serve")
-        assert second.returncode == 2 and "Another broker" in second.stderr and session.step("go").index == 2
+        assert second.returncode == 2 and "Another broker" in second.stderr and session.step("go").index == 3
         assert session.episode_id in [json.loads(line).get("episode_id") for line in served.log.splitlines()]
         pids = family(served.process.pid)
     assert all(map(ended, pids)) and [path.name for path in short_tmp.rglob("*")] == [f"isolate-{os.getuid()}"]

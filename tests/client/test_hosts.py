@@ -15,7 +15,8 @@ from tests import envs
 from tests.support import ended, family, play, script, started, tiny, wait_until
 
 BUSY_HOST = """
-    import isolate
+    import isolate, signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     runtime = isolate.Runtime()
     session = runtime.open("python:tests.envs:Draws")
     session.reset()

@@ -12,7 +12,7 @@ from tests.support import ROOT, needs_namespaces
 
 @needs_namespaces
 @pytest.mark.timeout(1200)
-def test_the_nodes_and_every_client_test_on_a_cluster():
+def test_the_nodes_and_the_shared_client_tests_on_a_cluster():
     suites = ["tests/cluster/test_nodes.py", "tests/client"]  # in this order, as the first counts on having no company
     words = offline(sys.executable, "-m", "pytest", "-q", "--numprocesses=0", "-p", "no:cacheprovider", *suites)
     done = subprocess.run(
