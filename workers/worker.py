@@ -191,7 +191,7 @@ class Worker:
 
     def _quit(self) -> None:
         try:
-            if self._traits.needs_close:
+            if self._episode.adapter.needs_close:
                 self._episode.adapter.close()
         finally:
             buffers.find()
@@ -221,7 +221,7 @@ class Worker:
             recipe.reuse_worker,
             recipe.step_timeout,
             recipe.reset_timeout,
-            adapter.needs_close,
+            adapter.needs_close or not isinstance(adapter, builder.family),  # a user's own class may hold files
         )
         self._header = journal.Header(
             recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local

@@ -81,6 +81,17 @@ def test_kwargs_and_player_counts_reach_the_game(runtime):
         ]
 
 
+def test_a_users_own_game_gets_its_log_written(runtime, tmp_path):
+    def make():
+        game = textarena.make("TicTacToe-v0-raw")
+        game.log = open(tmp_path / "log", "w")  # noqa: SIM115
+        game.log.write("built")
+        return game
+
+    runtime.open(make).close()
+    assert (tmp_path / "log").read_text() == "built"
+
+
 def test_a_lock_that_swaps_random_isnt_enough_and_isolate_is(runtime):
     sessions = [runtime.open("textarena:SpellingBee-v0") for _ in range(4)]
     under_lock = {Locked(lambda: Game("SpellingBee-v0", players=2)).reset(123) for _ in range(4)}
