@@ -180,7 +180,7 @@ def test_what_is_written_to_a_modules_files_arrives_once(runtime, tmp_path, monk
             fork.step("fork")
         session.step("last")
     assert (tmp_path / "logs.py.early").read_text() == "import reset parent fork last "
-    assert (tmp_path / "logs.py.late").read_text() == "close close "
+    assert (tmp_path / "logs.py.late").read_text() == "close " * 3  # `open` built an instance too
 
 
 def test_the_first_reset_is_built_under_its_seed_and_keeps_an_earlier_set(client):
