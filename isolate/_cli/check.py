@@ -145,7 +145,7 @@ def _print_markdown(results: dict[str, Report | IsolateError]) -> None:
     for target, result in results.items():
         if isinstance(result, IsolateError):
             note = str(result.__cause__ or result).strip().splitlines()[-1]
-            note = re.sub(r"/\S*/site-packages/", "", note)[:120]  # the table is for other machines too
+            note = re.sub(r"/\S*/site-packages/", "", note)[:300]  # the table is for other machines too
         else:
             note = " ".join(result.warnings[:1])
         print(printable(f"| {' | '.join(cell.replace('|', '/') for cell in [*_row(target, result), note])} |"))
