@@ -56,7 +56,9 @@ def _measure(options: argparse.Namespace, *, ray: bool) -> dict[str, Any]:
     from bench.work import WORKS
 
     scale, few, many = (0.02, 1, 2) if options.quick else (1.0, 3, 64)
-    cells = [(name, count) for name in options.work or WORKS for count in ([2] if options.quick else options.sessions)]
+    cells = [(name, count) for name in options.work or WORKS for count in options.sessions]
+    if options.quick:  # each peer takes seconds over each Wordle that it builds
+        cells = [(name, 1 if name == "wordle" else 2) for name in options.work or WORKS]
     results: dict[str, Any] = {"machine": _machine(), "throughput": []}
     if not options.work and not ray:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
@@ -78,11 +80,13 @@ def _measure(options: argparse.Namespace, *, ray: bool) -> dict[str, Any]:
 
 
 def _fetch_word_lists() -> None:
-    """Building a word game downloads NLTK's data if it is missing. No runner is to be charged for that."""
-    import isolate
+    """Download NLTK's data if it is missing, while there is a network and before any runner is timed."""
+    import nltk
 
-    with isolate.Runtime() as runtime:
-        runtime.open("textarena:Wordle-v0")
+    from workers.adapters import nltk_data
+
+    nltk_data.download_only_if_missing()
+    nltk.download(["words", "averaged_perceptron_tagger_eng"])
 
 
 def _machine() -> str:

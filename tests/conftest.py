@@ -21,8 +21,8 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
 
 collect_ignore = [] if IN_CLUSTER else ["cluster/test_nodes.py"]  # test_ray.py runs it, in a namespace
 # The longest files start first, so that no core idles at the end. The worker that takes test_ray's one test is
-# at once given the fourth file too, which is therefore a short one.
-FIRST = ["test_ray", "test_bench", "test_openenv", "test_exports", "test_games", "test_audit"]
+# at once given the fifth file too, which is therefore a short one.
+FIRST = ["test_ray", "test_bench", "test_openenv", "test_audit", "test_exports", "test_games", "test_install"]
 
 
 def pytest_collection_modifyitems(items):
@@ -47,7 +47,8 @@ def cluster(private_state_home):
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    head = {"num_cpus": 1, "include_dashboard": False, "include_log_monitor": False}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         cluster.add_node(num_cpus=1, resources={"far": 1})
         ray.init(cluster.address)
