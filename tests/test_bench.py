@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from bench.soak import soak
 from bench.work import Actor
 from tests.support import ROOT, needs_namespaces, script
 
 
 @needs_namespaces
+@pytest.mark.timeout(1200)
 def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "bench", "--quick", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True

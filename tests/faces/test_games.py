@@ -21,7 +21,7 @@ SEEDS_MATTER = [
 ]
 # These two loop for ever once invalid moves have put their last player out, so they get valid ones.
 SCRIPTS = {"MarketEntryGame-v0": ["[E]"] * 12, "PublicGoodsGame-v0": ["[15]"] * 12}
-VARIANTS = [*SEEDS_MATTER, "IteratedStagHunt-v0-randomized", "Wordle-v0-train"]
+VARIANTS = [*SEEDS_MATTER, "IteratedStagHunt-v0-randomized", "Blackjack-v0-train"]
 SHORTEST = {name.partition("-")[0]: name for name in sorted(ENV_REGISTRY, key=len, reverse=True)}
 GAMES = sorted({*(name for game, name in SHORTEST.items() if game not in CALL_AN_LLM + BROKEN), *VARIANTS})
 
