@@ -29,12 +29,12 @@ def main() -> None:
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
     options = parser.parse_args()
     parts = [options.part] if options.part else PARTS
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
     if "BENCH_OFFLINE" not in os.environ:
         _fetch_word_lists()
         if "ray" in parts:
             command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
             os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
     warnings.simplefilter("ignore")
     logging.getLogger("isolate").setLevel(logging.ERROR)
