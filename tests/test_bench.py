@@ -24,7 +24,8 @@ def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tm
     assert all(row["right"] for row in rows if row["runner"].startswith("isolate"))
     assert not any(row["right"] for row in rows if (row["work"], row["runner"]) == ("nethack", "AsyncVectorEnv"))
     assert "Ray actors over isolate on Ray" in (tmp_path / "results.md").read_text()
-    assert {path.name for path in tmp_path.glob("*.png")} == {"throughput.png", "costs.png", "ray.png"}
+    written = {path.name for path in tmp_path.iterdir()}
+    assert written == {"local.json", "ray.json", "results.md", "throughput.png", "costs.png", "ray.png"}
 
 
 def test_a_ray_actor_isnt_charged_for_importing_the_other_peers():
