@@ -274,3 +274,9 @@ class Drifts(Seeded):
 
     def step(self, action):
         return 0, 0.0, False, False, {"file": Path(self.path).read_text() if action == "read" else None}
+
+
+class CRand(Base):
+    def observe(self, action=None):
+        libc = ctypes.CDLL(None)
+        return libc.rand(), libc.random()
