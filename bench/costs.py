@@ -93,7 +93,7 @@ def opening_on_ray(rig: Rig, few: int, many: int) -> dict[str, dict[str, float]]
     ours, held = _one_more(_opener(client), lambda _: memory_of(client.broker_pid), many)
     resets = [[clock(held[0].reset, 1, name)[0] for name in (None, "named")] for _ in range(many)]
     ours["reset"], ours["named reset"] = np.median(resets, axis=0)
-    view = client._hub._view
+    view = client._pool._view
     ours["coordinator call"] = statistics.median(clock(view.refresh)[0] for _ in range(many))
     theirs, _ = _one_more(actor, lambda held: memory_of(*ray.get([each.pid.remote() for each in held])), few)
     return {"isolate on Ray": ours, "Ray actors": theirs}

@@ -16,7 +16,7 @@ from typing import Any
 import zmq
 
 from bench.work import WORKS
-from isolate._wire import linux
+from isolate._system import system
 
 
 def timed(call: Callable[[], Any], times: int, repeats: int = 5) -> float:
@@ -85,7 +85,7 @@ def main(scale: float) -> dict[str, float]:
         floors[f"ZeroMQ round trip, {count} at once"] = _over_zeromq(count, rounds)
     wordle = WORKS["wordle"].plain()
     gc.freeze()
-    linux.use_huge_pages()  # both as a template does
+    system.use_huge_pages()  # both as a template does
     floors["fork, exit and wait of a process that holds Wordle"] = timed(_fork, int(30 * scale))
     floors["wordle: its own step"] = (
         timed(lambda: [wordle.reset(0), *map(wordle.step, WORKS["wordle"].actions)], 20) / 6

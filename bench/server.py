@@ -13,7 +13,7 @@ from openenv.core.env_server.types import Action, Observation, State
 
 import isolate
 from bench.work import SOKOBAN, WORKS
-from isolate._files.plain import as_json
+from isolate._values.plain import as_json
 
 
 class Move(Action):

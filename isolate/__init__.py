@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from isolate._installation import check_installation as _check_installation
 from isolate._spec import Episode, Spec, Step
 from isolate.errors import (
     AtCapacity,
@@ -37,10 +38,15 @@ if TYPE_CHECKING:
     from isolate import openenv as openenv
     from isolate import plugins as plugins
     from isolate import ray as ray
+    from isolate import sb3 as sb3
     from isolate import textarena as textarena
+    from isolate import trl as trl
     from isolate._audit.audit import check
     from isolate._audit.report import Finding, Report
-    from isolate._client.sync import Client, Runtime, Session, connect
+    from isolate._client.blocking import Client, Runtime, connect
+    from isolate._client.session import Session
+    from isolate._objects import isolated, session_of
+    from isolate._runs.episodes import read_run
 
 __version__ = "0.1.0"
 
@@ -74,20 +80,28 @@ __all__ = [
     "WorkerDied",
     "check",
     "connect",
+    "isolated",
+    "read_run",
+    "session_of",
 ]
 
-# Workers import this package too, maybe in a virtualenv with no ZeroMQ, and each face needs its own
+# Workers import this package too, maybe in a virtualenv with no ZeroMQ, and each integration needs its own
 # library. So everything above the low layers is imported on first use.
-_SUBMODULES = ("aio", "gym", "openenv", "plugins", "ray", "textarena")
+_SUBMODULES = ("aio", "gym", "openenv", "plugins", "ray", "sb3", "textarena", "trl")
 _HOMES = {
-    **dict.fromkeys(("Client", "Runtime", "Session", "connect"), "_client.sync"),
+    **dict.fromkeys(("Client", "Runtime", "connect"), "_client.blocking"),
+    "Session": "_client.session",
     **dict.fromkeys(("Finding", "Report"), "_audit.report"),
+    **dict.fromkeys(("isolated", "session_of"), "_objects"),
     "check": "_audit.audit",
+    "read_run": "_runs.episodes",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES or name in _HOMES:
+            _check_installation()
         if name in _SUBMODULES:
             try:
                 return importlib.import_module(f"isolate.{name}")
@@ -95,7 +109,7 @@ if not TYPE_CHECKING:
                 error.add_note(f"Install the extra, from isolate's folder: pip install '.[{name}]'")
                 raise
         if name in _HOMES:
-            return getattr(importlib.import_module(f"isolate.{_HOMES[name]}"), name)
+            return globals().setdefault(name, getattr(importlib.import_module(f"isolate.{_HOMES[name]}"), name))
         raise AttributeError(f"module 'isolate' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from datetime import datetime
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,6 +32,11 @@ class Spec:
     prebuild: bool | None = None
     reuse_worker: bool = False
     replayable: bool | None = None
+    renew: bool | None = None
+    private_cwd: bool | str | os.PathLike[str] = False
+    seed_entropy: bool = False
+    clock: datetime | None = None
+    checkpoint: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, str) and not callable(self.target):
@@ -53,9 +59,16 @@ class Spec:
                 raise SpecError(f"{name} must be {wanted} or None, not {value!r}.")
         if self.memory_limit is not None and self.memory_limit >= 2**63:
             raise SpecError("memory_limit must be below 2**63. Pass None for no limit.")
-        for name in ("prebuild", "reuse_worker", "replayable"):
+        for name in ("prebuild", "reuse_worker", "replayable", "renew", "seed_entropy"):
             if not isinstance(getattr(self, name), bool | None):
                 raise SpecError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if not isinstance(self.private_cwd, bool | str | os.PathLike) or self.private_cwd == "":
+            raise SpecError(f"private_cwd must be True, False or a folder, not {self.private_cwd!r}.")
+        if self.clock is not None and not (isinstance(self.clock, datetime) and 1970 < self.clock.year < 2262):
+            raise SpecError(f"clock must be a datetime from 1971 to 2261, or None, not {self.clock!r}.")
+        every = self.checkpoint
+        if every is not None and (isinstance(every, bool) or not isinstance(every, Integral) or not 0 <= every < 2**63):
+            raise SpecError(f"checkpoint must be a number of calls, 0 for never, or None, not {every!r}.")
 
 
 EnvLike = str | Spec | Callable[[], Any]
@@ -65,8 +78,8 @@ def as_spec(env: EnvLike) -> Spec:
     return env if isinstance(env, Spec) else Spec(env)
 
 
-def face_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
-    """Return the spec for a face's `make`, where text is an id of that family."""
+def family_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
+    """Return the spec for an integration's `make`, where text is an id of that family."""
     spec = as_spec(f"{family}:{env.removeprefix(f'{family}:')}" if isinstance(env, str) else env)
     return replace(spec, kwargs={**spec.kwargs, **kwargs})
 

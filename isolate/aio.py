@@ -7,52 +7,56 @@ import os
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
-from isolate._client.core import Core
-from isolate._client.hub import PATIENCE, RemoteHub
-from isolate._client.shell import ClientView, EmbeddedView, SessionView
-from isolate._client.transport.waiting import ASYNC
+from isolate._client.base import BaseClient, BaseRuntime
+from isolate._client.broker_pool import PATIENCE, RemotePool
+from isolate._client.session import BaseSession, Driver
+from isolate._client.waiting import ASYNC
 from isolate._spec import EnvLike, Episode, Step, as_spec
 from isolate.errors import IsolateError
 
 __all__ = ["Client", "Runtime", "Session", "connect"]
 
 
-class Session(SessionView):
+class Session(BaseSession):
     """One environment, in a process of its own. A cancelled call may still take effect."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._lock = asyncio.Lock()
 
     async def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Step:
         async with self._lock:
-            return await self._core.reset(seed, episode_id, kwargs)
+            return await self._driver.reset(seed, episode_id, kwargs)
 
     async def step(self, action: Any, timeout: float | None = None) -> Step:
         async with self._lock:
-            return await self._core.step(action, timeout)
+            return await self._driver.step(action, timeout)
 
     async def get(self, path: str) -> Any:
         async with self._lock:
-            return await self._core.get(path)
+            return await self._driver.get(path)
 
     async def set(self, path: str, value: Any) -> None:
         async with self._lock:
-            await self._core.set(path, value)
+            await self._driver.set(path, value)
 
     async def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         async with self._lock:
-            return await self._core.invoke(path, args, kwargs)
+            return await self._driver.invoke(path, args, kwargs)
+
+    async def tag(self, /, **tags: Any) -> None:
+        async with self._lock:
+            await self._driver.tag(tags)
 
     async def fork(self, n: int = 1) -> list[Session]:
         async with self._lock:
-            return [Session(core) for core in await self._core.fork(n)]
+            return [Session(driver) for driver in await self._driver.fork(n)]
 
     async def output(self) -> str:
-        return await self._core.output()
+        return await self._driver.output()
 
     async def close(self) -> None:
-        await self._core.close()
+        await self._driver.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -61,36 +65,45 @@ class Session(SessionView):
         await self.close()
 
 
-class Client(ClientView):
+class Client(BaseClient):
     """A client of a broker. It connects on `async with`, on `await`, or at its first call."""
 
     async def open(self, env: EnvLike) -> Session:
-        return Session(await Core.open(self._hub, ASYNC, self._hub.recipe(as_spec(env))))
+        return Session(await Driver.open(self._pool, ASYNC, self._pool.recipe(as_spec(env))))
 
     async def attach(self, episode_id: str) -> Session:
-        return Session(await Core.attach(self._hub, ASYNC, episode_id))
+        return Session(await Driver.attach(self._pool, ASYNC, episode_id))
 
     async def step_many(self, pairs: Iterable[tuple[Session, Any]]) -> list[Step | IsolateError]:
         return await ASYNC.gather([session.step(action) for session, action in pairs])
 
+    async def reset_many(
+        self, pairs: Iterable[tuple[Session, int | None]], /, **kwargs: Any
+    ) -> list[Step | IsolateError]:
+        async def reset(session: Session, seed: int | None) -> Step:
+            async with session._lock:
+                return await session._driver.reset(seed, None, kwargs)
+
+        return await ASYNC.gather([reset(session, seed) for session, seed in pairs])
+
     async def episodes(self, *, memory: bool = False) -> list[Episode]:
-        return await self._hub.episodes(ASYNC, memory=memory)
+        return await self._pool.episodes(ASYNC, memory=memory)
 
     async def close(self) -> None:
-        await ASYNC.run(self._hub.close)
+        await ASYNC.run(self._pool.close)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await self._hub.ready(ASYNC)
+        await self._pool.ready(ASYNC)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
 
-class Runtime(EmbeddedView, Client):
+class Runtime(BaseRuntime, Client):
     """Starts a private broker, and is a client of it."""
 
 
@@ -98,4 +111,4 @@ def connect(
     address: str | None = None, key: str | os.PathLike[str] | None = None, *, timeout: float = PATIENCE
 ) -> Client:
     """Return a client of a running broker, as `isolate.connect` does."""
-    return Client(RemoteHub(address, key, timeout))
+    return Client(RemotePool(address, key, timeout))

@@ -54,6 +54,7 @@ class EnvError(IsolateError):
     raised: tuple[str, ...] = ()
     #: The raised exception's own message.
     reason: str = ""
+    _exception: bytes = b""  # for the integrations that raise it again as it was
 
 
 class EncodeError(IsolateError):
@@ -102,7 +103,7 @@ class ReplayDiverged(IsolateError):
 
 
 class AtCapacity(IsolateError):
-    """No session came free in time."""
+    """No session came free in time, or the system has run out of something. The message names it."""
 
 
 class BrokerUnavailable(IsolateError):

@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
-import secrets
+import random
 from collections.abc import Sequence
 from typing import Any
 
 import textarena
+from textarena.envs.registration import ENV_REGISTRY
 
-from isolate._client.shared import hub_of
-from isolate._client.shell import ClientView
-from isolate._client.sync import Client, Session
-from isolate._spec import EnvLike, Spec, Step, face_spec
-from isolate.errors import EpisodeOver, NotAllowed
+from isolate._client.lowlevel import BaseClient, Client, Driver, Session, client_of, driver_of, shares_modules, wait
+from isolate._spec import EnvLike, Spec, Step, family_spec
+from isolate._values.classes import dotted
+from isolate.errors import ConfigError, EpisodeOver, NotAllowed, SpecError
 
 __all__ = ["Env", "make"]
 
 _OURS = ("player_id", "rewards", "game_info")
-_PARTS = ("state", "env")  # attributes that are reached in place, where any other is copied
 
 
-def make(env_id: EnvLike | Sequence[str], *, runtime: ClientView | None = None, **kwargs: Any) -> Env:
+def make(env_id: EnvLike | Sequence[str], *, runtime: BaseClient | None = None, **kwargs: Any) -> Env:
     """Like `textarena.make`. Pass a `Spec` to set timeouts or a memory limit."""
-    chosen: Any = secrets.choice(env_id) if isinstance(env_id, list | tuple) else env_id
-    return Env(_Game(Client(hub_of(runtime)), face_spec("textarena", chosen, kwargs)))
+    if isinstance(env_id, list | tuple) and not env_id:
+        raise ConfigError("The list of games to choose from is empty.")
+    chosen: Any = random.choice(env_id) if isinstance(env_id, list | tuple) else env_id
+    client, spec = client_of(runtime), family_spec("textarena", chosen, kwargs)
+    try:
+        return _layer(_Game(client, spec), "")
+    except SpecError as error:
+        registered = ENV_REGISTRY.get(str(spec.target).removeprefix("textarena:"))
+        if registered is None or "has no game" not in str(error) or not shares_modules(client):
+            raise
+
+    def build(**kwargs: Any) -> Any:  # a worker knows nothing of what this process has registered
+        textarena.envs.registration.ENV_REGISTRY[registered.id] = registered
+        return textarena.make(registered.id, **kwargs)
+
+    return _layer(_Game(client, dataclasses.replace(spec, target=build)), "")
 
 
 class _Remote:
@@ -40,22 +54,18 @@ class _Remote:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("_game", "_path"):
             raise AttributeError(name)
-        path = self._path + name
-        if name == "env":
-            try:
-                self._game.get(f"{path}.step")  # the innermost layer has none
-            except NotAllowed as error:
-                raise AttributeError(str(error)) from None
-        return _Remote(self._game, f"{path}.") if name in _PARTS else self._game.get(path)
+        if name == "state":
+            return _Remote(self._game, f"{self._path}state.")
+        if name == "observations" and self._path.endswith("state."):
+            return self._game.observations()
+        return self._game.get(self._path + name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._game.set(self._path + name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy of the game is a fork. A copy of a part of it is an ordinary object."""
-        if self._path:
-            return self._game.session().get(self._path.removesuffix("."))
-        return type(self)(copy.deepcopy(self._game, memo))
+        """A copy of a part of the game is an ordinary object."""
+        return self._game.session().get(self._path.removesuffix("."))
 
 
 class Env(_Remote, textarena.Env):  # type: ignore[misc]
@@ -66,90 +76,141 @@ class Env(_Remote, textarena.Env):  # type: ignore[misc]
         """The session underneath, for `episode_id`, `fork` and the like."""
         return self._game.session()
 
-    def reset(self, num_players: int | None = None, seed: int | None = None, **kwargs: Any) -> None:
-        game, session = self._game, self.session
-        if num_players is not None:
-            kwargs["num_players"] = num_players
-        game.unread.clear()
-        game.show(session._run(session._core.reset, seed, None, kwargs))
+    def _reset(self, num_players: int | None = None, seed: int | None = None, **kwargs: Any) -> None:
+        self._game.reset(seed, kwargs if num_players is None else {**kwargs, "num_players": num_players})
 
     def get_observation(self) -> tuple[int, Any]:
-        return self._game.observe()
+        return self._game.call(f"{self._path}get_observation") if self._path else self._game.observe()
 
     def step(self, action: str) -> tuple[bool, dict[str, Any]]:
+        if self._path:  # past the outer wrappers
+            return self._game.call(f"{self._path}step", action)  # type: ignore[no-any-return]
         step = self._game.show(self.session.step(action))
         return step.done, {name: value for name, value in step.info.items() if name not in _OURS}
 
     def close(self) -> Any:
-        """Return the rewards and game info, and free the worker. `state` can still be read; `reset` works."""
+        """Return the rewards and game info, and free the worker. Plain attributes can still be read; `reset` works."""
         return self._game.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the game is a fork."""
+        return type(self)(copy.deepcopy(self._game, memo), self._path)
+
+
+class _Wrapper(Env):
+    """A layer that is one of TextArena's wrappers in the worker. It passes for one here, as their checks need."""
+
+    @property
+    def env(self) -> Env:
+        return _layer(self._game, f"{self._path}env.")
+
+    def is_wrapped_with(self, wrapper_class: type) -> bool:
+        return any(dotted(wrapper_class) in kinds for kinds in self._game.wrappers[self._path.count(".") :])
+
+
+def _forwarded(name: str) -> property:
+    return property(lambda self: self._game.get(self._path + name))
+
+
+# TextArena's main branch rewrites each subclass's `reset`, and gives `Env` members that would hide the game's own.
+Env.reset = Env._reset
+Env.__abstractmethods__ = _Wrapper.__abstractmethods__ = frozenset()
+for _name in [name for name in vars(textarena.Env) if not (name.startswith("_") or name in vars(Env))]:
+    setattr(Env, _name, _forwarded(_name))
+textarena.Wrapper.register(_Wrapper)
+
+
+def _layer(game: _Game, path: str) -> Env:
+    return (_Wrapper if path.count(".") < len(game.wrappers) else Env)(game, path)
 
 
 class _Game:
     def __init__(self, client: Client, spec: Spec) -> None:
         self._open = functools.partial(client.open, spec)
         self._session: Session | None = self._open()
+        #: The classes of each wrapper, outermost first.
+        self.wrappers: list[list[str]] = self._session.get("@wrappers")
         self._result: Any = None, {}
-        self._final_state: dict[str, Any] = {}
+        self._final: dict[str, Any] = {}  # the plain attributes of a game that has been closed, by path
         self._seen: tuple[int, Any] | None = None
         self._touched = False  # by a set or a call, since then
-        self.unread: dict[int, list[Any]] = {}
+        self._looked = False  # at what was seen
+        self._unread: dict[int, list[Any]] = {}
 
     def session(self) -> Session:
         if self._session is None:
             self._session = self._open()
         return self._session
 
+    def reset(self, seed: int | None, kwargs: dict[str, Any]) -> None:
+        self._unread.clear()
+        self.show(wait(self.session(), Driver.reset, seed, None, kwargs))
+
     def show(self, step: Step) -> Step:
-        self._final_state = {}
+        self._final = {}
         self._see(step.info["player_id"], step.observation)
         return step
 
     def observe(self) -> tuple[int, Any]:
         if self._seen is None:
             raise EpisodeOver("Call reset() to start an episode.")
-        if self._touched and self._session is not None and self._session._core.running:
+        if self._touched and self._session is not None and driver_of(self._session).running:
             self._see(*self._session.call("@observe"))
-        player, observation = self._seen
+        (player, observation), self._looked = self._seen, True
         # A -raw game hands each message over once.
-        return player, self.unread.pop(player, []) if isinstance(observation, list) else observation
+        return player, self._unread.pop(player, []) if isinstance(observation, list) else observation
+
+    def observations(self) -> Any:
+        """The worker looks at once after each move, which takes messages from `state` that the caller hasn't yet."""
+        waiting = self.get("state.observations")
+        taken = dict(self._unread)
+        if self._seen is not None and not self._looked and not isinstance(self._seen[1], list):
+            taken[self._seen[0]] = self.get("@taken")
+        return {player: [*taken.get(player, ()), *messages] for player, messages in waiting.items()}
 
     def get(self, path: str) -> Any:
-        if path in self._final_state:
-            return self._final_state[path]
+        for known in (path, path.replace("env.", "")):
+            if known in self._final:
+                return self._final[known]
         session = self.session()
-        kind, value = session._run(session._core.probe, path)
+        if path == "@taken":
+            return session.get(path)
+        try:
+            kind, value = wait(session, Driver.probe, path)
+        except NotAllowed as error:
+            if path.rpartition(".")[2] != "env":
+                raise
+            kind, value = "missing", str(error)  # a loop that unwraps is to stop here
         if kind == "missing":
-            freed = ". close() has freed the game, all but the plain values of `state`: read this before it."
-            raise AttributeError(value + (freed if self._final_state and session.last is None else ""))
-        return functools.partial(self._call, path) if kind == "callable" else value
+            freed = ". close() has freed the game, all but its plain values: read this before it."
+            raise AttributeError(value + (freed if self._final and session.last is None else ""))
+        return functools.partial(self.call, path) if kind == "callable" else value
 
     def set(self, path: str, value: Any) -> None:
-        session, self._touched = self.session(), True
-        session.set(path, value)
-        # A reset replaces `state`. Anything else that the caller sets is meant to last, so the worker must.
-        if "state." not in path:
-            session._core.keep = "always"
+        """A reset replaces `state`. Anything else that the caller sets is meant to last."""
+        self._touched = True
+        self._final.pop(path, None)
+        wait(self.session(), Driver.set, path, value, lasting="state." not in path)
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._touched = True
+        return self.session().call(path, *args, **kwargs)
 
     def close(self) -> Any:
         if (session := self._session) is not None:
             try:
-                if session._core.running and (last := session.last):
+                if driver_of(session).running and (last := session.last):
                     self._result = (
                         (last.info["rewards"], last.info["game_info"]) if last.done else session.call("@close")
                     )
-                    self._final_state = {f"state.{name}": value for name, value in session.call("@state").items()}
+                    self._final = session.get("@attributes")
             finally:
-                if session._core.keep != "always":
+                if not driver_of(session).changed:
                     self._session = None
                     session.close()
         return self._result
 
-    def _call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._touched = True
-        return self.session().call(path, *args, **kwargs)
-
     def _see(self, player: int, observation: Any) -> None:
-        self._seen, self._touched = (player, observation), False
+        self._seen, self._touched, self._looked = (player, observation), False, False
         if isinstance(observation, list):
-            self.unread.setdefault(player, []).extend(observation)
+            self._unread.setdefault(player, []).extend(observation)

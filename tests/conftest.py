@@ -19,16 +19,34 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = os.environ["RAY_USAGE_STATS_ENABLED"] =
 for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
     os.environ.pop(name, None)
 
-collect_ignore = [] if IN_CLUSTER else ["cluster/test_nodes.py"]  # test_ray.py runs it, in a namespace
-# The longest files start first, so that no core idles at the end. The worker that takes test_ray's one test is
-# at once given the fifth file too, which is therefore a short one.
-FIRST = ["test_ray", "test_bench", "test_openenv", "test_audit", "test_exports", "test_games", "test_install"]
+# These import what the core tests do without. In any other file, such a test has the mark `full`.
+FULL = [
+    "test_ray", "test_trl", "test_bench", "test_openenv", "test_games", "test_sb3", "test_install", "test_nethack",
+    "test_gym", "test_libraries", "test_sandboxes", "test_nodes", "test_docs", "test_unity",
+]  # fmt: skip
 
 
-def pytest_collection_modifyitems(items):
-    if IN_CLUSTER:
-        items[:] = [item for item in items if {"client", "cluster"} & set(item.fixturenames)]
-    items.sort(key=lambda item: [*FIRST, item.path.stem].index(item.path.stem))
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["core", "rest", "all"], default="core", help="which tests to run")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.stem == "test_nodes" and not IN_CLUSTER:  # test_ray.py runs it, in a namespace
+        return True
+    return (collection_path.stem in FULL and config.getoption("tier") == "core") or None
+
+
+def pytest_collection_modifyitems(items, config):
+    def wanted(item):
+        if IN_CLUSTER:
+            return {"client", "cluster"} & set(item.fixturenames)
+        is_full = item.path.stem in FULL or item.get_closest_marker("full")
+        named = item.path.stem in FULL and any(item.path.name in word for word in config.args)
+        return named or config.getoption("tier") in ("all", "rest" if is_full else "core")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    # The longest files start first, so that no core idles at the end.
+    items[:] = sorted(filter(wanted, items), key=lambda item: [*FULL, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

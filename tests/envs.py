@@ -255,6 +255,11 @@ class Entropy(Seeded):
         return np.random.default_rng().random()
 
 
+class Uuid(Seeded):
+    def extra(self):
+        return str(uuid.uuid4())
+
+
 class Addresses(Seeded):
     def extra(self):
         cards = [object() for _ in range(30)]

@@ -1,19 +1,29 @@
 """The public surface. Programs are written against it, so a change here must only add."""
 
 import inspect
+import re
+from pathlib import Path
+
+import pytest
 
 import isolate
 from isolate._cli import commands
 
 SIGNATURES = {
-    "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes",
+    "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes record",
     "connect": "address key * timeout",
-    "Spec": "target kwargs * environ python step_timeout reset_timeout memory_limit prebuild reuse_worker replayable",
+    "Spec": "target kwargs * environ python step_timeout reset_timeout memory_limit prebuild reuse_worker replayable "
+    "renew private_cwd seed_entropy clock checkpoint",
+    "isolated": "cls * runtime spec_fields",
+    "session_of": "obj",
+    "read_run": "state_dir",
+    "Client.reset_many": "self pairs kwargs",
+    "Session.tag": "self tags",
     "Step": "observation reward terminated truncated info episode_id seed index",
     "Episode": "episode_id target state pid steps seed node age memory client",
     "check": "env seeds * steps actions timeout runtime",
-    "Report": "target alone isolated findings warnings advice seeds steps",
-    "Finding": "cause detail seed step field",
+    "Report": "target alone isolated findings warnings advice seeds steps episodes",
+    "Finding": "cause detail seed step field cure",
     "plugins.Adapter.reset": "self seed episode_id kwargs",
     "plugins.Adapter.suggest": "self observation rng",
     "plugins.SeedChannel.seed": "self env seed",
@@ -21,8 +31,12 @@ SIGNATURES = {
     "Session.step": "self action timeout",
     "Session.fork": "self n",
     "textarena.make": "env_id * runtime kwargs",
+}
+OF_THE_EXTRAS = {
+    "sb3.VecEnv": "env_fns start_method * on_fault runtime",
+    "trl.environment": "env * fault_reward runtime spec_fields",
     "gym.make": "id * runtime kwargs",
-    "gym.make_vec": "id num_envs * autoreset_mode wrappers vectorization_mode vector_kwargs runtime kwargs",
+    "gym.make_vec": "id num_envs * autoreset_mode wrappers vectorization_mode vector_kwargs runtime on_fault kwargs",
     "openenv.isolated": "env * runtime options",
     "ray.Runtime": "state_dir max_sessions * resources labels address options",
 }
@@ -32,17 +46,20 @@ HOOKS = {
     "SeedChannel": "after_reset applies forkable prepare refuses seed",
 }
 FLAGS = {
-    "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json",
+    "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json --record",
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown",
     "replay": "path --until --pdb --force --json",
     "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
         --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
-        --memory-limit --fsync --metrics""",
+        --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
     "ps": "--broker --address --key --ray --watch --json",
     "openenv": """target --host --port --max-sessions --kwarg --step-timeout --memory-limit --prebuild --reuse-worker
-        --name --action-class --observation-class --state-class --state-dir --broker --key --ray""",
-    "bench": "target --sessions --seconds --seed --actions --kwarg --prebuild --reuse-worker --json",
+        --name --action-class --observation-class --state-class --state-dir --broker --key --ray --renew""",
+    "bench": "target --sessions --seconds --seed --actions --kwarg --prebuild --reuse-worker --json --renew",
+    "ls": "folder --outcome --target --tag --json",
+    "show": "folder episode_id",
+    "export": "folder --out --outcome --target --tag --force",
 }
 ERRORS = """AtCapacity BrokerUnavailable ConfigError EncodeError EnvError EpisodeExists EpisodeOver EpisodeTaken
     IsolateError JournalError NotAllowed NotReplayable ProtocolError ReplayDiverged SeedError SpecError StepTimeout
@@ -61,9 +78,19 @@ def public(thing):
 
 def test_the_names_are_these():
     others = ["Client", "Episode", "Finding", "Report", "Runtime", "Session", "Spec", "Step", "check", "connect"]
+    others += ["isolated", "read_run", "session_of"]
     assert sorted(isolate.__all__) == sorted([*ERRORS.split(), *others])
     assert all(issubclass(getattr(isolate, name), isolate.IsolateError) for name in ERRORS.split())
-    assert public(isolate.Client) == {"address", "attach", "broker_pid", "close", "episodes", "open", "step_many"}
+    assert public(isolate.Client) == {
+        "address",
+        "attach",
+        "broker_pid",
+        "close",
+        "episodes",
+        "open",
+        "reset_many",
+        "step_many",
+    }
     assert public(isolate.Session) == {
         "call",
         "close",
@@ -77,11 +104,19 @@ def test_the_names_are_these():
         "reset",
         "set",
         "step",
+        "tag",
     }
 
 
-def test_the_signatures_are_these():
-    assert {name: parameters(eval(f"isolate.{name}")) for name in SIGNATURES} == SIGNATURES
+@pytest.mark.parametrize("signatures", [SIGNATURES, pytest.param(OF_THE_EXTRAS, marks=pytest.mark.full)])
+def test_the_signatures_are_these(signatures):
+    assert {name: parameters(eval(f"isolate.{name}")) for name in signatures} == signatures
+
+
+def test_only_the_client_reaches_into_the_client():
+    outside = [path for path in Path(isolate.__file__).parent.rglob("*.py") if not {"_client", "ray"} & set(path.parts)]
+    reaching = re.compile(r"(?<!self)(?<!_proxy)\._(pool|machine|channel)\b|session\._(driver|lock)\b")
+    assert [path.name for path in outside if reaching.search(path.read_text())] == ["aio.py"]
 
 
 def test_the_hooks_of_plug_ins_are_these():

@@ -11,7 +11,7 @@ import io
 import weakref
 from typing import IO, Any
 
-from isolate._wire import linux
+from isolate._system.posix import libc
 
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
@@ -27,4 +27,4 @@ def flush() -> None:
     for file in list(_files):
         with contextlib.suppress(OSError, ValueError):
             file.flush()
-    linux.flush_c_streams()
+    libc.fflush(None)

@@ -9,17 +9,20 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import isolate
-from isolate._wire.classes import load_factory
-from isolate._wire.codec import Codec
-from isolate._wire.failures import describe
-from isolate._wire.protocol import Recipe
+from isolate._protocol.failures import describe
+from isolate._protocol.messages import Recipe
+from isolate._values.classes import load_factory
+from isolate._values.codec import Codec, is_plain
 from isolate.errors import SpecError
 from isolate.plugins import Adapter
 
-from . import families, seeding
+from . import entropy, families, seeding
+from .clock import Clock
+from .renewal import ModuleState, Snapshot
 
 
 class Builder:
@@ -28,67 +31,131 @@ class Builder:
         self.name = recipe.target.partition(":")[2]
         self.versions: dict[str, str] = {}
         self.import_drew = False
+        self.slow_because: str | None = None  # the reason why no template has imported it
+        self.clock = None if recipe.clock is None else Clock(recipe.clock)
+        #: An instance that will do for any seed.
+        self.prebuilt: Adapter | None = None
         self._factory: Callable[..., Any] | None = None
-        self._prebuilt: Adapter | None = None
+        self._snapshot: Snapshot | None = None
+        self._modules: ModuleState | None = None
+        if recipe.seed_entropy:
+            entropy.take_over_urandom()
+
+    def adopt(self, recipe: Recipe) -> None:
+        """Go on with a recipe of the same target. Its arguments, and the numbers in its callable, may differ."""
+        if recipe.factory != self.recipe.factory:
+            self._factory = None
+        self.recipe = recipe
 
     @functools.cached_property
     def family(self) -> type[Adapter]:
         return families.of_target(self.recipe)
+
+    @property
+    def vouched_for(self) -> bool:
+        """Is renewal on the user's word alone?"""
+        return self._modules is None
+
+    @property
+    def renewable(self) -> bool:
+        return self._wants_renewal() and (self._snapshot is not None or self.prebuilt is None)
 
     def load(self) -> Callable[..., Any]:
         """Import what the environment needs, once, and return the function that builds it."""
         if self._factory is None:
             importlib.invalidate_caches()
             family = self.family
-            seeding.seed_all(self.recipe.control or 0)
-            before = seeding.states()
+            seeding.seed_all(self.recipe.baseline or 0, "import")
+            before = seeding.states()[:2]
             with self._explained("imported"):
                 pickled = self.recipe.factory
-                self._factory = family.load(self.name) if pickled is None else load_factory(pickled)
+                self._factory = family.load(self.name) if pickled is None else load_factory(self._argument("", pickled))
                 families.candidates()
-            self.import_drew = seeding.states() != before
+            self.import_drew = seeding.states()[:2] != before
         return self._factory
-
-    def wants_prebuild(self) -> bool:
-        if self.recipe.control is not None:
-            return False
-        return self.family.prebuild if self.recipe.prebuild is None else self.recipe.prebuild
 
     def prebuild(self) -> str | None:
         """Build the instance that every fork will use, or say why there can't be one."""
-        seeding.seed_all(0)
-        before = seeding.states()
-        adapter = self.construct()
-        if seeding.states() != before and not self.recipe.prebuild:
+        adapter, drew = self._construct_under(0)
+        if drew and not self.recipe.prebuild:
             return "draws random numbers in its constructor"
         if not forkable(adapter.env):
             return "has a simulator that forks can't share"
-        self._prebuilt = adapter
+        self._keep(adapter)
         return None
 
     def build(self, seed: int) -> Adapter:
-        if self._prebuilt is not None:
-            return self._prebuilt
+        """Return the worker's first instance."""
+        if self.prebuilt is not None:
+            if seeding.rules > 1:
+                seeding.seed_all(seed, "build")
+            return self.prebuilt
         self.load()
-        seeding.seed_all(seed)
-        return self.construct()
+        if not (self._wants_renewal() and (names := self._known_modules())):
+            seeding.seed_all(seed, "build")
+            return self.construct()
+        self._modules = ModuleState(names)
+        adapter, drew = self._construct_under(seed)
+        if not drew and self.recipe.prebuild is None:
+            self._keep(adapter)
+        return adapter
 
-    @property
-    def prebuilt(self) -> bool:
-        return self._prebuilt is not None
+    def build_again(self, seed: int, *, reseeded: bool) -> Adapter | None:
+        """Return an instance as a new process would have it, unless an episode has changed what can't be put back."""
+        if self._modules is not None and not self._modules.restore():
+            return None
+        if self.clock is not None:
+            self.clock.set(0)
+        if not (reseeded and self._snapshot):  # or else the reset is about to do it
+            seeding.seed_all(seed, "build")
+        if self._snapshot is None:
+            return self.construct()
+        env = self._snapshot.copy()
+        return None if env is None or self.prebuilt is None else type(self.prebuilt)(env)
 
     def construct(self) -> Adapter:
         """Build an instance with the generators as they are."""
         factory = self.load()
         with self._explained("built"):
             decode = Codec(local=True).decode
-            env = factory(**{name: decode(value) for name, value in self.recipe.kwargs.items()})
-            if self.recipe.factory is None and not self.recipe.target.startswith("python:"):
-                return self.family(env)
-            for family in families.candidates():
-                if family.accepts(env):
-                    return family(env)
+            kwargs = {name: decode(self._argument(name, data)) for name, data in self.recipe.kwargs.items()}
+            env = factory(*(kwargs.pop(name) for name in list(kwargs) if name.startswith("*")), **kwargs)
+            if families.name_of(self.recipe) == "python":
+                return next((family for family in families.candidates() if family.accepts(env)), self.family)(env)
             return self.family(env)
+
+    def _construct_under(self, seed: int) -> tuple[Adapter, bool]:
+        """Also return whether it drew from any generator."""
+        self.load()
+        seeding.seed_all(seed, "build")
+        before = seeding.states()
+        return self.construct(), seeding.states() != before
+
+    def _keep(self, adapter: Adapter) -> None:
+        self.prebuilt = adapter
+        if self._wants_renewal():
+            self._modules = ModuleState(names) if (names := self._known_modules()) else None
+            self._snapshot = Snapshot.of(adapter.env, self._modules)
+
+    def _wants_renewal(self) -> bool:
+        recipe = self.recipe
+        if recipe.private_cwd or recipe.baseline is not None or seeding.rules == 1:
+            return False
+        return bool(self._known_modules()) if recipe.renew is None else recipe.renew
+
+    def _known_modules(self) -> list[str]:
+        """Return the modules whose state an episode may change, if renewal is known to equal a new process."""
+        known = getattr(self.family, "_renewal_modules", None)
+        names = known(self.name) if known and self.recipe.factory is None else []
+        return names if names and all(is_plain(self._argument(*each)) for each in self.recipe.kwargs.items()) else []
+
+    def _argument(self, name: str, data: bytes) -> bytes:
+        if name not in self.recipe.stored:
+            return data
+        try:
+            return Path(self.recipe.stored_in or "", self.recipe.stored[name]).read_bytes()
+        except OSError as error:
+            raise SpecError(f"A large argument of {self.recipe.target} can't be read: {error}.") from None
 
     def note_versions(self) -> None:
         """Record the versions of the imported packages. Folder names tell, and are quick to read."""

@@ -15,22 +15,27 @@ from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
 from typing import Any
 
-from isolate._wire.failures import describe
-from isolate._wire.protocol import Recipe
+from isolate._protocol.failures import describe
+from isolate._protocol.messages import Recipe
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, SeedChannel, Transition
 
+from . import seeding
 from .adapters import nltk_data
 
 # Ours are listed here too, for an interpreter in which isolate isn't installed.
 _OWN = {
     "isolate.adapters": {
         "python": "workers.adapters.plain:PlainAdapter",
+        "object": "workers.adapters.any_object:ObjectAdapter",
         "textarena": "workers.adapters.textarena:TextArenaAdapter",
         "gym": "workers.adapters.gym:GymAdapter",
         "openenv": "workers.adapters.openenv:OpenEnvAdapter",
     },
-    "isolate.seed_channels": {"nle": "workers.adapters.nethack:NetHackChannel"},
+    "isolate.seed_channels": {
+        "nle": "workers.adapters.nethack:NetHackChannel",
+        "mlagents_envs": "workers.adapters.unity:UnityChannel",
+    },
 }
 _LIBRARY = {"gym": "gymnasium"}
 
@@ -42,15 +47,23 @@ def enter(recipe: Recipe) -> None:
     if recipe.cwd is not None and os.path.isdir(recipe.cwd):
         os.chdir(recipe.cwd)
     sys.path[:] = dict.fromkeys([*(recipe.path or ()), *sys.path])
-    hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing}
+    seeding.adopt(recipe.seeding)
+    if key := os.environ.pop("ISOLATE_AUTHKEY", None):  # of the host, whose `Manager` the arguments lead to
+        importlib.import_module("multiprocessing").current_process().authkey = bytes.fromhex(key)
+    hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing, "torch": seeding.seed_torch}
     for name, point in _points("isolate.seed_channels").items():
         hooks[name] = functools.partial(_open_channel, point)
     sys.meta_path.insert(0, _AfterImport(hooks))
     _points("isolate.adapters")
 
 
+def name_of(recipe: Recipe) -> str:
+    family = recipe.target.partition(":")[0]
+    return "python" if recipe.factory is not None and family != "object" else family
+
+
 def of_target(recipe: Recipe) -> type[Adapter]:
-    family = "python" if recipe.factory is not None else recipe.target.partition(":")[0]
+    family = name_of(recipe)
     points = _points("isolate.adapters")
     if family not in points or (recipe.factory is None and ":" not in recipe.target):
         known = ", ".join(f"{name}:" for name in sorted(points))
@@ -103,7 +116,7 @@ def near(name: str, known: Iterable[str]) -> str:
 @functools.cache
 def _points(group: str) -> dict[str, EntryPoint]:
     """Other packages' entry points come first, so that their subclasses are asked before ours."""
-    points = {point.name: point for point in entry_points(group=group)}
+    points = {point.name: point for point in entry_points(group=group) if not point.value.startswith("isolate.")}
     for name, value in _OWN[group].items():
         points.setdefault(name, EntryPoint(name, value, group))
     return points

@@ -1,4 +1,4 @@
-"""A supervised process: its line to the supervisor, its place on the board, and how it forks."""
+"""A supervised process: its socket to the supervisor, its slot in the status table, and how it forks."""
 
 from __future__ import annotations
 
@@ -6,36 +6,53 @@ import array
 import collections
 import contextlib
 import gc
+import io
 import os
 import random
+import shutil
 import socket
+import sys
 import tempfile
+import time
 from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
 import msgspec
 
-from isolate._wire import board, linux
-from isolate._wire.framing import Frames, frame
-from isolate._wire.orders import AnyOrder, Ready, Report, Spawn
-from isolate._wire.protocol import AnyCall, Failure
+from isolate._protocol import status_table
+from isolate._protocol.failures import failure_of
+from isolate._protocol.framing import Frames, frame
+from isolate._protocol.messages import AnyCall
+from isolate._protocol.status_table import CONDEMNED, DEADLINE, LIMIT
+from isolate._protocol.supervisor_messages import AnyInstruction, ForkProcess, Ready, Reap, Report
+from isolate._system import system
+from isolate._system.posix import MARKS
+from isolate._system.shortage import shortage
+from isolate.errors import AtCapacity, SpecError
 
-_decode = msgspec.msgpack.Decoder(AnyOrder | AnyCall).decode
+from . import entropy, modules
+
+_decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)
 
 
 class Process:
-    def __init__(self, control: int, lifeline: int, board_fd: int, slot: int, folder: str) -> None:
-        self._board = board.Board(board_fd)
-        os.close(board_fd)
-        self._settle(control, lifeline, slot, folder)
+    def __init__(self, control: int, lifeline: int, table_fd: int, slot: int, mark: int, folder: str) -> None:
+        self._table = status_table.StatusTable(table_fd)
+        os.close(table_fd)
+        #: Which of the variables that differ between forks have been looked up.
+        self.looked_up: set[str] = set()
+        self._private_cwd = False
+        self._settle(control, lifeline, slot, mark, folder)
+        self._note_lookups()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _stream(1), _stream(2)  # type: ignore[misc]
         self.take_stock()
 
     def receive(self) -> tuple[Any, memoryview]:
         """Wait for the supervisor's next message, and return it with its bytes."""
         while not self.inbox:
-            data, extras, _, _ = self.control.recvmsg(self._frames.want, _FD_SPACE, socket.MSG_CMSG_CLOEXEC)
+            data, extras, _, _ = self.control.recvmsg(self._frames.want, _FD_SPACE)
             if not data:
                 os._exit(0)
             for _, _, fds in extras:
@@ -50,20 +67,39 @@ class Process:
 
     def allow(self, timeout: float | None) -> None:
         """Have the supervisor kill this process if it doesn't `rest` within `timeout`."""
-        self.cells[board.LIMIT] = timeout or 0.0
-        self.cells[board.DEADLINE] = monotonic() + timeout if timeout else 0.0
+        self.cells[LIMIT] = timeout or 0.0
+        self.cells[DEADLINE] = monotonic() + timeout if timeout else 0.0
 
     def rest(self) -> None:
-        self.cells[board.DEADLINE] = 0.0
+        deadline, self.cells[DEADLINE] = self.cells[DEADLINE], 0.0
+        if deadline and self.cells[CONDEMNED] == deadline:
+            self.await_death(deadline)
 
-    def spawn(self, order: Spawn, *, keep_random: bool = False) -> bool:
-        """Fork. Return True in the child, which has its own control socket, slot and folder by then."""
+    def await_death(self, deadline: float) -> None:
+        """The supervisor has seen that we are late. If we answered now, its kill would hit the next call."""
+        self.cells[DEADLINE] = deadline
+        time.sleep(60)
+        os._exit(1)
+
+    def enter_private_cwd(self, source: bool | str) -> None:
+        try:
+            os.chdir(self._make_cwd(self.folder, source))
+        except OSError as error:
+            raise shortage(error) or SpecError(f"private_cwd={source!r} can't be copied: {error}") from None
+        self._private_cwd, os.environ["PWD"] = True, os.getcwd()
+
+    def fork(self, instruction: ForkProcess, *, keep_random: bool = False) -> bool:
+        """Return True in the child, which has its own control socket, slot and folders by then."""
         control, lifeline = self._fds.popleft(), self._fds.popleft()
         state = random.getstate() if keep_random else None
         try:
-            pid = os.fork()
+            if self._private_cwd:
+                here = os.path.relpath(os.getcwd(), os.path.realpath(f"{self.folder}.cwd"))
+                cwd = self._make_cwd(instruction.folder, f"{self.folder}.cwd")
+            with entropy.forking_ourselves():
+                pid = os.fork()
         except OSError as error:
-            self.report(Failure("AtCapacity", f"The system refuses another process ({error.strerror})."))
+            self.report(failure_of(shortage(error) or AtCapacity(f"The system refuses another process: {error}")))
         else:
             if pid == 0:
                 if state is not None:
@@ -71,68 +107,128 @@ class Process:
                 self.control.close()
                 for fd in (self._lifeline, *self._fds):
                     os.close(fd)
-                self._settle(control, lifeline, order.slot, order.folder)
+                self._settle(control, lifeline, instruction.slot, instruction.mark, instruction.folder)
+                if self._private_cwd and not here.startswith(".."):
+                    os.chdir(os.path.join(cwd, here))
+                    os.environ["PWD"] = os.getcwd()
                 return True
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # now, or our own death could take it along before it has had a turn
+            self._forks.add(pid)
             self.report(Ready(pid))
         os.close(control)
         os.close(lifeline)
         return False
 
-    def refuse_spawn(self, report: Report) -> None:
+    def refuse_fork(self, report: Report) -> None:
         os.close(self._fds.popleft())
         os.close(self._fds.popleft())
         self.report(report)
 
-    def reap(self, pid: int) -> None:
+    def reap(self, instruction: Reap) -> None:
+        self._forks.discard(instruction.pid)
+        status = None
         with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, os.WNOHANG)
+            status = os.waitpid(instruction.pid, 0)[1]  # it has ended, or has been killed
+        if instruction.report:
+            self.report(Ready(status=status))
 
     def take_stock(self) -> None:
         """Note the files and mappings held now, which `hazard` then overlooks."""
-        self._inherited = linux.open_files() - self._own()
-        self._mappings = linux.shared_mappings()
+        self._inherited = system.open_files() - self._own()
+        self._mappings = system.shared_mappings()
 
     def new_files(self, ours: Collection[int] = ()) -> set[int]:
         """Return the descriptors opened since `take_stock`, other than `ours`, that are still in use."""
         known = {*self._inherited, *self._own(), *ours}
-        if linux.open_files() <= known:
+        if system.open_files() <= known:
             return set()
         gc.collect()
-        return linux.open_files() - known
+        return system.open_files() - known
 
-    def hazard(self, ours: Collection[int] = (), forks: Collection[int] = ()) -> str | None:
-        """Say what a fork would share or lose, given our own descriptors and child processes."""
-        if linux.thread_count() > 1:
+    def hazard(self, env: Any, ours: Collection[int] = ()) -> str | None:
+        """Say what a fork would share or lose, given our own descriptors."""
+        if system.thread_count() > 1:
             return "runs threads"
         if self.new_files(ours):
             return "holds open files or sockets"
-        if any(pid not in forks for pid in linux.children()):
+        if any(map(self._is_the_environments, system.children())):
             return "has child processes"
-        if os.listdir(self.folder):
-            return "keeps temporary files"
-        if linux.shared_mappings() > self._mappings:
+        if system.shared_mappings() > self._mappings:
             return "maps shared memory"
+        return self.folder_hazard(env)
+
+    def folder_hazard(self, env: Any) -> str | None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.listdir(self.folder):
+                return "keeps temporary files"
+        if "TMPDIR" in self.looked_up and modules.remembers([self.folder], env):
+            return "remembers a path in its temporary folder"
+        if self._private_cwd and modules.remembers([os.path.realpath(f"{self.folder}.cwd")], env):
+            return "remembers the full path of its private working directory"
         return None
+
+    def _is_the_environments(self, child: int) -> bool:
+        """Not so a fork of ours, nor what one of those has left."""
+        if child in self._forks:
+            return False
+        mark = system.mark_of(child) or 0
+        return mark == self._mark or mark // MARKS != self._mark // MARKS or not mark % MARKS
 
     def _own(self) -> set[int]:
         return {self.control.fileno(), self._lifeline, *self._fds}
 
-    def _settle(self, control: int, lifeline: int, slot: int, folder: str) -> None:
-        if os.getsid(0) != os.getpid():
-            os.setsid()
-        linux.die_with(lifeline)
+    def _make_cwd(self, folder: str, source: bool | str) -> str:
+        if isinstance(source, str):
+            return shutil.copytree(source, f"{folder}.cwd", symlinks=True)
+        os.mkdir(f"{folder}.cwd")
+        return f"{folder}.cwd"
+
+    def _note_lookups(self) -> None:
+        environ: Any = os.environ
+        encode = environ.encodekey
+
+        def noting(name: str) -> Any:
+            if name in ("TMPDIR", "ISOLATE_SLOT"):
+                self.looked_up.add(name)
+            return encode(name)
+
+        environ.encodekey = noting
+
+    def _settle(self, control: int, lifeline: int, slot: int, mark: int, folder: str) -> None:
+        with contextlib.suppress(PermissionError):  # a new interpreter leads a session already
+            os.setpgid(0, 0)
+        system.die_with(lifeline)
+        system.mark(mark)
         os.set_inheritable(control, False)
         os.set_inheritable(lifeline, False)
-        self._lifeline = lifeline
+        self._lifeline, self._mark = lifeline, mark
         self.control = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, control)
         self.control.setblocking(True)
         self.inbox: collections.deque[memoryview] = collections.deque()
         self._frames = Frames()
         self._fds: collections.deque[int] = collections.deque()
-        self.cells = self._board.slot(slot)
-        self.folder = os.environ["TMPDIR"] = tempfile.tempdir = folder
-        # A file, since a pipe could fill up and block. The supervisor trims it.
-        output = os.open(f"{folder}.out", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
+        self._forks: set[int] = set()
+        self.cells, self.name = self._table.slot(slot), self._table.name(slot)
+        self.folder = os.environ["TMPDIR"] = folder
+        tempfile.tempdir = None
+        self.looked_up.clear()
+        with contextlib.suppress(OSError):  # with no room for it, our parent's will do
+            # A file, since a pipe could fill up and block. The supervisor trims it.
+            output = os.open(f"{folder}.out", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
+
+
+class _Output(io.FileIO):
+    """Drops what a full disk won't take, since `print` would otherwise raise halfway through a step."""
+
+    def write(self, data: Any, /) -> int:
+        with contextlib.suppress(OSError):
+            super().write(data)
+        return memoryview(data).nbytes
+
+
+def _stream(fd: int) -> io.TextIOWrapper:
+    return io.TextIOWrapper(_Output(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)

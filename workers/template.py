@@ -6,24 +6,30 @@ import faulthandler
 import fcntl
 import gc
 import os
+import signal
 import stat
 import sys
 import traceback
 
-from isolate._wire import board, linux
-from isolate._wire.failures import failure_of
-from isolate._wire.orders import BLANK, PREBUILT, Boot, Prepare, Ready, Reap, Report, Spawn, Unsafe
+from isolate._protocol import status_table
+from isolate._protocol.failures import failure_of
+from isolate._protocol.supervisor_messages import Boot, ForkProcess, Load, Prebuild, Ready, Reap, Report, Unsafe
+from isolate._system import system
 from isolate.errors import IsolateError
 
-from . import buffers, families
+from . import buffers, entropy, families, modules, news
 from .builder import Builder
 from .process import Process
 from .worker import Worker
 
 
-def main(control: str, lifeline: str, board_fd: str, slot: str, folder: str) -> None:
-    process = Process(int(control), int(lifeline), int(board_fd), int(slot), folder)
+def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folder: str) -> None:
+    for signum in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those two itself
+        if signal.getsignal(signum) == signal.SIG_IGN:  # as under nohup. An episode isn't to depend on that
+            signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
+    process = Process(int(control), int(lifeline), int(table_fd), int(slot), int(mark), folder)
     faulthandler.enable()
+    news.listen()
     code = 1
     try:
         _serve(process)
@@ -34,7 +40,7 @@ def main(control: str, lifeline: str, board_fd: str, slot: str, folder: str) -> 
         else:
             print(stop.code, file=sys.stderr)
     except BaseException as error:
-        process.cells[board.OUT_OF_MEMORY] = isinstance(error, MemoryError)
+        process.cells[status_table.OUT_OF_MEMORY] = isinstance(error, MemoryError)
         traceback.print_exc()
     finally:
         # Not an ordinary exit: that would wait for the environment's threads, and run exit handlers
@@ -43,60 +49,79 @@ def main(control: str, lifeline: str, board_fd: str, slot: str, folder: str) -> 
 
 
 def _serve(process: Process) -> None:
-    """Obey orders. Forks go on in this same loop, until one is told to be a worker."""
+    """Obey instructions. Forks go on in this same loop, until one is told to be a worker."""
     builder = None
     while True:
-        order, _ = process.receive()
-        if isinstance(order, Spawn):
-            process.spawn(order)
-        elif isinstance(order, Reap):
-            process.reap(order.pid)
-        elif isinstance(order, Boot | Prepare):
-            process.allow(order.recipe.reset_timeout)
+        instruction, _ = process.receive()
+        if isinstance(instruction, ForkProcess):
+            if not process.fork(instruction):
+                news.take()  # what the import logged is for the first worker to pass on
+        elif isinstance(instruction, Reap):
+            process.reap(instruction)
+        elif isinstance(instruction, Boot | Load | Prebuild):
+            process.allow(instruction.recipe.reset_timeout)
             try:
-                if isinstance(order, Boot):
-                    report = _boot(order)
+                if isinstance(instruction, Boot):
+                    report = _boot(instruction)
+                elif isinstance(instruction, Load):
+                    report = _load(process, builder := Builder(instruction.recipe), instruction.unless)
                 else:
-                    builder = Builder(order.recipe)
-                    report = _prepare(process, builder, order.level)
+                    assert builder is not None
+                    report = _prebuild(process, builder, instruction)
             except IsolateError as error:
                 report = failure_of(error)
-            buffers.find()
-            buffers.flush()
-            gc.freeze()  # or each fork's first collection would copy every page
-            process.rest()
-            if isinstance(report, Ready):
-                linux.use_huge_pages()
-            process.take_stock()
-            process.report(report)
+            if "ISOLATE_SLOT" in process.looked_up and not isinstance(instruction, Boot):
+                report = Unsafe("reads ISOLATE_SLOT, which is each session's own")
+            _freeze(process, report)
         else:
             if builder is not None:
-                Worker(process, builder).serve(order)
+                Worker(process, builder).serve(instruction)
             return
 
 
-def _boot(order: Boot) -> Report:
-    families.enter(order.recipe)
-    if order.load:
-        families.of_target(order.recipe)
-    return Ready() if linux.thread_count() == 1 else Unsafe("starts threads as it is imported")
+def _freeze(process: Process, report: Report) -> None:
+    buffers.find()
+    buffers.flush()
+    entropy.before_freeze()
+    gc.freeze()  # or each fork's first collection would copy every page
+    process.rest()
+    if isinstance(report, Ready):
+        system.use_huge_pages()
+    process.take_stock()
+    process.report(report)
 
 
-def _prepare(process: Process, builder: Builder, level: int) -> Report:
-    if level > BLANK and not builder.recipe.target.endswith(":"):  # a bare family is only asked for its names
-        builder.load()
-        if linux.thread_count() > 1:
-            return Unsafe("starts threads as it is imported")
-        if any(map(_has_a_position, process.new_files())):
-            return Unsafe("opens files or sockets as it is imported")
-        if os.listdir(process.folder):
-            return Unsafe("makes temporary files as it is imported")
-    if level == PREBUILT and builder.wants_prebuild():
-        process.take_stock()
-        if reason := builder.prebuild() or process.hazard():
-            return Unsafe(reason)
+def _boot(instruction: Boot) -> Report:
+    families.enter(instruction.recipe)
+    if instruction.load:
+        families.of_target(instruction.recipe)
+    return Ready(sources=modules.stamps(None)) if system.thread_count() == 1 else Unsafe("starts threads")
+
+
+def _load(process: Process, builder: Builder, unless: str | None) -> Report:
+    builder.slow_because = unless
+    if unless or builder.recipe.target.endswith(":"):  # a bare family is only asked for its names
+        builder.note_versions()
+        return Ready()
+    factory = builder.load()
+    if system.thread_count() > 1:
+        return Unsafe("starts threads")
+    if any(map(_has_a_position, process.new_files())):
+        return Unsafe("opens files or sockets")
+    if reason := process.folder_hazard(factory):
+        return Unsafe(reason)
     builder.note_versions()
-    return Ready()
+    return Ready(prebuilds=builder.family.prebuild, sources=modules.stamps(getattr(factory, "__module__", None)))
+
+
+def _prebuild(process: Process, builder: Builder, instruction: Prebuild) -> Report:
+    builder.adopt(instruction.recipe)
+    if instruction.recipe.private_cwd:
+        return Unsafe("is to be built in a working directory of its own")
+    if reason := builder.prebuild() or process.hazard(builder.prebuilt):
+        return Unsafe(reason)
+    builder.note_versions()
+    return Ready(sources=modules.stamps(None))
 
 
 def _has_a_position(fd: int) -> bool:

@@ -5,31 +5,68 @@ from __future__ import annotations
 import asyncio
 import bisect
 import os
+import resource
 import select
 import socket
+import sys
 from time import monotonic
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
-from isolate._wire import journal, linux
-from isolate._wire.board import BUCKETS, CALLS, DEADLINE, IN_CALL, LIMIT, OVER, RESET_TIMES, STEP_TIMES, STEPS
-from isolate._wire.failures import failure_of
-from isolate._wire.framing import Frames, frame
-from isolate._wire.journal import Executed
-from isolate._wire.orders import Adopt, Build, Holder, Quit, Ready, Reap, Replay, Spawn, Unsafe
-from isolate._wire.protocol import MAX_PENDING, Act, Call, Failed, Get, Locate, Recipe, Reset, Traits, decode_call
+from isolate import _journal as journal
+from isolate._journal import Executed
+from isolate._protocol import messages as p
+from isolate._protocol.failures import failure_of
+from isolate._protocol.framing import Frames, frame
+from isolate._protocol.messages import Get, Renew, Reset, StepCall, UnseededReset, decode_call
+from isolate._protocol.status_table import (
+    BEGAN,
+    BUCKETS,
+    CONDEMNED,
+    DEADLINE,
+    EPISODES,
+    IN_CALL,
+    JOURNAL_SIZE,
+    LIMIT,
+    OVER,
+    RENEWALS,
+    RESET_TIMES,
+    STEP_TIMES,
+    STEPS,
+    write_name,
+)
+from isolate._protocol.supervisor_messages import (
+    Build,
+    ChangeHolder,
+    ForkProcess,
+    Holder,
+    Quit,
+    Ready,
+    Reap,
+    Replay,
+    Unsafe,
+)
+from isolate._system import system
+from isolate._system.shortage import shortage
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 from isolate.plugins import Adapter
 
-from . import buffers, handover
+from . import buffers, journaling, news, seeding
+from .adapters.any_object import ObjectAdapter
+from .baseline import Baseline
 from .builder import Builder, forkable
-from .control import Control
-from .episode import Episode
+from .clock import real_time
+from .executor import CallExecutor
 from .process import Process
 
 _SEND_BUFFER = 4 << 20
+_QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
+_REPLAY_SECONDS = 0.4  # a checkpoint is made, unasked, once a replay would take this long
+_RENEWALS_PER_CHECK = 64  # where renewal is known to be safe
+_MOST_GROWTH = (128 << 20) // (1 if sys.platform == "darwin" else 1024)  # in the units of `ru_maxrss`
 
 
 class Worker:
@@ -38,33 +75,38 @@ class Worker:
         self._builder = builder
         self._holder: Holder
         self._header: journal.Header
-        self._episode: Episode
-        self._traits: Traits
+        self._executor: CallExecutor
+        self._traits: p.Traits
         self._journal: journal.Writer | None = None
+        self._recorder: journaling.Recorder | None = None
         self._asked: memoryview | None = None  # the journal's last call and its answer, for a retry
         self._answered = bytearray()
-        self._forks: set[int] = set()
-        self._forked_at: int | None = None  # in a new live fork: how much of the parent's journal is ours
+        self._forked = False  # and not yet told whether as a session of its own, or as a checkpoint
+        self._checkpoint_seq = 0  # the call at which the next is due, if the spec says
+        self._checkpoint_in = float("inf")  # or else the seconds of calls until then
+        self._closed = False
+        self._renewals = 0
+        self._first_size = 0
         self._listener: socket.socket | None = None
-        self._lane: socket.socket | None = None
-        self._lane_fd: int | None = None
+        self._client: socket.socket | None = None
+        self._client_fd: int | None = None
         self._frames = Frames()
         self._poll = select.poll()
         self._poll.register(process.control, select.POLLIN)
 
-    def serve(self, order: Any) -> None:
-        if isinstance(order, Quit):
+    def serve(self, instruction: Any) -> None:
+        if isinstance(instruction, Quit):
             return
-        linux.adopt_orphans()  # so that the environment's daemons stay ours until we end
-        linux.let_wakers_run()
+        system.adopt_orphans()  # so that the environment's daemons are seen to be its own
+        system.let_wakers_run()
         process = self._process
-        self._obey(order)
+        self._obey(instruction)
         while True:
-            if (loop := self._episode.adapter.loop) is not None and not process.inbox:
-                _run_until_readable(loop, process.control, self._listener, self._lane)
+            if (loop := self._executor.adapter.loop) is not None and not (process.inbox or self._forked):
+                _run_until_readable(loop, process.control, self._listener, self._client)
             ready = -1 if process.inbox else self._poll.poll()[0][0]
-            if ready == self._lane_fd:
-                self._serve_lane()
+            if ready == self._client_fd:
+                self._serve_client()
             elif self._listener is not None and ready == self._listener.fileno():
                 self._accept()
             else:
@@ -72,207 +114,327 @@ class Worker:
                 if isinstance(message, Quit):
                     self._quit()
                     return
-                if isinstance(message, Call):
+                if isinstance(message, p.Call):
                     self._answer(process.control, message, raw)
                 else:
                     self._obey(message)
 
     # Calls
 
-    def _serve_lane(self) -> None:
-        lane, frames = self._lane, self._frames
-        assert lane is not None
+    def _serve_client(self) -> None:
+        client, frames = self._client, self._frames
+        assert client is not None
         try:
-            if data := lane.recv(frames.want):
+            if data := client.recv(frames.want):
                 for raw in frames.feed(data):
-                    self._answer(lane, decode_call(raw), raw)
+                    self._answer(client, decode_call(raw), raw)
                 return
         except (msgspec.DecodeError, ProtocolError, RecursionError, UnicodeError) as error:
-            _send(lane, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
+            _send(client, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
         except ConnectionError:
             pass
-        self._drop_lane()
+        self._drop_client()
 
     def _answer(self, peer: socket.socket, call: Any, raw: memoryview) -> None:
-        episode, cells, kind = self._episode, self._process.cells, type(call)
-        if kind is Locate:
-            reply = frame(episode.position())
-        elif call.seq == episode.seq + 1 or kind is Get:
+        executor, cells, kind = self._executor, self._process.cells, type(call)
+        deadline = 0.0
+        if kind is p.SetLevels:
+            news.set_levels(call.levels)
+            return
+        if kind is p.Locate:
+            reply = frame(self._position())
+        elif call.seq == executor.seq + 1 or kind is Get or (kind is Renew and raw != self._asked):
             started = monotonic()
             cells[IN_CALL] = 1.0
             cells[LIMIT] = timeout = call.timeout or 0.0
-            cells[DEADLINE] = timeout and started + timeout
-            reply = frame(episode.execute(call)[0]) if kind is Get else self._execute(peer, call, raw)
-            if self._holder.metered and (kind is Act or kind is Reset):
-                self._meter(STEP_TIMES if kind is Act else RESET_TIMES, monotonic() - started)
+            cells[DEADLINE] = deadline = timeout and started + timeout
+            reply = self._execute(peer, call, raw, started)
         elif raw == self._asked:
             reply = self._answered
         else:
-            reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {episode.seq + 1} is next."))
-        cells[DEADLINE] = cells[IN_CALL] = 0.0
+            reply = self._refusal(ProtocolError(f"Call {call.seq} is out of order: {executor.seq + 1} is next."))
+        cells[DEADLINE] = 0.0
+        if cells[CONDEMNED] == deadline != 0.0:
+            self._process.await_death(deadline)
+        if (writer := self._journal) is not None:
+            cells[JOURNAL_SIZE] = writer.size
+        cells[IN_CALL] = 0.0
         _send(peer, reply)
 
-    def _execute(self, peer: socket.socket, call: Any, raw: memoryview) -> bytearray:
-        episode, cells = self._episode, self._process.cells
+    def _execute(self, peer: socket.socket, call: Any, raw: memoryview, started: float) -> bytearray:
+        executor, holder, kind, writer = self._executor, self._holder, type(call), self._journal
         try:
-            writer = self._journal or self._start_journal()
+            argument = executor.argument(call)
+            if kind is Get:
+                return frame(replace(executor.execute(call, None)[0], news=news.take()))
+            if kind is not StepCall:
+                if kind is Renew and not self._renew(call):
+                    return frame(p.Declined(executor.seq))
+                writer = self._file_journal(peer, call, len(raw))
             if writer is not None and writer.room < len(raw):
                 writer.reserve(len(raw))
-        except OSError as error:
-            return self._refusal(handover.unwritable(self._holder, error))
-        answer, outcome = episode.execute(call)
-        if outcome is None:
-            return frame(answer)
+        except (IsolateError, OSError) as error:
+            if kind is Renew:  # a new worker will run into the same, and say so
+                return frame(p.Declined(executor.seq))
+            return self._refusal(error if isinstance(error, IsolateError) else journaling.unwritable(holder, error))
+        answer, outcome = executor.execute(call, argument)
         if writer is not None:
+            record = Executed(Raw(raw), outcome)  # type: ignore[arg-type]
+            if kind is not StepCall and isinstance(call, Reset | UnseededReset):
+                record.started = real_time()
+            if self._recorder is not None:
+                record.seen = self._recorder.seen(answer, getattr(executor.adapter, "_player", 0))
             try:
-                writer.append(Executed(Raw(raw), outcome))
-                if self._holder.shared and writer.replaced():
-                    self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
-                if type(call) is Reset:
-                    writer.move(journal.path_of(self._holder.journals, self._holder.owner, call.episode_id))
+                writer.append(record)
             except OSError as error:
-                self._give_up(peer, handover.unwritable(self._holder, error))
-        self._asked = raw
-        cells[CALLS] = episode.seq
-        cells[STEPS] = episode.index
-        cells[OVER] = not episode.running
-        return frame(answer, self._answered)
+                self._give_up(peer, journaling.unwritable(holder, error))
+            if holder.shared:
+                self._check_still_ours(peer)
+        self._asked, cells = raw, self._process.cells
+        cells[STEPS], cells[OVER] = executor.index, not executor.running
+        self._checkpoint_in -= (seconds := monotonic() - started)
+        if executor.seq == self._checkpoint_seq or self._checkpoint_in < 0:
+            self._ask_for_checkpoint()
+        if holder.metered and (kind is StepCall or isinstance(call, Reset)):
+            self._meter(STEP_TIMES if kind is StepCall else RESET_TIMES, seconds)
+        return frame(answer if news.waiting is None else replace(answer, news=news.take()), self._answered)
+
+    def _renew(self, call: Renew) -> bool:
+        """Put a new environment in the old one's place, if this process is still as good as a new one."""
+        builder, executor = self._builder, self._executor
+        if not self._traits.renewable or self._closed or (executor.reached_into and not builder.vouched_for):
+            return False
+        self._renewals += 1
+        if builder.vouched_for:
+            executor.running = False
+            try:
+                self._close_environment()
+            except Exception:
+                return False
+        if (builder.vouched_for or not self._renewals % _RENEWALS_PER_CHECK) and (
+            self._hazard() or _largest_size() - self._first_size > _MOST_GROWTH
+        ):
+            return False
+        seed = self._header.seed if call.seed is None else call.seed
+        if (adapter := builder.build_again(seed, reseeded=call.reseed)) is None:
+            return False
+        executor.start_afresh(adapter)
+        self._closed, self._header.seed = False, seed
+        self._process.cells[RENEWALS] += 1
+        self._start_counting()
+        return True
+
+    def _file_journal(self, peer: socket.socket, call: Any, length: int) -> journal.Writer | None:
+        """See that the call has a journal, and that a reset's is under its id before it can crash."""
+        holder, cells, writer, kind = self._holder, self._process.cells, self._journal, type(call)
+        episode_id = call.episode_id if kind is Reset or kind is Renew else None
+        if holder.journals and (writer is None or kind is Renew):
+            try:
+                self._journal = writer = journaling.begin(holder, self._header, episode_id, writer)
+            except OSError:
+                self._closed |= kind is Renew
+                raise
+            self._recorder = journaling.Recorder() if holder.record else None
+        elif writer is not None and episode_id is not None:
+            self._check_still_ours(peer)
+            writer.reserve(length)
+            journaling.rename(holder, writer, episode_id)
+        if episode_id is not None:
+            write_name(self._process.name, episode_id, call.seed)
+            cells[BEGAN], cells[JOURNAL_SIZE] = monotonic(), 0 if writer is None else writer.size
+            cells[EPISODES] += 1
+        return writer
+
+    def _start_counting(self) -> None:
+        every = self._builder.recipe.checkpoint
+        self._checkpoint_seq = self._executor.seq + every if every else 0
+        self._checkpoint_in = _REPLAY_SECONDS if every is None and self._traits.replayable else float("inf")
+
+    def _ask_for_checkpoint(self) -> None:
+        news.pending().checkpoint = True
+        self._start_counting()
+
+    def _position(self) -> p.Position:
+        """A spec that asks for checkpoints gets one here too, since the last may be used up or never made."""
+        if self._builder.recipe.checkpoint:
+            self._ask_for_checkpoint()
+        return replace(self._executor.position(), news=news.take())
 
     def _meter(self, histogram: int, seconds: float) -> None:
         self._process.cells[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
         self._process.cells[histogram + len(BUCKETS)] += seconds
 
-    def _start_journal(self) -> journal.Writer | None:
-        holder = self._holder
-        if not holder.journals:
-            return None
-        writer = journal.Writer(journal.draft_of(holder.journals, holder.session), fsync=holder.fsync)
-        try:
-            writer.start(self._header)
-        except OSError:
-            writer.close()
-            raise
-        self._journal = writer
-        return writer
-
     def _refusal(self, error: IsolateError) -> bytearray:
-        return frame(Failed(self._episode.seq, failure_of(error)))
+        return frame(p.Failed(self._executor.seq, failure_of(error)))
+
+    def _check_still_ours(self, peer: socket.socket) -> None:
+        if self._holder.shared and not self._holder.temporary and self._journal and self._journal.replaced():
+            self._give_up(peer, EpisodeTaken("It has moved to another node. attach() takes it back."))
 
     def _give_up(self, peer: socket.socket, error: IsolateError) -> None:
         """The environment has moved and the journal hasn't, so this worker can serve no more."""
         self._process.cells[IN_CALL] = 0.0
-        _send(peer, frame(Failed(self._episode.seq - 1, failure_of(error), fatal=True)))
+        _send(peer, frame(p.Failed(self._executor.seq - 1, failure_of(error), fatal=True)))
         os._exit(1)
 
-    # Orders
+    # Instructions
 
-    def _obey(self, order: Build | Replay | Adopt | Spawn | Reap) -> None:
-        if isinstance(order, Reap):
-            self._forks.discard(order.pid)
-            self._process.reap(order.pid)
-        elif isinstance(order, Spawn):
-            self._fork(order)
+    def _obey(self, instruction: Build | Replay | ChangeHolder | ForkProcess | Reap) -> None:
+        process = self._process
+        if isinstance(instruction, Reap):
+            process.reap(instruction)
+        elif isinstance(instruction, ForkProcess):
+            self._fork(instruction)
+        elif (
+            isinstance(instruction, ChangeHolder)
+            and not self._forked
+            and instruction.episode_id != self._executor.episode_id
+        ):
+            process.report(Unsafe("has been reset since"))
         else:
+            self._holder = holder = instruction.holder
+            os.environ["ISOLATE_SLOT"] = str(holder.slot)
+            news.set_levels(holder.levels)
             try:
-                if isinstance(order, Build):
-                    self._build(order.holder, order.recipe, order.seed)
-                elif isinstance(order, Replay):
-                    self._replay(order)
+                if isinstance(instruction, Build):
+                    self._build(instruction.recipe, instruction.seed, local=holder.local)
+                elif isinstance(instruction, Replay):
+                    self._replay(instruction)
                 else:
-                    self._adopt(order)
-            except IsolateError as error:
-                self._process.report(failure_of(error))
+                    self._change_holder(instruction.episode_id)
+                self._listen()
+            except (IsolateError, OSError) as error:
+                known = error if isinstance(error, IsolateError) else shortage(error)
+                process.report(failure_of(known or IsolateError(f"The worker can't listen for its client: {error}.")))
                 os._exit(1)
-            self._listen()
-            cells = self._process.cells
-            cells[CALLS] = self._episode.seq
-            cells[STEPS], cells[OVER] = self._episode.index, self._episode.seq and not self._episode.running
-            self._process.report(Ready(None, self._traits, self._episode.position()))
+            executor, cells, self._forked = self._executor, process.cells, False
+            cells[STEPS], cells[OVER] = executor.index, executor.seq and not executor.running
+            cells[JOURNAL_SIZE] = 0 if self._journal is None else self._journal.size
+            process.report(Ready(None, self._traits, self._position()))
 
     def _quit(self) -> None:
         try:
-            if self._episode.adapter.needs_close:
-                self._episode.adapter.close()
+            self._close_environment()
         finally:
             buffers.find()
             buffers.flush()
 
-    def _build(self, holder: Holder, recipe: Recipe, seed: int, *, local: bool | None = None) -> None:
-        builder = self._builder
+    def _close_environment(self) -> None:
+        closed, self._closed = self._closed, True
+        if self._executor.adapter.needs_close and not closed:
+            self._executor.adapter.close()
+
+    def _build(self, recipe: p.Recipe, seed: int, *, local: bool) -> None:
+        builder, holder = self._builder, self._holder
+        builder.adopt(recipe)
         self._process.allow(recipe.reset_timeout)
+        if builder.slow_because and not builder.prebuilt:
+            started = monotonic()
+            builder.load()
+            news.pending().advice.append(
+                f"{recipe.target} {builder.slow_because} as it is imported, so no template can hold it, and each new "
+                f"worker imports it again.\nThat took {monotonic() - started:.2g} s. Move that out of the import, or "
+                "keep workers with Spec(renew=True)."
+            )
+        if recipe.private_cwd:
+            builder.load()
+            self._process.enter_private_cwd(recipe.private_cwd)
         if recipe.memory_limit is not None:
-            linux.limit_memory(recipe.memory_limit)
-        adapter = builder.build(seed) if recipe.control is None else Adapter(Control(builder))
-        self._holder = holder
-        self._episode = episode = Episode(
-            adapter,
-            local=holder.local if local is None else local,
-            memory_limited=recipe.memory_limit is not None,
-        )
+            system.limit_memory(recipe.memory_limit)
+        adapter = builder.build(seed) if recipe.baseline is None else Adapter(Baseline(builder))
+        self._executor = executor = CallExecutor(builder, adapter, local=local)
         replayable = recipe.replayable
         if replayable is None:
             replayable = recipe.factory is None and builder.family.replayable(builder.name)
-        replayable = replayable and episode.seedable and bool(holder.journals)
-        self._traits = Traits(
-            episode.seedable,
+        replayable = replayable and executor.seedable and bool(holder.journals)
+        self._traits = p.Traits(
+            executor.seedable,
             replayable,
-            builder.prebuilt,
+            builder.prebuilt is not None,
             seed,
             recipe.reuse_worker,
             recipe.step_timeout,
             recipe.reset_timeout,
-            adapter.needs_close or not isinstance(adapter, builder.family),  # a user's own class may hold files
+            # A user's own class may hold files. TextArena's own games, which are known to hold none, are just killed.
+            adapter.needs_close or isinstance(adapter, ObjectAdapter) or not isinstance(adapter, builder.family),
+            builder.renewable,
         )
+        stored = replace(recipe, host_environ={}, seeding=p.SEEDING)
         self._header = journal.Header(
-            recipe, seed, replayable, builder.versions, holder.owner, holder.session, holder.local
+            stored, seed, replayable, builder.versions, holder.owner, holder.session, holder.local, seeding.rules
+        )
+        self._first_size = _largest_size()
+        self._start_counting()
+
+    def _replay(self, replay: Replay) -> None:
+        """Build the environment and execute its journal. A checkpoint has built it, and executed the start."""
+        self._process.rest()
+        start = None
+        if not self._forked:
+            self._journal = journaling.take_over(replay)
+        elif self._journal is not None:
+            start = self._journal.size
+            journaling.resume(replay, self._journal, self._executor.seq)
+        if self._journal is not None:
+            with journal.Reader(self._journal.path, start) as reader:
+                if not self._forked:
+                    self._build(replay.recipe, reader.header.seed, local=reader.header.local)
+                started = monotonic()
+                for call, answer in self._executor.replay(reader):
+                    if answer is None:
+                        self._process.allow(call.timeout)
+                news.take()  # the host has heard all that before
+                self._start_counting()
+                self._checkpoint_in -= _REPLAY_SECONDS if self._forked else monotonic() - started
+        self._recorder = journaling.Recorder() if replay.holder.record else None
+        self._change_holder(replay.episode_id, note=False)
+
+    def _change_holder(self, episode_id: str | None, *, note: bool = True) -> None:
+        holder, header = self._holder, self._header
+        self._executor.change_holder(episode_id, local=holder.local)
+        header.session, header.local = holder.session, holder.local  # for the journal of the next renewal
+        if note and self._journal is not None and episode_id is not None:
+            try:
+                if self._forked:
+                    self._journal = journaling.leave_parent(holder, self._journal, episode_id)
+                journaling.note_holder(holder, self._journal, episode_id)
+            except OSError as error:
+                raise journaling.unwritable(holder, error) from None
+
+    def _hazard(self) -> str | None:
+        adapter = self._executor.adapter
+        ours = {file.fileno() for file in (self._journal, self._listener, self._client) if file is not None}
+        if not forkable(adapter.env):
+            return "has a simulator that forks can't share"
+        return self._process.hazard(
+            adapter.env, {*ours, *(adapter.own_files() if isinstance(adapter, ObjectAdapter) else ())}
         )
 
-    def _replay(self, order: Replay) -> None:
-        self._process.rest()
-        self._journal = handover.take_over(order)
-        with journal.Reader(self._journal.path) as reader:
-            header = reader.header
-            self._build(order.holder, header.recipe, header.seed, local=header.local)
-            for call, answer in self._episode.replay(reader, self._builder.versions):
-                if answer is None:
-                    self._process.allow(call.timeout)
-
-    def _adopt(self, order: Adopt) -> None:
-        self._holder = order.holder
-        self._episode.hand_over(order.episode_id, local=order.holder.local)
-        if self._journal is not None:
-            self._journal = handover.adopt(order, self._journal, self._forked_at)
-        self._forked_at = None
-
-    def _fork(self, order: Spawn) -> None:
-        ours = {file.fileno() for file in (self._journal, self._listener, self._lane) if file is not None}
-        hazard = self._process.hazard(ours, self._forks)
+    def _fork(self, instruction: ForkProcess) -> None:
         buffers.flush()
-        if hazard or not forkable(self._episode.adapter.env):
-            self._process.refuse_spawn(Unsafe(hazard or "has a simulator that forks can't share"))
-        elif self._process.spawn(order, keep_random=True):
-            linux.adopt_orphans()
-            self._forked_at = self._journal.size if self._journal else None
-            self._forks = set()
+        if hazard := self._hazard():
+            self._process.refuse_fork(Unsafe(hazard))
+        elif self._process.fork(instruction, keep_random=True):
+            system.adopt_orphans()
+            self._forked = True
             self._stop_listening()
             self._poll = select.poll()
             self._poll.register(self._process.control, select.POLLIN)
-        else:
-            self._forks = set(linux.children())
-            linux.adopt_orphans(False)  # what a fork leaves behind is for the supervisor, not for us
+            if isinstance(adapter := self._executor.adapter, ObjectAdapter):
+                adapter.after_fork()
 
-    # The lane: a socket that only the holder knows the name of
+    # The worker's own socket, of which only the holder knows the name
 
     def _listen(self) -> None:
         self._stop_listening()
         if self._holder.local:
             self._listener = socket.socket(socket.AF_UNIX)
-            self._listener.bind(f"{self._process.folder}.{self._holder.session}")
-            self._listener.listen(MAX_PENDING)
+            self._listener.bind(self._holder.socket)
+            self._listener.listen(p.MAX_PENDING)
             self._poll.register(self._listener, select.POLLIN)
 
     def _stop_listening(self) -> None:
-        self._drop_lane()
+        self._drop_client()
         if self._listener is not None:
             self._poll.unregister(self._listener)
             self._listener.close()
@@ -280,19 +442,23 @@ class Worker:
 
     def _accept(self) -> None:
         assert self._listener is not None
-        self._drop_lane()
-        self._lane, _ = self._listener.accept()
-        self._lane_fd = self._lane.fileno()
-        self._lane.setblocking(True)
-        self._lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        self._drop_client()
+        self._client, _ = self._listener.accept()
+        self._client_fd = self._client.fileno()
+        self._client.setblocking(True)
+        self._client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._frames = Frames()
-        self._poll.register(self._lane, select.POLLIN)
+        self._poll.register(self._client, select.POLLIN)
 
-    def _drop_lane(self) -> None:
-        if self._lane is not None:
-            self._poll.unregister(self._lane)
-            self._lane.close()
-            self._lane = self._lane_fd = None
+    def _drop_client(self) -> None:
+        if self._client is not None:
+            self._poll.unregister(self._client)
+            self._client.close()
+            self._client = self._client_fd = None
+
+
+def _largest_size() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _run_until_readable(loop: asyncio.AbstractEventLoop, *sockets: socket.socket | None) -> None:
@@ -305,6 +471,6 @@ def _run_until_readable(loop: asyncio.AbstractEventLoop, *sockets: socket.socket
 
 def _send(peer: socket.socket, data: bytearray) -> None:
     try:  # noqa: SIM105 (contextlib.suppress costs a microsecond a step)
-        peer.sendall(data, socket.MSG_NOSIGNAL)
+        peer.sendall(data, _QUIETLY)
     except OSError:
         pass  # the caller has gone, and will ask again if it comes back

@@ -9,22 +9,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from isolate._audit.cures import Cures
 from isolate._audit.report import Cause, Finding, Report
-from isolate._audit.trials import Conditions, Run, Trials, faulted, parting
-from isolate._client import arguments
-from isolate._client.shell import ClientView
-from isolate._client.sync import Runtime, Session
+from isolate._audit.trials import NEXT_EPISODE, Conditions, Run, Trials, faulted, first_episode, parting
+from isolate._client.lowlevel import BaseClient, Runtime, Session, as_seed, as_timeout, client_of, driver_of
 from isolate._spec import EnvLike, as_spec
 from isolate.errors import ConfigError, IsolateError
 
 SEEDS = (0, 42, 12345)
-STEPS = 60
+STEPS = 2000
 TIMEOUT = 20.0
 
 _ACROSS_PROCESSES = {
     "seed-ignored",
     "global-random",
     "global-numpy",
+    "other-generator",
     "constructor",
     "hash-order",
     "unreachable",
@@ -38,18 +38,18 @@ def check(
     steps: int = STEPS,
     actions: Sequence[Any] | None = None,
     timeout: float = TIMEOUT,
-    runtime: ClientView | None = None,
+    runtime: BaseClient | None = None,
 ) -> Report:
     """Audit an environment's determinism: `assert isolate.check(MyEnv)`.
 
-    For each seed it plays up to `steps` of `actions`, or else of a simple seeded policy. A step that takes
-    longer than `timeout` seconds is a hang. An environment that can't be built, reset or stepped once raises.
+    For each seed it plays two episodes of `actions`, or else of a simple seeded policy, up to `steps` in all. A step
+    that takes longer than `timeout` seconds is a hang. One that can't be built, reset or stepped once raises.
     """
-    chosen = tuple(dict.fromkeys(map(arguments.as_seed, seeds)))
+    chosen = tuple(dict.fromkeys(map(as_seed, seeds)))
     if not chosen or steps < 0:
         raise ConfigError("An audit needs one seed or more, and no fewer than 0 steps.")
     with Runtime() if runtime is None else contextlib.nullcontext(runtime) as client:
-        return _Audit(Trials(client._hub, as_spec(env), arguments.as_timeout(timeout))).report(chosen, steps, actions)
+        return _Audit(Trials(client_of(client), as_spec(env), as_timeout(timeout))).report(chosen, steps, actions)
 
 
 class _Audit:
@@ -63,29 +63,37 @@ class _Audit:
     def report(self, seeds: tuple[int, ...], steps: int, given: Sequence[Any] | None) -> Report:
         trials = self._trials
         episodes: dict[int, tuple[Run, list[Any]]] = {}
-        warnings = []
+        warnings, ends = [], []
         for seed in seeds:
             self._seed = seed
             with trials.open() as session:
-                target, seedable = session._core.recipe.target, session._core.traits.seedable
-                run, self._actions = episodes[seed] = trials.explore(session, seed, steps, given)
+                target, seedable = driver_of(session).target, driver_of(session).seedable
+                run, actions, ended = trials.explore(session, seed, steps, given)
+                episodes[seed], self._actions, cures = (
+                    (run, actions),
+                    first_episode(actions),
+                    Cures(trials, seed, actions),
+                )
+                ends.append(ended)
                 if self._note_fault(run):
                     self._isolated = False
                     break
-                difference = parting(run, trials.isolated(session, seed, self._actions, run))
+                difference = parting(run, trials.isolated(session, seed, actions, run))
             if not seedable:
                 self._find("seed-ignored", "it forbids seeding", difference or (0, "seed"))
                 self._isolated = False
                 break
             if "error" in run[-1]:
-                error, action = run[-1]["error"], reprlib.repr(self._actions[-1])
+                error, action = run[-1]["error"], "reset" if actions[-1] is NEXT_EPISODE else reprlib.repr(actions[-1])
                 reason = f": {textwrap.shorten(trials.reason, 300).rstrip('.')}" if trials.reason else ""
                 warnings.append(f"With seed {seed}, step {len(run) - 1} raised {error} at the action {action}{reason}.")
-            with trials.open(twin=True) as session:
-                difference = difference or parting(run, trials.isolated(session, seed, self._actions, run))
+            if seed == seeds[0] and not trials.spec.private_cwd:
+                self._find_shared_files(cures)
+            if "unreachable" not in self._findings and (where := difference or cures.varies(run)):
+                detail, cure = cures.explain()
+                self._find("unreachable", detail, where, cure)
             self._audit_alone()
-            self._find("unreachable", "it differs between workers that start alike", difference)
-        self._isolated &= "unreachable" not in self._findings
+        self._isolated &= not self._findings.keys() & {"unreachable", "shared-files"}
         if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
             advice = "Mend that, or pass other actions."
             raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} {advice}")
@@ -99,35 +107,44 @@ class _Audit:
             tuple(warnings),
             tuple(self._advise(episodes) if self._isolated else ()),
             seeds,
-            max(len(run) - 1 for run, _ in episodes.values()),
+            max(
+                max(first := len(first_episode(actions)), len(actions) - first - 1) for _, actions in episodes.values()
+            ),
+            min(ends),
         )
+
+    def _find_shared_files(self, cures: Cures) -> None:
+        if name := cures.file_written(self._pinned()):
+            cured = cures.cured_by({"private_cwd": True})
+            inputs = "" if cured else ". An empty one didn't cure that: give private_cwd a folder of the files it reads"
+            detail = f"it writes {name!r} in the working directory, which all sessions share{inputs}"
+            self._find("shared-files", detail, (0, "file"), "private_cwd=True" if cured else None)
 
     def _audit_alone(self) -> None:
         """Run it as a user would: a seed to reset, and whatever else the process happens to hold."""
         trials, seed, actions = self._trials, self._seed, self._actions
-        casual = Conditions(seed, (seed + 101, seed + 102), None, native=False)
-        with trials.control(casual) as control:
-            run = trials.play(control, casual, actions, None)
+        casual = Conditions(seed, (seed + 101, seed + 102, seed % 2**63 + 103), None, native=False)
+        with trials.baseline(casual) as baseline:
+            run = trials.play(baseline, casual, actions, None)
             if self._note_fault(run):
                 self._alone = False
                 return
             self._find(
                 "reused-buffers",
                 "a later call overwrites what an earlier one returned",
-                control.call("overwritten"),
+                baseline.call("overwritten"),
             )
             # Once residue is known, a repeat adds nothing, and may hang again.
-            repeats = "residue" in self._findings or self._repeat(control, replace(casual, before=None), run) is None
+            repeats = "residue" in self._findings or self._repeat(baseline, replace(casual, before=None), run) is None
         others = (
             replace(
                 casual,
-                before=(seed + 201, seed + 202),
+                before=(seed + 201, seed + 202, seed % 2**63 + 203),
                 hash_seed=1,
                 import_seed=1,
-                shift_clock=True,
                 shuffle_heap=1,
             ),
-            replace(casual, before=(seed + 301, seed + 302), hash_seed=2, shuffle_heap=2),
+            replace(casual, before=(seed + 301, seed + 302, seed % 2**63 + 303), hash_seed=2, shuffle_heap=2),
         )
         agrees = not any(parting(run, trials.run(conditions, actions, run)) for conditions in others)
         self._alone &= repeats and agrees
@@ -136,22 +153,22 @@ class _Audit:
         if not repeats and not self._findings.keys() & {"residue", "unreachable", "hang"}:
             self._find_residue()
 
-    def _repeat(self, control: Session, conditions: Conditions, run: Run) -> tuple[str, Run] | None:
+    def _repeat(self, baseline: Session, conditions: Conditions, run: Run) -> tuple[str, Run] | None:
         """Reset the same instance, then build another in the same process. Return the first that differs."""
         for what, construct in (
             ("a second reset of one instance", False),
             ("a second instance in one process", True),
         ):
-            again = self._trials.play(control, conditions, self._actions, run, construct=construct)
+            again = self._trials.play(baseline, conditions, self._actions, run, construct=construct)
             if parting(run, again):
                 return what, again
         return None
 
     def _find_residue(self) -> None:
         pinned = self._pinned()
-        with self._trials.control(pinned) as control:
-            run = self._trials.play(control, pinned, self._actions, None)
-            if not faulted(run) and (found := self._repeat(control, pinned, run)):
+        with self._trials.baseline(pinned) as baseline:
+            run = self._trials.play(baseline, pinned, self._actions, None)
+            if not faulted(run) and (found := self._repeat(baseline, pinned, run)):
                 what, again = found
                 self._find("residue", f"{what} differs", parting(run, again))
                 self._note_fault(again, f"in {what}, ")
@@ -167,30 +184,28 @@ class _Audit:
 
         if self._note_fault(run):
             return
-        if where := parting(run, trials.run(pinned, self._actions, run)):
-            self._find("unreachable", self._what_no_seed_reaches(), where)
+        vary("unreachable", "it differs between workers that start alike", {})
         vary("unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2})
-        vary("unreachable", "it reads the clock", {"shift_clock": True})  # second, as this moves objects too
-        vary(
-            "unreachable",
-            "it differs between interpreters: addresses, or the clock or entropy at import",
-            {"twin": True},
-        )
         if "unreachable" in self._findings:
             return  # with no steady run to compare with, nothing else can be told apart
-        others = (seed + 1, seed + 2, seed + 3)
+        others = [(seed + more) % 2**64 for more in (1, 2, 3)]
         if trials.facts["has_channel"]:
             vary("seed-ignored", "reset(seed=) doesn't reach the simulator's own generator", {"native": False})
         if trials.facts["drew"]:
             vary(
                 "constructor",
                 "its constructor draws from a global generator",
-                *({"before": (n, n)} for n in others),
+                *({"before": (n, n, n)} for n in others),
             )
         if trials.facts["import_drew"]:
             vary("constructor", "it draws from a global generator as it is imported", {"import_seed": 1})
-        vary("global-random", "it draws from `random`, unseeded", *({"after": (n, seed)} for n in others))
-        vary("global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n)} for n in others))
+        vary("global-random", "it draws from `random`, unseeded", *({"after": (n, seed, seed)} for n in others))
+        vary("global-numpy", "it draws from `numpy.random`, unseeded", *({"after": (seed, n, seed)} for n in others))
+        vary(
+            "other-generator",
+            "it draws from torch, from C's `rand`, or from a generator that it made with no seed",
+            *({"after": (seed, seed, n)} for n in others),
+        )
         vary(
             "hash-order",
             "it depends on string hashes, as in a set's order",
@@ -201,20 +216,13 @@ class _Audit:
         if drawn and self._with_generators(pinned) == self._with_generators(replace(pinned, seed=(seed + 1) % 2**31)):
             self._find("seed-ignored", "another seed changes nothing", (drawn.step, drawn.field))
 
-    def _what_no_seed_reaches(self) -> str:
-        for what, detail in (("entropy", "it takes OS entropy"), ("clock", "it reads the clock")):
-            conditions = replace(self._pinned(), hold_still=what)
-            held = self._trials.run(conditions, self._actions)
-            if not faulted(held) and not parting(held, self._trials.run(conditions, self._actions, held)):
-                return detail
-        return "it differs with every seed pinned: addresses, files, the process id, threads or a C generator"
-
     def _with_generators(self, conditions: Conditions) -> tuple[Run, int | None]:
-        with self._trials.control(conditions) as control:
-            run = self._trials.play(control, conditions, self._actions, None)
-            return run, None if faulted(run) else control.call("generators")
+        with self._trials.baseline(conditions) as baseline:
+            run = self._trials.play(baseline, conditions, self._actions, None)
+            return run, None if faulted(run) else baseline.call("generators")
 
     def _seeds_agree(self, seeds: tuple[int, ...], run: Run, actions: list[Any]) -> bool:
+        run = run[: len(actions := first_episode(actions)) + 1]
         with self._trials.open() as session:
             return not any(parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:])
 
@@ -224,6 +232,7 @@ class _Audit:
         candidates = {
             "prebuild": facts.get("forkable") and not facts["drew"] and not facts["prebuilt_by_default"],
             "reuse_worker": not found & {"residue", "constructor", "hang"},
+            "renew": "hang" not in found,
         }
         advice = []
         for option in (name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)):
@@ -236,7 +245,7 @@ class _Audit:
         return advice
 
     def _pinned(self) -> Conditions:
-        return Conditions(self._seed, (self._seed, self._seed), (self._seed, self._seed))
+        return Conditions(self._seed, (self._seed,) * 3, (self._seed,) * 3)
 
     def _note_fault(self, run: Run, context: str = "") -> bool:
         if faulted(run):
@@ -244,6 +253,7 @@ class _Audit:
             self._find(cause, f"{context}{run[-1][cause]}", (len(run) - 1, "step" if run[1:] else "reset"))
         return faulted(run)
 
-    def _find(self, cause: Cause, detail: str, where: tuple[int, str] | None) -> None:
+    def _find(self, cause: Cause, detail: str, where: tuple[int, str] | None, cure: str | None = None) -> None:
         if where is not None:
-            self._findings.setdefault(cause, Finding(cause, detail, self._seed, *where))
+            detail += f". Spec({cure}) cures that" if cure else ""
+            self._findings.setdefault(cause, Finding(cause, detail, self._seed, *where, cure))

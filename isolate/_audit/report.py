@@ -9,10 +9,12 @@ Cause = Literal[
     "seed-ignored",
     "global-random",
     "global-numpy",
+    "other-generator",
     "constructor",
     "hash-order",
     "residue",
     "reused-buffers",
+    "shared-files",
     "unreachable",
     "hang",
     "crash",
@@ -28,6 +30,7 @@ class Finding:
     seed: int
     step: int
     field: str
+    cure: str | None = None  # the fields of `Spec` that were seen to cure it, where isolate doesn't by default
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Report:
     advice: tuple[str, ...]
     seeds: tuple[int, ...]
     steps: int  # the most that any seed's episode lasted
+    episodes: int = 0  # how many were played to their end with every seed, of the two that are tried
 
     @property
     def causes(self) -> frozenset[Cause]:

@@ -1,4 +1,4 @@
-"""Plays one list of actions, under isolate or in a control, and says where two such runs part."""
+"""Plays one list of actions, under isolate or in a baseline, and says where two such runs part."""
 
 from __future__ import annotations
 
@@ -11,41 +11,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
-from isolate._client.core import Core
-from isolate._client.hub import Hub
-from isolate._client.sync import Client, Session
-from isolate._client.transport.waiting import BLOCKING, drive
+from isolate._client.lowlevel import Client, Driver, Session, driver_of, open_baseline, wait
 from isolate._spec import Spec, Step
-from isolate._wire.fingerprint import Fingerprint, fingerprint
-from isolate._wire.protocol import Recipe
+from isolate._values.fingerprint import Fingerprint, fingerprint
 from isolate.errors import EnvError, StepTimeout, WorkerDied
 
 Run = list[Fingerprint]
-Seeds = tuple[int, int] | None
+Seeds = tuple[int, int, int] | None
+
+#: Among actions, this stands for the reset that begins the second episode.
+NEXT_EPISODE = object()
+#: How long one seed is played for, at most. Every later trial repeats those steps.
+SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a control is run. The audit changes one of these at a time."""
+    """How a baseline is run. The audit changes one of these at a time."""
 
     seed: int  # given to reset
-    before: Seeds  # of `random` and numpy, before the constructor
+    before: Seeds  # of `random`, numpy and all other generators, before the constructor
     after: Seeds  # and before the reset
     native: bool = True  # use the simulator's own seeding
     hash_seed: int = 0
     import_seed: int = 0
-    twin: bool = False  # another interpreter, started in the same way
-    shift_clock: bool = False
     shuffle_heap: int = 0
-    hold_still: str | None = None  # "clock" or "entropy"
-
-
-def open_control(hub: Hub, recipe: Recipe, import_seed: int = 0) -> Session:
-    """Open a session whose calls go to a `workers.control.Control` for this recipe."""
-    recipe = replace(recipe, control=import_seed, prebuild=False, replayable=False)
-    return Session(drive(Core.open(hub, BLOCKING, recipe)))
 
 
 def print_of(step: Step) -> Fingerprint:
@@ -65,9 +55,13 @@ def faulted(run: Run) -> bool:
     return "hang" in run[-1] or "crash" in run[-1]
 
 
+def first_episode(actions: list[Any]) -> list[Any]:
+    return actions[: next((at for at, action in enumerate(actions) if action is NEXT_EPISODE), None)]
+
+
 class Trials:
-    def __init__(self, hub: Hub, spec: Spec, timeout: float) -> None:
-        self._hub = hub
+    def __init__(self, client: Client, spec: Spec, timeout: float) -> None:
+        self._client = client
         self._reset_timeout = min(3 * timeout, spec.reset_timeout or 3 * timeout)
         step_timeout = min(timeout, spec.step_timeout or timeout)
         self.spec = dataclasses.replace(spec, step_timeout=step_timeout, reset_timeout=self._reset_timeout)
@@ -77,51 +71,65 @@ class Trials:
         self._slowest_reset = 0.0
 
     def open(self, *, twin: bool = False, **changes: Any) -> Session:
-        return Client(self._hub).open(dataclasses.replace(self._in_interpreter(twin=twin), **changes))
+        """A `twin` is in another interpreter, started in the same way. Any difference in the variables takes one."""
+        return self._client.open(dataclasses.replace(self._with({"ISOLATE_TWIN": "1"} if twin else {}), **changes))
 
-    def explore(self, session: Session, seed: int, steps: int, given: Sequence[Any] | None) -> tuple[Run, list[Any]]:
-        """Play an episode under isolate, and return it with the actions that every other run is to repeat."""
+    def explore(
+        self, session: Session, seed: int, steps: int, given: Sequence[Any] | None
+    ) -> tuple[Run, list[Any], int]:
+        """Play two episodes under isolate, within the budget.
+
+        Return them, the actions that every other run is to repeat, and how many of them ended.
+        """
         actions: list[Any] = []
+        ended = 0
 
         def calls() -> Iterator[Callable[[], Fingerprint]]:
+            nonlocal ended
             started = time.monotonic()
             yield lambda: print_of(self._reset(session, seed))  # if this raises, there is nothing to audit
             self._slowest_reset = max(self._slowest_reset, time.monotonic() - started)
-            for index in range(steps if given is None else min(steps, len(given))):
-                if session.last is None or session.last.done:
+            left, deadline = steps, time.monotonic() + SECONDS
+            while (last := session.last) is not None:
+                ended += last.done
+                in_time = given is not None or time.monotonic() < deadline
+                if (
+                    ended == 2
+                    or not (left and in_time)
+                    or (not last.done and given is not None and last.index >= len(given))
+                ):
                     return
-                actions.append(session.get("@suggest") if given is None else given[index])
-                yield partial(self._printed, session.step, actions[-1])
+                left -= not last.done
+                actions.append(
+                    NEXT_EPISODE if last.done else session.get("@suggest") if given is None else given[last.index]
+                )
+                yield partial(self._printed, self._act, session, seed, actions[-1])
 
-        return _collect(calls(), None), actions
+        return _collect(calls(), None), actions, ended
 
-    def isolated(self, session: Session, seed: int, actions: list[Any], against: Run) -> Run:
-        steps = (partial(self._printed, session.step, action) for action in actions)
+    def isolated(self, session: Session, seed: int, actions: list[Any], against: Run | None) -> Run:
+        steps = (partial(self._printed, self._act, session, seed, action) for action in actions)
         return _collect([partial(self._printed, self._reset, session, seed), *steps], against)
 
     @contextlib.contextmanager
-    def control(self, conditions: Conditions) -> Iterator[Session]:
-        spec = self._in_interpreter(twin=conditions.twin, hash_seed=conditions.hash_seed)
-        with open_control(self._hub, self._hub.recipe(spec), conditions.import_seed) as session:
-            if conditions.hold_still:
-                session.call("hold_still", conditions.hold_still)
-            if conditions.shift_clock:
-                session.call("shift_clock")
+    def baseline(self, conditions: Conditions, **changes: Any) -> Iterator[Session]:
+        spec = self._with({"PYTHONHASHSEED": str(conditions.hash_seed)} if conditions.hash_seed else {})
+        with open_baseline(self._client, dataclasses.replace(spec, **changes), conditions.import_seed) as session:
             if conditions.shuffle_heap:
                 session.call("shuffle_heap", conditions.shuffle_heap)
             yield session
 
     def play(
         self,
-        control: Session,
+        baseline: Session,
         conditions: Conditions,
         actions: list[Any],
         against: Run | None,
         *,
         construct: bool = True,
     ) -> Run:
-        """Play in a control, up to the first step that differs from `against`."""
-        invoke = partial(control._run, control._core.invoke)
+        """Play in a baseline, up to the first step that differs from `against`."""
+        invoke = partial(wait, baseline, Driver.invoke)
 
         def begin() -> Any:
             if construct:
@@ -132,22 +140,24 @@ class Trials:
                 "begin", (conditions.seed, conditions.after, conditions.native, self._episode_id), None, limit
             )
 
-        return _collect([begin, *(partial(control.call, "act", action) for action in actions)], against)
+        return _collect([begin, *(partial(baseline.call, "act", action) for action in actions)], against)
 
     def run(self, conditions: Conditions, actions: list[Any], against: Run | None = None) -> Run:
-        with self.control(conditions) as control:
-            return self.play(control, conditions, actions, against)
+        with self.baseline(conditions) as baseline:
+            return self.play(baseline, conditions, actions, against)
 
-    def _in_interpreter(self, *, twin: bool, hash_seed: int = 0) -> Spec:
-        environ = dict(self.spec.environ)
-        if twin:
-            environ["ISOLATE_TWIN"] = "1"  # any difference in the variables takes another interpreter
-        if hash_seed:
-            environ["PYTHONHASHSEED"] = str(hash_seed)
-        return dataclasses.replace(self.spec, environ=environ)
+    def _with(self, variables: dict[str, str]) -> Spec:
+        return dataclasses.replace(self.spec, environ={**self.spec.environ, **variables})
 
     def _reset(self, session: Session, seed: int) -> Step:
-        return session.reset(seed if session._core.traits.seedable else None, self._episode_id)
+        return session.reset(seed if driver_of(session).seedable else None, self._episode_id)
+
+    def _act(self, session: Session, seed: int, action: Any) -> Step:
+        if action is not NEXT_EPISODE:
+            return session.step(action)
+        if any(wait(session, Driver.probe, service)[0] == "callable" for service in ("@observe", "@task")):
+            return self._reset(session, (seed + 1) % 2**31)  # TextArena's and OpenEnv's users reset afresh
+        return wait(session, Driver.reset, None, None, {}, reseed=False)  # and Gymnasium's go on, as a vector does
 
     def _printed(self, call: Callable[..., Step], *args: Any) -> Fingerprint:
         try:

@@ -8,76 +8,108 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from isolate._broker.seats import Peer
+from isolate._broker.session_table import Peer, SessionEntry
+from isolate._broker.store import Store
 from isolate._files.settings import NamedSpec, Settings
-from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT
-from isolate._wire import places
-from isolate._wire.codec import Codec, is_plain
-from isolate._wire.protocol import AnyCall, Get, Invoke, Locate, Recipe, Reset, Rollover, Set, Traits
-from isolate.errors import NotAllowed
+from isolate._protocol.messages import (
+    SEEDING,
+    AnyCall,
+    Get,
+    Invoke,
+    Locate,
+    Recipe,
+    Reset,
+    Set,
+    SetLevels,
+    Traits,
+    UnseededReset,
+)
+from isolate._protocol.recipes import recipe_of, without_large
+from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Spec
+from isolate._system import worker_environ
+from isolate._values.codec import is_plain
+from isolate.errors import ConfigError, NotAllowed, SpecError
 
-# What our own faces need. An adapter's services, whose names start with @, are made to be called.
-_FACES_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
-_FACES_SET = ("state.error_allowance",)
-_FACES_CALL = ("@*", "render")
+# What our own integrations need. An adapter's services, whose names start with @, are made to be called.
+_INTEGRATIONS_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
+_INTEGRATIONS_SET = ("state.error_allowance",)
+_INTEGRATIONS_CALL = ("@*", "render")
 
 
 class Access:
-    def __init__(self, settings: Settings, path: list[str], run_folder: str) -> None:
+    def __init__(self, settings: Settings, path: list[str], run_folder: str, store: Store) -> None:
         self._settings = settings
+        self._store = store
+        self._plain: set[str] = set()  # stored arguments that have been found to be plain data
         self._path = path
         self._cwd = os.getcwd()
         self._callables = Path(run_folder, "callables")
         self.named = {name: self._named(name, spec) for name, spec in settings.specs.items()}
         self._reach = {
-            Get: ("get", (*_FACES_GET, *settings.allow_get)),
-            Set: ("set", (*_FACES_SET, *settings.allow_set)),
-            Invoke: ("call", (*_FACES_CALL, *settings.allow_call)),
+            Get: ("get", (*_INTEGRATIONS_GET, *settings.allow_get)),
+            Set: ("set", (*_INTEGRATIONS_SET, *settings.allow_set)),
+            Invoke: ("call", (*_INTEGRATIONS_CALL, *settings.allow_call)),
         }
 
-    def admit(self, recipe: Recipe, peer: Peer) -> Recipe:
-        """Return the recipe as it will be run, or refuse it."""
+    def admit(self, recipe: Recipe, peer: Peer, owner: str) -> Recipe | None:
+        """Return the recipe as it will be run, or refuse it. None if its large arguments aren't here."""
         if recipe.target in self.named and recipe.factory is None:
-            if replace(recipe, path=None, cwd=None) != Recipe(recipe.target):
+            if replace(recipe, path=None, cwd=None, host_environ={}) != Recipe(recipe.target):
                 raise NotAllowed(f"The operator has fixed the spec {recipe.target!r}: open it by name alone.")
             return self.named[recipe.target]
-        if not peer.local and not all(is_plain(value) for value in recipe.kwargs.values()):
-            raise NotAllowed("Constructor arguments that come over TCP must be plain data.")
         if peer.guest:
-            return self._placed(self._limited(recipe))
+            recipe = self._limited(recipe)
+        folder = recipe.stored_in if peer.local and recipe.stored_in else self._store.arguments(owner)
+        stored = [f"{folder}/{name}" for name in recipe.stored.values()]
+        try:
+            for path in stored:
+                os.utime(path)  # retention leaves what has just been asked for
+        except FileNotFoundError:
+            return None
+        except OSError:
+            pass  # a folder that is only being read
+        if not peer.local:
+            small = (data for name, data in recipe.kwargs.items() if name not in recipe.stored)
+            if "" in recipe.stored or not all(map(is_plain, small)) or not all(map(self._is_plain, stored)):
+                raise NotAllowed("Constructor arguments that come over TCP must be plain data.")
         if not peer.local and recipe.factory is not None:
             recipe = replace(recipe, factory=self._deposited(recipe.factory))
         if not peer.local and recipe.path is not None:  # a driver on another node: ours come after its own
-            ours = places.module_path(self._path, foreign=recipe.python is not None)
+            ours = worker_environ.module_path(self._path, foreign=recipe.python is not None)
             recipe = replace(recipe, path=tuple(dict.fromkeys([*recipe.path, *ours])))
-        return self._placed(replace(recipe, alias=None))
+        return self._placed(replace(recipe, alias=None, stored_in=folder), owner)
 
-    def readmit(self, recipe: Recipe, context: Recipe | None, peer: Peer) -> Recipe:
+    def readmit(self, recipe: Recipe, context: Recipe | None, entry: SessionEntry) -> Recipe:
         """Return a journal's recipe as it will be run, or refuse it."""
-        if peer.guest and recipe.alias not in self.named:
+        arguments = self._store.arguments("" if recipe.alias else entry.owner)
+        if entry.peer.guest and recipe.alias not in self.named:
             self._check_target(recipe.target)
-        if context is None or context.path is None or peer.guest:
-            return places.relocated(recipe, self._path, self._cwd)
-        return places.relocated(recipe, context.path, context.cwd or self._cwd)
+        if context is None or context.path is None or entry.peer.guest:
+            return worker_environ.relocated(recipe, self._path, self._cwd, arguments)
+        recipe = worker_environ.relocated(recipe, context.path, context.cwd or self._cwd, arguments)
+        return replace(recipe, host_environ=context.host_environ)
 
     def shown(self, recipe: Recipe, peer: Peer) -> Recipe:
         """Return what a client that attaches is to send when it resets."""
         if recipe.alias is not None:
             return Recipe(recipe.alias)
+        recipe = replace(recipe, seeding=SEEDING, stored_in=None)
         return replace(recipe, path=None, cwd=None) if peer.guest else recipe
 
-    def check_call(self, call: AnyCall, traits: Traits, episode_id: str | None) -> None:
+    def check_call(self, call: AnyCall, traits: Traits, peer: Peer) -> None:
         """Refuse a guest's call if it reaches too far, or would run for longer than the operator allows."""
-        if isinstance(call, Reset | Rollover):
+        if isinstance(call, SetLevels):
+            raise NotAllowed("A relay carries the levels in a field of its own.")
+        if not peer.guest:
+            return
+        if isinstance(call, Reset | UnseededReset):
             limit = max(traits.reset_timeout or 0, self._settings.reset_timeout)
         else:
             limit = max(traits.step_timeout or 0, self._settings.step_timeout)
         if not isinstance(call, Locate) and (call.timeout is None or call.timeout > limit):
             raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
-        if isinstance(call, Reset) and call.episode_id != episode_id:
-            raise NotAllowed("A reset must name the episode that the session has begun.")
         if isinstance(call, Get | Set | Invoke):
             verb, patterns = self._reach[type(call)]
             if any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
@@ -88,7 +120,11 @@ class Access:
     def _limited(self, recipe: Recipe) -> Recipe:
         """Hold a guest's recipe to the operator's rules."""
         settings = self._settings
-        for field in ("factory", "python", "environ", "path", "cwd", "alias", "control"):
+        if isinstance(recipe.private_cwd, str):
+            raise NotAllowed(
+                "A TCP client can't name a folder as `private_cwd`. The operator may name a spec that does."
+            )
+        for field in ("factory", "python", "environ", "host_environ", "path", "cwd", "alias", "baseline"):
             if getattr(recipe, field) not in (None, {}):
                 what = "a callable" if field == "factory" else f"`{field}`"
                 raise NotAllowed(f"A TCP client can't send {what}. The operator may name a spec that has it.")
@@ -116,34 +152,38 @@ class Access:
         if target.startswith("gym:") and target.count(":") > 1:
             # This form imports the module that it names, so `gym:*` mustn't stand for it.
             patterns = [pattern for pattern in patterns if pattern == "*" or pattern.count(":") > 1]
-        if target.startswith(("python:", "openenv:")) and re.search(r"\.|^_", target.split(":", 2)[-1]):
+        if target.startswith(("python:", "openenv:", "object:")) and re.search(r"\.|^_", target.split(":", 2)[-1]):
             # A wildcard stands for a module's own public names, not for all that they lead to.
             patterns = [pattern for pattern in patterns if pattern in ("*", target)]
         if not _matches(target, patterns):
             offered = ", ".join([*self._settings.allow, *self.named]) or "nothing yet"
             raise NotAllowed(f"This broker doesn't offer {target!r} over TCP (see its --allow). It offers {offered}.")
 
-    def _placed(self, recipe: Recipe) -> Recipe:
+    def _is_plain(self, path: str) -> bool:
+        if path not in self._plain and is_plain(Path(path).read_bytes()):
+            self._plain.add(path)
+        return path in self._plain
+
+    def _placed(self, recipe: Recipe, owner: str) -> Recipe:
+        recipe, large = without_large(recipe)
+        for data in large:
+            self._store.deposit(owner, data)
+        folder = self._store.arguments(owner) if large else recipe.stored_in
+        recipe = replace(recipe, stored_in=folder if recipe.stored else None)
         if recipe.path is not None:
             return recipe
-        return replace(recipe, path=places.module_path(self._path, foreign=recipe.python is not None), cwd=self._cwd)
+        return replace(
+            recipe, path=worker_environ.module_path(self._path, foreign=recipe.python is not None), cwd=self._cwd
+        )
 
     def _named(self, name: str, spec: NamedSpec) -> Recipe:
-        encode, settings = Codec(local=True).encode, self._settings
-        recipe = Recipe(
-            spec.target,
-            {key: bytes(encode(value, key)) for key, value in spec.kwargs.items()},
-            environ=spec.environ,
-            python=spec.python,
-            step_timeout=spec.step_timeout or settings.step_timeout,
-            reset_timeout=spec.reset_timeout or settings.reset_timeout,
-            memory_limit=spec.memory_limit or settings.memory_limit,
-            prebuild=spec.prebuild,
-            reuse_worker=spec.reuse_worker,
-            replayable=spec.replayable,
-            alias=name,
-        )
-        return self._placed(recipe)
+        fields = asdict(spec)
+        for limit in ("step_timeout", "reset_timeout", "memory_limit"):
+            fields[limit] = fields[limit] or getattr(self._settings, limit)
+        try:
+            return self._placed(replace(recipe_of(Spec(**fields)), alias=name), "")
+        except SpecError as error:
+            raise ConfigError(f"Setting `specs.{name}`: {error}") from None
 
     def _deposited(self, name: bytes) -> bytes:
         """On a Ray node a callable comes by way of Ray, and the message has only its digest."""

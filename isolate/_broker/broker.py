@@ -9,20 +9,22 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Literal
 
-import msgspec
-import psutil
 from msgspec import Raw
+from msgspec.structs import replace
 
+from isolate import _journal as journal
 from isolate._broker.access import Access
 from isolate._broker.monitor import Monitor
 from isolate._broker.processes.child import Child, Death
-from isolate._broker.seats import Peer, Seat, Seats
-from isolate._broker.staffing import Staffing
+from isolate._broker.provisioning import Provisioning
+from isolate._broker.retention import Live
+from isolate._broker.session_table import Peer, SessionEntry, SessionTable
 from isolate._broker.store import Store, remove
+from isolate._protocol import messages as p
+from isolate._protocol import status_table
+from isolate._protocol.failures import error_of
 from isolate._spec import Episode
-from isolate._wire import board, journal
-from isolate._wire import protocol as p
-from isolate._wire.failures import error_of
+from isolate._system import system
 from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
 
 _MOST_RELAYED = 8  # of calls that may be large
@@ -30,38 +32,55 @@ _MOST_RELAYED = 8  # of calls that may be large
 
 class Broker:
     def __init__(
-        self, node: str, lease: float, seats: Seats, access: Access, staffing: Staffing, store: Store, monitor: Monitor
+        self,
+        node: str,
+        lease: float,
+        sessions: SessionTable,
+        access: Access,
+        provisioning: Provisioning,
+        store: Store,
+        monitor: Monitor,
     ) -> None:
         self._node = node
         self._lease = lease
-        self._seats = seats
+        self._sessions = sessions
         self._access = access
-        self._staffing = staffing
+        self._provisioning = provisioning
         self._store = store
         self._monitor = monitor
-        self._attaching: set[tuple[Peer, str]] = set()  # sessions that wait for a seat, so don't have it yet
+        self._attaching: set[tuple[Peer, str]] = set()  # sessions that wait for an entry, so don't have it yet
+        self._retained: dict[Peer, dict[str, str]] = {}  # the ids of sessions that an earlier broker had
 
     async def handle(self, peer: Peer, request: p.Request) -> p.Reply:
         match request:
             case p.Begin():
                 return await self._begin(peer, request)
+            case p.Claim():
+                return self._claim(peer, request.session, request.episode_id)
+            case p.Checkpoint():
+                return await self._checkpoint(peer, request)
             case p.Restore():
                 return await self._restore(peer, request)
             case p.Attach():
                 return await self._attach(peer, request)
-            case p.Branch():
-                return await self._branch(peer, request)
-            case p.Inquest():
-                return await self._inquest(peer, request)
-            case p.Survey():
-                return await self._survey(peer, request)
+            case p.Fork():
+                return await self._fork(peer, request)
+            case p.ExplainDeath():
+                return await self._explain_death(peer, request)
+            case p.ListEpisodes():
+                return await self._list_episodes(peer, request)
             case p.Tail():
-                seat = self._find(peer, request.session)
-                return p.Printed("" if seat is None or seat.worker is None else seat.worker.printed())
+                entry = self._find(peer, request.session)
+                return p.Printed("" if entry is None or entry.worker is None else entry.worker.printed())
+            case p.Deposit():
+                await asyncio.to_thread(self._store.deposit, peer.owner, request.data)
+            case p.Retain():
+                episodes = request.episodes[: self._sessions.capacity]
+                self._retained[peer] = {session: name for session, name in episodes if not self._find(peer, session)}
             case p.Close():
                 await self._close(peer, request)
             case p.Leave():
-                await _ended([self.close(seat) for seat in list(peer.seats)])
+                await _ended(self.close_all(peer, "closed"))
             case p.Hello():
                 return p.Welcome(os.getpid(), self._node)
         return p.Done()
@@ -70,268 +89,330 @@ class Broker:
         self, peer: Peer, request: p.Relay, reply: Callable[[p.Reply | Coroutine[Any, Any, p.Reply]], None]
     ) -> None:
         """Pass a call to the worker. This is a TCP client's every step, so it makes no task."""
-        seat = self._find(peer, request.session)
-        if seat is None or seat.worker is None or seat.traits is None:
+        entry = self._find(peer, request.session)
+        if entry is None or entry.worker is None or entry.traits is None:
             reply(p.Gone())
             return
-        worker, call = seat.worker, p.decode_call(request.call)
-        if peer.guest:
-            self._access.check_call(call, seat.traits, seat.episode_id)
+        worker, call = entry.worker, p.decode_call(request.call)
+        self._access.check_call(call, entry.traits, peer)
         if worker.backlog > (p.MAX_PENDING if isinstance(call, p.Locate) else _MOST_RELAYED):
             raise AtCapacity(p.TOO_MANY_PENDING)
+        if isinstance(call, p.Reset):
+            self._sessions.claim(entry, call.episode_id)
+        if request.levels is not None and request.levels != worker.levels:
+            entry.levels = worker.levels = request.levels
+            worker.send(p.SetLevels(0, None, request.levels))
         worker.allow(call.timeout)
         worker.send(
             request.call,
-            lambda data: reply(self._gone(seat, worker, request.call) if data is None else p.Relayed(Raw(data))),
+            lambda data: reply(self._gone(entry, worker, request.call) if data is None else p.Relayed(Raw(data))),
         )
 
-    def close(self, seat: Seat, event: Literal["closed", "abandoned", "dropped"] = "closed") -> Child | None:
+    def close_all(self, peer: Peer, event: Literal["closed", "abandoned"]) -> list[Child | None]:
+        self._retained.pop(peer, None)
+        return [self._close_entry(entry, event) for entry in list(peer.sessions)]
+
+    def live(self) -> Live:
+        """Return the files that retention must leave."""
+        entries, store = self._sessions.current(), self._store
+        journals = {store.journal_of(entry.owner, entry.episode_id, entry.session) for entry in entries}
+        journals |= {store.path(peer.owner, name) for peer, held in self._retained.items() for name in held.values()}
+        recipes = [*(entry.recipe for entry in entries if entry.recipe), *self._access.named.values()]
+        return Live(journals, {f"{each.stored_in}/{name}" for each in recipes for name in each.stored.values()})
+
+    def _close_entry(self, entry: SessionEntry, event: Literal["closed", "abandoned", "dropped"]) -> Child | None:
         """Free the session. If its lease ran out or its request failed, the journal stays, to be attached."""
-        if seat.task is not None and seat.task is not asyncio.current_task():
-            seat.task.cancel()
-        self._monitor.event(event, seat)
-        worker = self._staffing.dismiss(seat)
-        self._staffing.assign(seat, None)
-        if event == "closed":
-            self._finish(seat)
-        self._seats.remove(seat)
+        if entry.task is not None and entry.task is not asyncio.current_task():
+            entry.task.cancel()
+        worker = self._provisioning.end_worker(entry)
+        self._monitor.event(event, entry)
+        self._provisioning.assign(entry, None)
+        if event == "closed" or entry.episode_id is None:
+            self._finish(entry)
+        self._sessions.remove(entry, worker)
         return worker
 
     async def _close(self, peer: Peer, request: p.Close) -> None:
         self._attaching.discard((peer, request.session))
-        seat = self._find(peer, request.session)
-        if seat is None:
+        self._retained.get(peer, {}).pop(request.session, None)
+        entry = self._find(peer, request.session)
+        if entry is None:
             return
-        if request.abandon and seat.traits is not None and not seat.traits.replayable:
+        if request.abandon and entry.traits is not None and not entry.traits.replayable:
             # Its worker is all there is of the episode, so that stays for a lease, in which it can be attached.
             asyncio.get_running_loop().call_later(self._lease, self._expire, peer, request.session)
         else:
-            await _ended([self.close(seat, "dropped" if request.abandon else "closed")])
+            paused = None if entry.checkpoint is None else entry.checkpoint.process
+            await _ended([self._close_entry(entry, "dropped" if request.abandon else "closed"), paused])
 
     def _expire(self, peer: Peer, session: str) -> None:
-        if (seat := self._find(peer, session)) is not None:
-            self.close(seat, "abandoned")
+        if (entry := self._find(peer, session)) is not None:
+            self._close_entry(entry, "abandoned")
 
-    async def _begin(self, peer: Peer, request: p.Begin) -> p.Grant:
-        recipe = self._access.admit(request.recipe, peer)
-        async with self._working_on(peer, request.session) as seat:
-            self._seats.check_free(seat, request.episode_id)
-            keep = request.keep and seat.state in ("idle", "over") and _same_build(seat.recipe, recipe)
-            path = request.episode_id and self._store.path(seat.owner, request.episode_id)
-            carried = [old for old in seat.journals if keep and os.path.exists(old)]
-            if not keep:
-                self._finish(seat)
-            self._seats.name(seat, request.episode_id)
-            if path and path not in carried:
-                self._store.make_way(path)
-            seat.journals = [path, *carried] if path else carried
-            seat.seed, seat.began = request.seed, time.monotonic()
-            self._staffing.assign(seat, seat.recipe if keep else recipe)
-            self._monitor.event("began" if path else "opened", seat)
-            if keep:
-                return self._staffing.grant(seat)
+    async def _begin(self, peer: Peer, request: p.Begin) -> p.Grant | p.Missing:
+        known = self._find(peer, request.session)
+        recipe = self._access.admit(request.recipe, peer, peer.owner if known is None else known.owner)
+        if recipe is None:
+            return p.Missing()
+        if request.keep and request.episode_id and known is not None and known.state in ("idle", "over"):
+            self._claim(peer, request.session, request.episode_id)
+            return self._provisioning.grant(known)
+        async with self._working_on(peer, request.session) as entry:
+            self._sessions.claim(entry, request.episode_id, search=request.chosen)
+            self._provisioning.assign(entry, recipe)
+
+            def commit() -> None:
+                self._finish(entry)
+                self._sessions.name(entry, None)
+                self._sessions.claim(entry, request.episode_id)
+                entry.seed, entry.began, entry.levels = request.seed, time.monotonic(), request.levels
+                self._monitor.event("began" if request.episode_id else "opened", entry)
+
             try:
-                return await self._staffing.build(seat, request.seed)
+                return await self._provisioning.build(entry, request.seed, commit)
             except Death as death:
                 subject = f"{recipe.target} can't be built: its worker"
-                raise error_of(death.failure(subject, None if path else "SpecError")) from None
+                raise error_of(death.failure(subject, None if request.episode_id else "SpecError")) from None
+            except AtCapacity:
+                self._sessions.claim(entry, None)
+                if entry.worker is None and known is not None:  # it ran out only after the earlier worker was ended
+                    raise EpisodeOver("Its reset ran out of room halfway. Call reset() again.")  # noqa: B904
+                raise
+
+    def _claim(self, peer: Peer, session: str, episode_id: str) -> p.Done | p.Gone:
+        if (entry := self._find(peer, session)) is None:
+            return p.Gone()
+        self._sessions.claim(entry, episode_id, search=True)
+        self._monitor.event("began", entry)
+        return p.Done()
+
+    async def _checkpoint(self, peer: Peer, request: p.Checkpoint) -> p.Done | p.Gone:
+        if (entry := self._find(peer, request.session)) is not None and entry.traits is not None:
+            async with self._working_on(peer, request.session):
+                with contextlib.suppress(Death):
+                    await self._provisioning.checkpoint(entry, request.seq)
+                    return p.Done()
+        return p.Gone()
 
     async def _restore(self, peer: Peer, request: p.Restore) -> p.Grant:
         known = self._find(peer, request.session)
         owner = peer.owner if known is None else known.owner
-        if self._seats.by_episode.get((owner, request.episode_id), known) is not known:
+        if request.episode_id and self._sessions.holder(owner, request.episode_id) not in (None, known):
             raise EpisodeTaken("Another session has attached to it. attach() takes it back, or reset().")
-        async with self._working_on(peer, request.session) as seat:
-            return await self._revive(seat, request.episode_id, request.context, request.seq, request.session)
+        async with self._working_on(peer, request.session) as entry:
+            names = [request.episode_id, *filter(None, [request.renamed])]  # a reset renames a continued journal
+            paths = [self._store.journal_of(owner, name, request.session) for name in names]
+            source = next(filter(os.path.exists, paths), paths[0])
+            grant = await self._revive(entry, request.episode_id, source, request.context, request.seq, request.session)
+            if source != paths[0]:
+                remove(source)
+            return grant
 
     async def _attach(self, peer: Peer, request: p.Attach) -> p.Grant:
         self._attaching.add(waiter := (peer, request.session))
-        while (seat := self._holder_of(peer, request.episode_id)) is not None and seat.task is not None:
-            await asyncio.wait([seat.task])
+        while (entry := self._holder_of(peer, request.episode_id)) is not None and entry.task is not None:
+            await asyncio.wait([entry.task])
         if waiter not in self._attaching:
             raise EpisodeOver("The session was closed while it waited to attach.")
         self._attaching.remove(waiter)
-        if seat is not None and seat.state == "idle" and not (seat.worker and seat.worker.cells[board.CALLS]):
+        if entry is not None and entry.episode_id != request.episode_id:
             raise UnknownEpisode("Its reset hasn't begun yet. Attach when that has returned.")
-        if seat is not None and request.session not in self._seats.by_session:
-            earlier = seat.session
-            self._seats.move(seat, request.session, peer)
-            if seat.worker is not None:
-                remove(f"{seat.worker.folder}.{earlier}")
-        async with self._working_on(peer, request.session) as seat:
+        earlier = entry and (entry.session, entry.peer)
+        if entry is not None and request.session not in self._sessions.by_session:
+            self._sessions.move(entry, request.session, peer)
+        async with self._working_on(peer, request.session) as entry:
             grant = None
-            if seat.state not in ("lost", "starting"):
-                with contextlib.suppress(Death):
-                    grant = await self._staffing.adopt(seat)
+            if earlier and entry.worker is not None and entry.state not in ("lost", "starting"):
+                remove(entry.worker.socket_for(earlier[0]))
+                try:
+                    with contextlib.suppress(Death):
+                        grant = await self._provisioning.change_holder(entry)
+                except UnknownEpisode:  # its holder has just begun another, and keeps that
+                    self._sessions.move(entry, *earlier)
+                    raise
             try:
-                grant = grant or await self._revive(seat, request.episode_id, request.context, None, None)
+                source = self._store.path(entry.owner, request.episode_id)
+                grant = grant or await self._revive(entry, request.episode_id, source, request.context, None, None)
             except Exception:
-                self.close(seat, "dropped")
+                self._close_entry(entry, "dropped")
                 raise
-            assert seat.recipe is not None
-            self._monitor.event("attached", seat)
-            return msgspec.structs.replace(grant, recipe=self._access.shown(seat.recipe, peer))
+            assert entry.recipe is not None
+            self._monitor.event("attached", entry)
+            return replace(grant, recipe=self._access.shown(entry.recipe, peer))
 
     async def _revive(
-        self, seat: Seat, episode_id: str, context: p.Recipe | None, seq: int | None, expect: str | None
+        self,
+        entry: SessionEntry,
+        episode_id: str | None,
+        source: str,
+        context: p.Recipe | None,
+        seq: int | None,
+        expect: str | None,
     ) -> p.Grant:
-        path = self._store.path(seat.owner, episode_id)
-        if not os.path.exists(path):
-            raise UnknownEpisode("It isn't live here and has no journal. episodes() lists the live ones.")
-        with journal.Reader(path) as reader:
-            header = reader.header
-            # A worker checks this as it replays. Here it keeps another session's journal from passing as ours.
-            if expect and not header.replayable and (await asyncio.to_thread(reader.extent)).session != expect:
-                raise EpisodeTaken("Another session has taken its id. Call reset().")
-        if not header.replayable:
-            raise NotReplayable("Its worker is gone, and it isn't replayable, so it is never executed again.")
-        self._staffing.assign(seat, seat.recipe or self._access.readmit(header.recipe, context, seat.peer))
-        self._seats.name(seat, episode_id)
-        seat.journals = [path]
-        self._monitor.event("replaying", seat)
+        """Go on from a checkpoint, or else from the start of the journal."""
+        self._sessions.refresh(entry)
+        self._sessions.name(entry, episode_id)
         try:
-            return await self._staffing.replay(seat, path, seq, expect)
+            replayable = entry.traits is not None and entry.traits.replayable
+            if grant := await self._provisioning.resume(entry, source, seq, replayable=replayable):
+                self._monitor.event("resumed", entry)
+                return grant
+            recorded = await self._replayable_recipe(source, expect)
+            self._provisioning.assign(entry, entry.recipe or self._access.readmit(recorded, context, entry))
+            self._monitor.event("replaying", entry)
+            return await self._provisioning.replay(entry, source, seq, expect)
         except Death as death:
             raise error_of(death.failure("The worker that was replaying it")) from None
         except EpisodeTaken:
-            self._seats.name(seat, None)
-            seat.journals = []
+            self._sessions.name(entry, None)
             raise
 
-    async def _branch(self, peer: Peer, request: p.Branch) -> p.Grants | p.Gone:
-        parent = self._find(peer, request.session)
+    async def _replayable_recipe(self, path: str, expect: str | None) -> p.Recipe:
+        if not os.path.exists(path):
+            raise UnknownEpisode("It isn't live here and has no journal. episodes() lists the live ones.")
+        with journal.Reader(path) as reader:
+            if reader.header.replayable:
+                return reader.header.recipe
+            # A worker checks this as it replays. Here it keeps another session's journal from passing as ours.
+            if expect and (await asyncio.to_thread(reader.extent)).session != expect:
+                raise EpisodeTaken("Another session has taken its id. Call reset().")
+        raise NotReplayable("Its worker is gone, and it isn't replayable, so it is never executed again.")
+
+    async def _fork(self, peer: Peer, request: p.Fork) -> p.Grants | p.Gone:
+        if (parent := self._find(peer, request.session)) is not None:
+            self._sessions.refresh(parent)
         if parent is None or parent.episode_id is None or parent.state in ("lost", "starting"):
             return p.Gone()
-        if len(request.children) >= self._seats.capacity:
-            raise AtCapacity(f"That many forks can't fit in the broker's {self._seats.capacity} sessions.")
+        if len(request.children) >= self._sessions.capacity:
+            raise AtCapacity(f"That many forks can't fit in the broker's {self._sessions.capacity} sessions.")
 
-        async def branch(session: str, episode_id: str) -> p.Grant:
+        async def fork(session: str, episode_id: str) -> p.Grant:
             if self._find(peer, session) is None:
                 raise EpisodeOver("The fork was closed before it was made.")
-            async with self._working_on(peer, session) as seat:
+            async with self._working_on(peer, session) as entry:
                 if parent.session != request.session or parent.traits is None or parent.episode_id is None:
                     raise EpisodeOver("It ended, or was attached elsewhere, while it was being forked.")
-                self._seats.name(seat, episode_id)
-                seat.journals = [self._store.path(seat.owner, episode_id)]
-                self._staffing.assign(seat, parent.recipe)
-                self._monitor.event("forked", seat, parent=parent.episode_id)
+                self._sessions.claim(entry, episode_id)
+                self._sessions.name(entry, episode_id)
+                assert parent.template is not None
+                entry.recipe, entry.template, entry.levels = parent.recipe, parent.template.hold(), parent.levels
+                self._monitor.event("forked", entry, parent=parent.episode_id)
                 try:
-                    return await self._staffing.fork(seat, parent, request.seq)
+                    return await self._provisioning.fork(entry, parent, request.seq)
                 except Death as death:
                     raise error_of(death.failure("The worker that was replaying it")) from None
 
         for session, _ in request.children:  # now, so that a `Close` right behind this request finds them
-            if session not in self._seats.by_session:
-                self._seats.add(session, peer, parent.owner)
-        tasks = [asyncio.ensure_future(branch(*child)) for child in request.children]
+            if session not in self._sessions.by_session:
+                self._sessions.add(session, peer, parent.owner)
+        tasks = [asyncio.ensure_future(fork(*child)) for child in request.children]
         try:
             return p.Grants(await asyncio.gather(*tasks))
         except BaseException:
             for task, (session, _) in zip(tasks, request.children, strict=True):
                 task.cancel()
-                if (seat := self._find(peer, session)) is not None:
-                    self.close(seat)
+                if (entry := self._find(peer, session)) is not None:
+                    self._close_entry(entry, "closed")
             raise
 
-    async def _inquest(self, peer: Peer, request: p.Inquest) -> p.Gone:
-        seat = self._find(peer, request.session)
-        if seat is None or (worker := seat.worker) is None:
+    async def _explain_death(self, peer: Peer, request: p.ExplainDeath) -> p.Gone:
+        entry = self._find(peer, request.session)
+        if entry is None or (worker := entry.worker) is None:
             return p.Gone()
         if request.silent and worker.death is None:
             worker.timed_out = True
-            worker.cells[board.LIMIT] = p.decode_call(request.call).timeout or 0.0
+            worker.cells[status_table.LIMIT] = p.decode_call(request.call).timeout or 0.0
         else:
             await asyncio.wait([worker.ended], timeout=0.5)  # let a dying worker tell its own cause
         worker.kill()
         await _ended([worker])
-        return await self._gone(seat, worker, request.call)
+        return await self._gone(entry, worker, request.call)
 
-    async def _gone(self, seat: Seat, worker: Child, call: Raw) -> p.Gone:
+    async def _gone(self, entry: SessionEntry, worker: Child, call: Raw) -> p.Gone:
         death = worker.death
         if death is None or worker.retired:
             return p.Gone()
         advice = ""
-        if death.in_call and seat.recipe is not None and seat.recipe.control is None:
-            paths = [journal.draft_of(self._store.journals, seat.session), *seat.journals]
-            if command := await self._store.keep_crash(paths, p.decode_call(call).seq - 1, call, death.summary()):
+        if death.in_call and entry.recipe is not None and entry.recipe.baseline is None:
+            self._sessions.refresh(entry)
+            path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
+            size, fatal = (
+                int(worker.cells[status_table.JOURNAL_SIZE]),
+                journal.Fatal(p.decode_call(call), death.summary()),
+            )
+            if command := await self._store.keep_crash(path, size, fatal):
                 advice = f"\nTo reproduce it: {command}"
         return p.Gone(death.failure(advice=advice), death.in_call)
 
-    async def _survey(self, peer: Peer, request: p.Survey) -> p.Listing:
+    async def _list_episodes(self, peer: Peer, request: p.ListEpisodes) -> p.Listing:
         if request.episode_id is None:
-            seats = [seat for seat in self._seats.by_episode.values() if not peer.guest or seat.owner == peer.owner]
+            entries = [each for each in self._sessions.current() if not peer.guest or each.owner == peer.owner]
         else:
-            seats = [seat] if (seat := self._holder_of(peer, request.episode_id)) else []
-        episodes = [self._describe(seat) for seat in seats]
+            entries = [entry] if (entry := self._holder_of(peer, request.episode_id, everyones=False)) else []
+        episodes = [self._describe(entry) for entry in entries if entry.episode_id or entry.claimed]
         if request.memory:
-            episodes = await asyncio.to_thread(lambda: [_with_memory(episode) for episode in episodes])
-        return p.Listing(episodes, self._seats.taken, self._seats.capacity, [] if peer.guest else self._staffing.warm())
+            episodes = await asyncio.to_thread(
+                lambda: [replace(each, memory=each.pid and system.memory_of(each.pid)) for each in episodes]
+            )
+        warm = [] if peer.guest else self._provisioning.warm()
+        return p.Listing(episodes, self._sessions.taken, self._sessions.capacity, warm)
 
-    def _describe(self, seat: Seat) -> Episode:
-        worker, state = seat.worker, seat.state
+    def _describe(self, entry: SessionEntry) -> Episode:
+        worker, state = entry.worker, entry.state
         return Episode(
-            seat.episode_id or "",
-            "" if seat.recipe is None else seat.recipe.alias or seat.recipe.target,
+            entry.episode_id or entry.claimed or "",
+            "" if entry.recipe is None else entry.recipe.alias or entry.recipe.target,
             state,
             None if worker is None or state == "lost" else worker.pid,
-            0 if worker is None else int(worker.cells[board.STEPS]),
-            seat.seed if seat.traits is None or seat.traits.seedable else None,
+            0 if worker is None else int(worker.cells[status_table.STEPS]),
+            entry.seed if entry.traits is None or entry.traits.seedable else None,
             self._node,
-            time.monotonic() - seat.began,
-            client=seat.peer.name,
+            time.monotonic() - entry.began,
+            client=entry.peer.name,
         )
 
     @contextlib.asynccontextmanager
-    async def _working_on(self, peer: Peer, session: str) -> AsyncIterator[Seat]:
-        """Yield the session's seat, once it has room. A newer request cancels the one before it."""
-        seat = self._find(peer, session)
-        if seat is None:
-            if session in self._seats.by_session:
+    async def _working_on(self, peer: Peer, session: str) -> AsyncIterator[SessionEntry]:
+        """Yield the session's entry, once it has room. A newer request cancels the one before it."""
+        entry = self._find(peer, session)
+        if entry is None:
+            if session in self._sessions.by_session:
                 raise EpisodeTaken("This session belongs to another client.")
-            seat = self._seats.add(session, peer)
-        if seat.task is not None:
-            seat.task.cancel()
-        seat.task = task = asyncio.current_task()
-        was_seated = seat.seated
+            entry = self._sessions.add(session, peer)
+        if entry.task is not None:
+            entry.task.cancel()
+        entry.task = task = asyncio.current_task()
+        was_admitted = entry.admitted
         try:
-            await self._seats.seat(seat)
-            yield seat
+            await self._sessions.admit(entry)
+            yield entry
+            self._retained.get(peer, {}).pop(session, None)
         except Exception:
-            if not was_seated and self._seats.by_session.get(session) is seat:
-                self.close(seat, "dropped")
+            if not was_admitted and self._sessions.by_session.get(session) is entry:
+                self._close_entry(entry, "dropped")
             raise
         finally:
-            if seat.task is task:
-                seat.task = None
+            if entry.task is task:
+                entry.task = None
 
-    def _finish(self, seat: Seat) -> None:
-        for path in seat.journals:
-            self._store.finish(path)
+    def _finish(self, entry: SessionEntry) -> None:
+        path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
+        if self._store.temporary or entry.episode_id is None:
+            remove(path)
+        self._store.changed.set()
 
-    def _find(self, peer: Peer, session: str) -> Seat | None:
-        seat = self._seats.by_session.get(session)
-        return seat if seat is not None and seat.peer is peer else None
+    def _find(self, peer: Peer, session: str) -> SessionEntry | None:
+        entry = self._sessions.by_session.get(session)
+        return entry if entry is not None and entry.peer is peer else None
 
-    def _holder_of(self, peer: Peer, episode_id: str) -> Seat | None:
+    def _holder_of(self, peer: Peer, episode_id: str, *, everyones: bool = True) -> SessionEntry | None:
         """Each key has ids of its own. The broker's own user may reach everyone's."""
-        seat = self._seats.by_episode.get((peer.owner, episode_id))
-        if seat is None and not peer.guest:
-            return next((seat for seat in self._seats.by_episode.values() if seat.episode_id == episode_id), None)
-        return seat
-
-
-def _same_build(one: p.Recipe | None, other: p.Recipe) -> bool:
-    """A recovery may have widened the module path, which is no reason to drop a worker's state."""
-    return one is not None and msgspec.structs.replace(one, path=other.path, cwd=other.cwd) == other
+        entry = self._sessions.holder(peer.owner, episode_id)
+        if entry is None and everyones and not peer.guest:
+            return next((each for each in self._sessions.current() if each.episode_id == episode_id), None)
+        return entry
 
 
 async def _ended(workers: list[Child | None]) -> None:
     if endings := [worker.ended for worker in workers if worker is not None]:
         await asyncio.wait(endings, timeout=15)
-
-
-def _with_memory(episode: Episode) -> Episode:
-    with contextlib.suppress(psutil.Error):
-        if episode.pid is not None:
-            return msgspec.structs.replace(episode, memory=psutil.Process(episode.pid).memory_full_info().pss)
-    return episode

@@ -16,7 +16,7 @@ def main() -> None:
 
     from isolate._broker.service import serve
     from isolate._files.settings import Embedding
-    from isolate._wire.failures import failure_of
+    from isolate._protocol.failures import failure_of
     from isolate.errors import IsolateError
 
     with Connection(int(sys.argv[1])) as host:
@@ -27,14 +27,13 @@ def main() -> None:
                 host.send_bytes(msgspec.msgpack.encode(news))
 
         try:
-            asyncio.run(serve(embedding.settings, embedding.folder, tell, embedding))
+            asyncio.run(serve(embedding.settings, embedding.folder, embedding.sockets, tell, embedding))
         except IsolateError as error:
             tell(failure_of(error))
-        except ProcessLookupError:
-            pass  # the host ended before we could watch it
         finally:
             if embedding.host != os.getppid():  # or else the host may start another broker there
-                shutil.rmtree(embedding.folder, ignore_errors=True)
+                for folder in (embedding.folder, embedding.sockets):
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from isolate._broker.log import Log
 from isolate._broker.processes.child import Child
-from isolate._broker.seats import Seat, Seats
-from isolate._wire import board
+from isolate._broker.session_table import SessionEntry, SessionTable
+from isolate._protocol import status_table
 from isolate.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ _CAUSES = ("signal", "exit", "timeout", "memory")
 
 
 class Monitor:
-    def __init__(self, seats: Seats, *, quiet: bool) -> None:
-        self._seats = seats
+    def __init__(self, sessions: SessionTable, *, quiet: bool) -> None:
+        self._sessions = sessions
         self._quiet = quiet
         self.log = Log()
         self.healthy = True
@@ -34,16 +34,21 @@ class Monitor:
         self._events: collections.Counter[str] = collections.Counter()
         self._deaths = collections.Counter(dict.fromkeys(_CAUSES, 0))
         self._refusals: collections.Counter[str] = collections.Counter()
-        self._times = [0.0] * board.WIDTH  # the histograms of workers that have ended
+        self._times = [0.0] * status_table.WIDTH  # the histograms of workers that have ended
         self._metered = False
         self._refusals_logged = (0, 0)
 
-    def event(self, event: str, seat: Seat | None = None, **fields: Any) -> None:
+    def event(self, event: str, entry: SessionEntry | None = None, **fields: Any) -> None:
         self._events[event] += 1
         if not self._quiet:
-            if seat is not None:
-                target = seat.recipe and (seat.recipe.alias or seat.recipe.target)
-                fields = {"episode_id": seat.episode_id, "target": target, "client": seat.peer.name, **fields}
+            if entry is not None:
+                target = entry.recipe and (entry.recipe.alias or entry.recipe.target)
+                fields = {
+                    "episode_id": entry.claimed or entry.episode_id,
+                    "target": target,
+                    "client": entry.peer.name,
+                    **fields,
+                }
             self.log.write(json.dumps({"time": round(time.time(), 3), "event": event, **fields}))
 
     def bug(self, error: BaseException) -> None:
@@ -62,8 +67,10 @@ class Monitor:
             self._times = [total + cell for total, cell in zip(self._times, child.cells.tolist(), strict=True)]
         if child.death is not None and not child.retired:
             self._deaths[child.death.cause] += 1
-            seat = next((seat for seat in self._seats.by_session.values() if seat.worker is child), None)
-            self.event("died", seat, pid=child.pid, cause=child.death.cause, how=child.death.summary())
+            entry = next((entry for entry in self._sessions.by_session.values() if entry.worker is child), None)
+            if entry is not None:
+                self._sessions.refresh(entry)
+            self.event("died", entry, pid=child.pid, cause=child.death.cause, how=child.death.summary())
 
     async def serve(self, address: str) -> asyncio.Server:
         """Serve /metrics and /health from the broker's own loop, so that a stuck broker fails the check."""
@@ -96,7 +103,7 @@ class Monitor:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
         states = collections.Counter(dict.fromkeys(_STATES, 0))
-        states.update(seat.state for seat in self._seats.by_session.values() if seat.seated)
+        states.update(entry.state for entry in self._sessions.current() if entry.admitted)
         for family, name, text, label, counts in (
             (GaugeMetricFamily, "sessions", "Open sessions.", "state", states),
             (CounterMetricFamily, "deaths", "Processes that ended unasked.", "cause", self._deaths),
@@ -106,17 +113,17 @@ class Monitor:
             for value, count in counts.items():
                 metric.add_metric([value], count)
             yield metric
-        yield GaugeMetricFamily("isolate_capacity", "The most sessions there may be.", self._seats.capacity)
-        yield CounterMetricFamily("isolate_episodes", "Episodes begun.", self._events["began"])
+        yield GaugeMetricFamily("isolate_capacity", "The most sessions there may be.", self._sessions.capacity)
+        yield CounterMetricFamily("isolate_episodes", "Episodes begun.", self._sessions.episodes_begun)
         yield CounterMetricFamily("isolate_replays", "Episodes revived from journals.", self._events["replaying"])
         yield CounterMetricFamily("isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"])
         yield CounterMetricFamily("isolate_dropped_log_lines", "Lines lost to a slow reader.", self.log.dropped)
         rows = [self._times, *(child.cells.tolist() for child in self.children.values())]
         totals = [sum(column) for column in zip(*rows, strict=True)]
-        for name, start in (("step", board.STEP_TIMES), ("reset", board.RESET_TIMES)):
+        for name, start in (("step", status_table.STEP_TIMES), ("reset", status_table.RESET_TIMES)):
             buckets = [
                 (str(bound).replace("inf", "+Inf"), sum(totals[start : start + number + 1]))
-                for number, bound in enumerate(board.BUCKETS)
+                for number, bound in enumerate(status_table.BUCKETS)
             ]
             yield HistogramMetricFamily(
                 f"isolate_{name}_seconds",

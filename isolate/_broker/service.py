@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import secrets
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from isolate._broker.access import Access
 from isolate._broker.broker import Broker
-from isolate._broker.front import Front
 from isolate._broker.monitor import Monitor
 from isolate._broker.processes.child import Death
 from isolate._broker.processes.supervisor import Supervisor
 from isolate._broker.processes.templates import Templates
-from isolate._broker.seats import Peer, Seat, Seats
-from isolate._broker.staffing import Staffing
+from isolate._broker.provisioning import Provisioning
+from isolate._broker.retention import Retention
+from isolate._broker.server import Server
+from isolate._broker.session_table import Peer, SessionEntry, SessionTable
 from isolate._broker.store import Store
 from isolate._files.settings import Embedding, Settings
-from isolate._wire import linux
+from isolate._system import system
+from isolate._system.shortage import PROCESSES, out_of
 from isolate.errors import ConfigError, IsolateError
 
 # The supervisor holds three descriptors for each process. ZeroMQ aborts if it runs out, so we keep room
@@ -32,97 +35,107 @@ _FILES_PER_SESSION = 4
 _FILES_IN_RESERVE = 400
 
 
+_THREADS = 3
+
+
 async def serve(
-    settings: Settings, folder: str, on_ready: Callable[[list[str]], None], embedding: Embedding | None = None
+    settings: Settings,
+    folder: str,
+    sockets: str,
+    on_ready: Callable[[list[str]], None],
+    embedding: Embedding | None = None,
 ) -> None:
     """Run until SIGTERM, SIGINT or SIGHUP, or until the embedding's host ends."""
-    linux.require()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    await _start_threads()
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # as under nohup
             loop.add_signal_handler(signum, stop.set)
-    if embedding is not None:
-        pidfd = linux.watch(embedding.host)
-
-        def on_host_end() -> None:
-            loop.remove_reader(pidfd)
-            stop.set()
-
-        loop.add_reader(pidfd, on_host_end)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # whatever our parent blocked or ignored isn't meant for us
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     node = embedding and embedding.node
 
-    room = max(1, (linux.raise_file_limit() - _FILES_IN_RESERVE) // _FILES_PER_SESSION)
-    seats = Seats(min(settings.max_sessions, room), settings.max_sessions_per_client, settings.capacity_wait)
-    monitor = Monitor(seats, quiet=embedding is not None)
+    room = max(1, (system.raise_file_limit() - _FILES_IN_RESERVE) // _FILES_PER_SESSION)
+    sessions = SessionTable(min(settings.max_sessions, room), settings.max_sessions_per_client, settings.capacity_wait)
+    monitor = Monitor(sessions, quiet=embedding is not None)
     store = Store(settings, folder, shared=bool(node))
-    access = Access(settings, embedding.path if embedding else ["", *sys.path], folder)
-    supervisor = Supervisor(_processes_folder(folder), monitor.ended)
+    access = Access(settings, embedding.path if embedding else ["", *sys.path], folder, store)
+    supervisor = Supervisor(folder, sockets, monitor.ended)
     monitor.children = supervisor.children
     templates = Templates(supervisor, settings.template_idle)
-    staffing = Staffing(settings, supervisor, templates, store, shared=bool(node))
-    broker = Broker(node or socket.gethostname(), settings.lease, seats, access, staffing, store, monitor)
-    front = Front(settings, broker, monitor, host=embedding.host if embedding else None, cluster=bool(node))
+    provisioning = Provisioning(settings, sessions, supervisor, templates, store, shared=bool(node))
+    broker = Broker(node or socket.gethostname(), settings.lease, sessions, access, provisioning, store, monitor)
+    host = embedding.host if embedding else None
+    server = Server(settings, broker, monitor, supervisor, host=host, cluster=bool(node))
+    retention = Retention(settings, store, broker.live, first=bool(embedding and not embedding.revived and not node))
 
-    def live_journals() -> set[str]:
-        return {path for seat in seats.by_session.values() for path in seat.journals}
-
-    chores = [asyncio.create_task(chore) for chore in (supervisor.run(), front.run(), store.run(live_journals))]
-    chores.append(asyncio.create_task(templates.run()))
+    chores = [asyncio.create_task(each.run()) for each in (supervisor, server, retention, templates)]
+    if host is not None:
+        chores.append(asyncio.create_task(_outlive(host)))
     try:
-        addresses = [front.bind(address) for address in dict.fromkeys(settings.bind)]
+        addresses = [server.bind(address) for address in dict.fromkeys(settings.bind)]
         if settings.metrics is not None:
             metrics = await monitor.serve(settings.metrics)
             monitor.event("metrics", port=metrics.sockets[0].getsockname()[1])
         stopping = asyncio.create_task(stop.wait())
-        warming = asyncio.create_task(_warm(access, staffing))
-        await asyncio.wait([stopping, warming], return_when=asyncio.FIRST_COMPLETED)
+        warming = asyncio.create_task(_warm(access, provisioning, sessions))
+        await asyncio.wait([stopping, warming, *chores], return_when=asyncio.FIRST_COMPLETED)
         if warming.done():
             warming.result()
-            monitor.event("ready", addresses=addresses, capacity=seats.capacity, pid=os.getpid())
+            monitor.event("ready", addresses=addresses, capacity=sessions.capacity, pid=os.getpid())
             on_ready(addresses)
-        # A chore never returns, so one that does has failed, and a broker without it isn't safe to run.
+        # A chore returns only when the host has ended. If one fails, a broker without it isn't safe to run.
         for task in (await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
         monitor.event("draining")
-        monitor.healthy, front.draining = False, True
+        monitor.healthy, server.draining = False, True
         deadline = time.monotonic() + settings.drain
         while time.monotonic() < deadline and (
-            front.tasks or any(seat.worker and seat.worker.busy for seat in seats.by_session.values())
+            server.tasks or any(entry.worker and entry.worker.busy for entry in sessions.by_session.values())
         ):
             await asyncio.sleep(0.02)
     finally:
-        front.draining = True
-        for task in front.tasks:
+        server.draining = True
+        for task in server.tasks:
             task.cancel()
-        front.close()
+        server.close()
         templates.stop()
         await supervisor.stop()
-        await store.prune(live_journals())
+        await retention.prune()
         monitor.event("stopped")
         monitor.log.close()
 
 
-def _processes_folder(folder: str) -> str:
-    """Return a folder that is new, as an embedded broker may follow a killed one in the same run folder."""
-    for number in range(1 << 20):
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path := os.path.join(folder, f"{number:x}"))
-            break
-    return path
+async def _start_threads() -> None:
+    """Start every thread that we will ever use now, since at a process limit there is none to be had."""
+    loop, everyone = asyncio.get_running_loop(), threading.Barrier(_THREADS)
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    try:
+        await asyncio.gather(*[loop.run_in_executor(None, everyone.wait, 30) for _ in range(_THREADS)])
+    except RuntimeError:
+        everyone.abort()
+        raise out_of(PROCESSES) from None
 
 
-async def _warm(access: Access, staffing: Staffing) -> None:
+async def _outlive(host: int) -> None:
+    """Return when the host has ended, and so is our parent no more."""
+    while os.getppid() == host:
+        await asyncio.sleep(0.1)
+
+
+async def _warm(access: Access, provisioning: Provisioning, sessions: SessionTable) -> None:
     """Build each named spec once, and never release its template."""
 
     async def warm(name: str) -> None:
-        seat = Seat(secrets.token_hex(12), Peer(local=False, guest=False, owner=""), "")
-        staffing.assign(seat, access.named[name])
+        entry = SessionEntry(secrets.token_hex(12), Peer(local=False, guest=False, owner=""), "")
+        provisioning.assign(entry, access.named[name])
         try:
-            await staffing.build(seat, 0)
+            await provisioning.build(entry, 0)
         except (IsolateError, Death) as error:
             cause = error.failure().message if isinstance(error, Death) else error
             raise ConfigError(f"Setting `specs.{name}`: {cause}") from None
         finally:
-            staffing.dismiss(seat)
+            provisioning.end_worker(entry)
+            sessions.drop_checkpoint(entry)
 
     await asyncio.gather(*map(warm, access.named))

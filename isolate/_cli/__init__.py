@@ -7,8 +7,8 @@ import sys
 import click
 
 import isolate
-from isolate._cli import bench, check, openenv, ps, replay, run, serve
-from isolate._wire.failures import printable
+from isolate._cli import bench, check, openenv, ps, replay, run, runs, serve
+from isolate._protocol.failures import printable
 
 
 @click.group(
@@ -21,6 +21,9 @@ from isolate._wire.failures import printable
         ps.ps,
         openenv.openenv,
         bench.bench,
+        runs.ls,
+        runs.show,
+        runs.export,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 from typing import Any
@@ -11,11 +10,11 @@ import click
 import numpy as np
 import psutil
 
-from isolate._audit.trials import open_control
 from isolate._cli import terminal
-from isolate._client.sync import Runtime, Session, open_many, succeeded, together
+from isolate._client.lowlevel import Driver, Runtime, Session, open_baseline, open_many, succeeded, wait
+from isolate._protocol.failures import printable
 from isolate._spec import Spec
-from isolate._wire.failures import printable
+from isolate._system import system
 from isolate.errors import ConfigError, EnvError
 
 _LONGEST = 200
@@ -31,6 +30,7 @@ _LONGEST = 200
 @click.option("--prebuild", is_flag=True, default=None, help="Construct once, and fork from that.")
 @click.option("--reuse-worker", is_flag=True, help="Keep each worker across resets.")
 @terminal.json_option
+@click.option("--renew", is_flag=True, default=None, help="Keep each worker, and give each episode a new environment.")
 def bench(
     target: str, sessions: int, seconds: float, seed: int, actions: str | None, as_data: bool, **options: Any
 ) -> None:
@@ -40,7 +40,7 @@ def bench(
         with runtime.open(spec) as session:
             script = _script(session, seed, given)
         before = memory_of(runtime.broker_pid)
-        group = open_many(runtime._hub, spec, sessions)
+        group = open_many(runtime, [spec] * sessions)
         show(f"Stepping {sessions} sessions")
         step_rate, reset_rate = _throughput(runtime, group, seed, script, seconds)
         memory = (memory_of(runtime.broker_pid) - before) / sessions
@@ -102,7 +102,7 @@ def _throughput(
     steps = resets = 0
     while not resets or stepping + resetting < seconds:
         started = time.perf_counter()
-        resets += len(succeeded(together(group, lambda: [session._core.reset(seed, None, {}) for session in group])))
+        resets += len(succeeded(runtime.reset_many((session, seed) for session in group)))
         middle = time.perf_counter()
         for action in script:
             steps += len(succeeded(runtime.step_many((s, action) for s in group if s.last and not s.last.done)))
@@ -128,10 +128,10 @@ def _latencies(session: Session, seed: int, script: list[Any], seconds: float) -
 
 def _in_process(runtime: Runtime, spec: Spec, seed: int, script: list[Any], seconds: float) -> tuple[float, float]:
     timings: list[tuple[float, float]] = []
-    with open_control(runtime._hub, runtime._hub.recipe(spec)) as control:
+    with open_baseline(runtime, spec) as baseline:
         deadline = time.perf_counter() + seconds
         while len(timings) < 2 or time.perf_counter() < deadline:
-            timings.append(control._run(control._core.invoke, "time_episode", (seed, script), None, 3600.0))
+            timings.append(wait(baseline, Driver.invoke, "time_episode", (seed, script), None, 3600.0))
     reset, steps = np.median(timings, axis=0)
     return float(steps) / len(script), float(reset)
 
@@ -139,8 +139,5 @@ def _in_process(runtime: Runtime, spec: Spec, seed: int, script: list[Any], seco
 def memory_of(*pids: int, below: bool = True) -> int:
     """Return the PSS of these processes, and of all below them."""
     roots = [psutil.Process(pid) for pid in pids]
-    total = 0
-    for process in {*roots, *(child for root in roots if below for child in root.children(recursive=True))}:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
+    processes = {*roots, *(child for root in roots if below for child in root.children(recursive=True))}
+    return sum(system.memory_of(process.pid) or 0 for process in processes)

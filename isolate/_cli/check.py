@@ -14,11 +14,10 @@ import click
 
 from isolate._audit import audit
 from isolate._audit.report import Report
-from isolate._audit.trials import open_control
 from isolate._cli import terminal
-from isolate._client.sync import Runtime
+from isolate._client.lowlevel import Runtime, open_baseline
+from isolate._protocol.failures import printable
 from isolate._spec import Spec
-from isolate._wire.failures import printable
 from isolate.errors import IsolateError, SpecError
 
 
@@ -43,7 +42,9 @@ class _SeedsInARow(click.Command):
     metavar="S...",
     help="The seeds to try.",
 )
-@click.option("--steps", type=click.IntRange(0), default=audit.STEPS, help="The most to play for each seed.")
+@click.option(
+    "--steps", type=click.IntRange(0), default=audit.STEPS, help="The most to play for each seed, over two episodes."
+)
 @click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
@@ -103,8 +104,8 @@ def _expand(runtime: Runtime, pattern: str) -> list[str]:
     if ":" not in pattern or not any(mark in pattern for mark in "*?["):
         return [pattern]
     module = pattern.rpartition(":")[0]  # `gym:minihack:*` lists what is registered once minihack is imported
-    with open_control(runtime._hub, runtime._hub.recipe(Spec(f"{family}:"))) as control:
-        names = [f"{module}:{name}" for name in control.call("names", module.partition(":")[2])]
+    with open_baseline(runtime, Spec(f"{family}:")) as baseline:
+        names = [f"{module}:{name}" for name in baseline.call("names", module.partition(":")[2])]
     if not (matches := sorted(name for name in names if fnmatch.fnmatchcase(name, pattern))):
         raise SpecError(f"No target matches {pattern!r}.")
     return matches
@@ -118,14 +119,20 @@ def _as_data(target: str, result: Report | IsolateError) -> dict[str, Any]:
 
 def _row(target: str, result: Report | IsolateError) -> list[str]:
     if isinstance(result, IsolateError):
-        return [target, "can't run", "can't run", "", ""]
+        return [target, "can't run", "can't run", "", "", ""]
     verdicts = ["reproducible" if verdict else "not reproducible" for verdict in (result.alone, result.isolated)]
-    return [target, *verdicts, str(result.steps), ", ".join(finding.cause for finding in result.findings)]
+    return [
+        target,
+        *verdicts,
+        str(result.steps),
+        str(result.episodes),
+        ", ".join(finding.cause for finding in result.findings),
+    ]
 
 
 def _print_readably(results: dict[str, Report | IsolateError]) -> None:
     terminal.print_table(
-        ["target", "alone", "under isolate", "steps", "causes"], (_row(*item) for item in results.items())
+        ["target", "alone", "under isolate", "steps", "ended", "causes"], (_row(*item) for item in results.items())
     )
     for target, result in results.items():
         if isinstance(result, IsolateError):
@@ -136,12 +143,18 @@ def _print_readably(results: dict[str, Report | IsolateError]) -> None:
             notes += [
                 f"advice: Spec({option}=True) left these episodes unchanged, and is faster." for option in result.advice
             ]
+            if result.isolated and "renew" not in result.advice:
+                notes.append("advice: Spec(renew=True) is not safe: it changed an episode.")
+            if result.episodes < 2:
+                notes.append(
+                    f"note: {result.episodes} of 2 episodes ended, so the verdict says nothing of what follows."
+                )
         if notes:
             print(printable("\n  ".join([f"\n{target}", *notes])))
 
 
 def _print_markdown(results: dict[str, Report | IsolateError]) -> None:
-    print("| target | alone | under isolate | steps | causes | notes |\n| --- | --- | --- | --- | --- | --- |")
+    print("| target | alone | under isolate | steps | ended | causes | notes |\n" + "| --- " * 7 + "|")
     for target, result in results.items():
         if isinstance(result, IsolateError):
             note = str(result.__cause__ or result).strip().splitlines()[-1]

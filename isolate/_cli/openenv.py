@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from isolate._cli import terminal
-from isolate._client.sync import Client, Runtime, connect
+from isolate._client.lowlevel import Client, Runtime, connect
 from isolate._files.settings import MAX_SESSIONS, integer_variable
 from isolate._spec import STEP_TIMEOUT, Spec
-from isolate._wire import classes
+from isolate._values import classes
 from isolate.errors import ConfigError, SpecError
 
 _KW = "TEXTARENA_KW_"
@@ -39,6 +39,7 @@ _KW = "TEXTARENA_KW_"
 @click.option("--broker", metavar="ADDRESS", help="Use this running broker.")
 @click.option("--key", metavar="FILE", help="The key for --broker.")
 @click.option("--ray", metavar="ADDRESS", help="Use this Ray cluster.")
+@click.option("--renew", is_flag=True, default=None, help="Keep each worker, and give each episode a new environment.")
 def openenv(target: str | None, host: str, port: int, kwargs: dict[str, Any], **flags: Any) -> None:
     """Serve TARGET as an OpenEnv server, with a worker for each session.
 
@@ -58,7 +59,7 @@ def openenv(target: str | None, host: str, port: int, kwargs: dict[str, Any], **
     if target.startswith("textarena:"):
         settings = {name[len(_KW) :].lower(): text for name, text in os.environ.items() if name.startswith(_KW)}
         kwargs = {name: terminal.literal(text) for name, text in settings.items()} | kwargs
-    options = {name: flags[name] for name in ("step_timeout", "memory_limit", "prebuild", "reuse_worker")}
+    options = {name: flags[name] for name in ("step_timeout", "memory_limit", "prebuild", "reuse_worker", "renew")}
     spec, capacity = (
         Spec(target, kwargs, **options),
         flags["max_sessions"] or integer_variable("MAX_CONCURRENT_ENVS"),

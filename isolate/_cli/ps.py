@@ -12,7 +12,7 @@ import msgspec
 from rich.live import Live
 
 from isolate._cli import terminal
-from isolate._client.sync import Client, connect
+from isolate._client.lowlevel import Client, connect
 from isolate._spec import Episode
 from isolate.errors import BrokerUnavailable, ConfigError
 

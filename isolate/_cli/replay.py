@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-import reprlib
 import sys
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import click
-import msgspec
-from msgspec.structs import replace
 
-from isolate._audit.trials import open_control
+from isolate import _journal as journal
 from isolate._cli import terminal
-from isolate._client.sync import Runtime
-from isolate._wire import journal, places
-from isolate._wire import protocol as p
-from isolate._wire.codec import Codec, is_plain
-from isolate._wire.failures import printable
-from isolate.errors import ConfigError, NotReplayable, StepTimeout, WorkerDied
-
-_SHOWN = 2000
+from isolate._cli.story import Story, short
+from isolate._client.lowlevel import Runtime
+from isolate._protocol import messages as p
+from isolate._protocol.failures import printable
+from isolate._runs import replaying
+from isolate._system import worker_environ
+from isolate._values import inert
+from isolate.errors import ConfigError, NotReplayable
 
 
 @click.command()
@@ -46,30 +42,42 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             "executed. Pass --force to execute them again."
         )
     calls = list(_calls(records, until))
-    recipe = places.relocated(header.recipe, sys.path, os.getcwd())
+    recipe = replaying.recipe_for(path, header)
     if debug:
-        if until is not None and until > (recorded := sum(isinstance(call, p.Act) for call, _ in calls)):
+        if until is not None and until > (recorded := sum(isinstance(call, p.StepCall) for call, _ in calls)):
             raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
         if not calls:
             raise ConfigError("The journal has no call to debug.")
         python = recipe.python or sys.executable
-        command = [python, "-P", places.BOOT, "debug", path, str(len(calls)), json.dumps([recipe.path, recipe.cwd])]
-        os.execvpe(python, command, places.worker_environ(recipe))
+        command = [
+            python,
+            "-P",
+            worker_environ.BOOT,
+            "debug",
+            path,
+            str(len(calls)),
+            json.dumps([recipe.path, recipe.cwd, recipe.stored_in]),
+        ]
+        os.execvpe(python, command, worker_environ.variables(recipe))
 
     resets = [call for call, _ in calls if isinstance(call, p.Reset)]
     # A fork's own id comes after the reset that it shares with its parent.
-    named: list[p.Reset | journal.Handover] = [
+    named: list[p.Reset | journal.NewHolder] = [
         *resets,
-        *(record for record in records if isinstance(record, journal.Handover)),
+        *(record for record in records if isinstance(record, journal.NewHolder) and record.episode_id),
     ]
     episode_id, seed = named[-1].episode_id if named else None, resets[-1].seed if resets else None
     about = {"target": recipe.target, "episode_id": episode_id, "seed": seed}
     if not as_data:
         print(printable("{target}, episode {episode_id!r}, seed {seed}".format_map(about)))
-    entries, shown = [], ""
-    for entry in _execute(recipe, path, calls):
-        entries.append(entry if as_data else {"call": entry["call"], "problem": entry.get("problem")})
-        shown = shown if as_data else _show(entry, shown)
+    entries, story = [], Story()
+    with Runtime(journal=False) as runtime:
+        results = replaying.results(runtime, path, header, [call for call, _ in calls])
+        for (call, _), result in zip(calls, results, strict=False):
+            entry = _asked(call) | result
+            entries.append(entry if as_data else {"call": entry["call"], "problem": entry.get("problem")})
+            if not as_data and (not str(entry.get("path")).startswith("@") or "problem" in entry):
+                story.tell(_title(entry), {"observation": entry.get("value"), **entry})
     problem = entries[-1].get("problem") if entries else None
     steps = sum(entry["call"] == "step" for entry in entries)
     if as_data:
@@ -90,67 +98,30 @@ def _calls(records: list[journal.Record], until: int | None) -> Iterator[tuple[p
     steps = 0
     for record in records:
         if isinstance(record, journal.Executed | journal.Fatal):
-            call = p.decode_call(record.call)
+            call = record.call
             yield call, record.reason if isinstance(record, journal.Fatal) else None
-            steps += isinstance(call, p.Act) and not (
+            steps += isinstance(call, p.StepCall) and not (
                 isinstance(record, journal.Executed) and isinstance(record.outcome, str)
             )
-            if steps == until and isinstance(call, p.Act | p.Reset):
-                return
-
-
-def _execute(recipe: p.Recipe, path: str, calls: list[tuple[p.AnyCall, str | None]]) -> Iterator[dict[str, Any]]:
-    with terminal.progress(f"Starting {recipe.target}"):
-        runtime = Runtime()
-        control = open_control(runtime._hub, replace(recipe, step_timeout=None))
-    with runtime:
-        for number, (call, _) in enumerate(calls):
-            entry = _asked(call)
-            try:
-                if number == 0:
-                    control._run(control._core.invoke, "open_journal", (path,), None, recipe.reset_timeout)
-                entry |= control._run(control._core.invoke, "replay_next", (), None, call.timeout)
-            except (WorkerDied, StepTimeout) as death:
-                how = str(death).partition(" Call reset()")[0]
-                output = getattr(death, "stderr", "").strip()
-                entry["problem"] = f"{how}\n{output}\nAdd --pdb to debug this call.".replace("\n\n", "\n")
-            yield entry
-            if "problem" in entry:
+            if steps == until and isinstance(call, p.StepCall | p.Reset):
                 return
 
 
 def _asked(call: p.AnyCall) -> dict[str, Any]:
-    def value(data: msgspec.Raw) -> Any:
-        return Codec(local=False).decode(data) if is_plain(data) else "<an object>"
-
-    if isinstance(call, p.Act):
-        return {"call": "step", "action": value(call.action)}
-    if isinstance(call, p.Reset | p.Rollover):
-        return {"call": "reset", "seed": getattr(call, "seed", None), "kwargs": value(call.kwargs)}
-    if isinstance(call, p.Set | p.Invoke):
-        is_set = isinstance(call, p.Set)
-        return {
-            "call": "set" if is_set else "call",
-            "path": call.path,
-            "with": value(call.value if isinstance(call, p.Set) else call.arguments),
-        }
+    if isinstance(call, p.StepCall):
+        return {"call": "step", "action": inert.decode(call.action)}
+    if isinstance(call, p.Reset | p.UnseededReset):
+        return {"call": "reset", "seed": getattr(call, "seed", None), "kwargs": inert.decode(call.kwargs)}
+    if isinstance(call, p.Set):
+        return {"call": "set", "path": call.path, "with": inert.decode(call.value)}
+    if isinstance(call, p.Invoke):
+        return {"call": "call", "path": call.path, "with": inert.decode(call.arguments)}
+    if isinstance(call, p.Tag):
+        return {"call": "tag", "with": inert.decode(call.tags)}
     return {"call": "get", "path": getattr(call, "path", None)}
 
 
-def _show(entry: dict[str, Any], before: str) -> str:
-    """Print a call, and return its observation's text. Of one that only grew, print just the new part."""
-    if str(entry.get("path")).startswith("@") and "problem" not in entry:
-        return before
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = 200
-    asked = " ".join(
-        f"{name}={short.repr(entry[name])}" for name in ("action", "seed", "path", "with") if name in entry
-    )
-    title = f"step {entry['index']}" if entry["call"] == "step" and "index" in entry else entry["call"]
-    flags = "".join(f", {flag}" for flag in ("terminated", "truncated") if entry.get(flag))
-    print(printable(f"\n{title}: {asked}" + (f" -> reward {entry['reward']}{flags}" if "reward" in entry else "")))
-    text = str(entry.get("observation", entry.get("error", "")))
-    new = text.removeprefix(before).strip("\n")
-    if new:
-        print(textwrap.indent(printable(new if len(new) <= _SHOWN else f"{new[:_SHOWN]} [...]"), "    "))
-    return text if "observation" in entry else before
+def _title(entry: dict[str, Any]) -> str:
+    asked = (f"{name}={short.repr(entry[name])}" for name in ("action", "seed", "path", "with") if name in entry)
+    name = f"step {entry['index']}" if entry["call"] == "step" and "index" in entry else entry["call"]
+    return f"{name}: {' '.join(asked)}"

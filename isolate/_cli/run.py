@@ -13,10 +13,9 @@ import numpy as np
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
-from isolate._client import arguments
-from isolate._client.sync import Runtime, Session, open_many, succeeded, together
+from isolate._client.lowlevel import Runtime, Session, driver_of, fresh_seed, open_many, succeeded
+from isolate._protocol.failures import printable
 from isolate._spec import Spec, Step
-from isolate._wire.failures import printable
 from isolate.errors import IsolateError
 
 
@@ -30,6 +29,7 @@ from isolate.errors import IsolateError
 @click.option("--players", type=click.IntRange(1), help="For TextArena.  [default: the fewest]")
 @click.option("--state-dir", metavar="DIR", help="Keep the journals here.")
 @terminal.json_option
+@click.option("--record", is_flag=True, help="Also store what the sessions saw, in --state-dir.")
 def run(
     target: str,
     sessions: int,
@@ -40,6 +40,7 @@ def run(
     players: int | None,
     state_dir: str | None,
     as_data: bool,
+    record: bool,
 ) -> None:
     """Play seeded sessions side by side, and show that they agree."""
     script = terminal.read_actions(actions, target)
@@ -48,12 +49,12 @@ def run(
     options: dict[str, Any] = {} if players is None else {"num_players": players}
     if target.startswith("openenv:"):
         options["episode_id"] = "run"  # the environment may show it, and that is no disagreement
-    with terminal.progress(f"Starting {target}") as show, Runtime(state_dir) as runtime:
-        group = open_many(runtime._hub, Spec(target, kwargs), sessions)
-        if seed is None and group[0]._core.traits.seedable:
-            seed = arguments.fresh_seed()
+    with terminal.progress(f"Starting {target}") as show, Runtime(state_dir, record=record) as runtime:
+        group = open_many(runtime, [Spec(target, kwargs)] * sessions)
+        if seed is None and driver_of(group[0]).seedable:
+            seed = fresh_seed()
         show(f"Resetting {sessions} sessions")
-        firsts = succeeded(together(group, lambda: [session._core.reset(seed, None, options) for session in group]))
+        firsts = succeeded(runtime.reset_many([(session, seed) for session in group], **options))
         tallies = {session: _Tally(first) for session, first in zip(group, firsts, strict=True)}
         _play(runtime, tallies, 20 if steps is None else steps, script, show)
         rows = [

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from isolate._files import keys, settings
-from isolate._wire import linux, places
+from isolate._protocol import addresses
+from isolate._system import run_folder
 
 
 @click.command()
@@ -36,6 +37,7 @@ from isolate._wire import linux, places
 @click.option("--memory-limit", type=int, metavar="BYTES", help="Likewise.")
 @click.option("--fsync", is_flag=True, help="Have each step on disk before it is answered.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve /metrics and /health here.")
+@click.option("--record", is_flag=True, help="Also store what agents saw, in --state-dir.")
 def serve(config: str | None, **flags: Any) -> None:
     """Run a broker for many clients, until SIGTERM."""
     from isolate._broker import service
@@ -43,11 +45,12 @@ def serve(config: str | None, **flags: Any) -> None:
     given = {name: flag for name, flag in flags.items() if flag is not False and flag != ()}
     chosen = settings.load(config, **given)
     if not chosen.bind:
-        chosen = settings.load(config, **given, bind=[places.default_address()])
-    linux.require()
-    folder = places.RunFolder()
+        chosen = settings.load(config, **given, bind=[addresses.default_address()])
+    folder = run_folder.RunFolder()
     try:
-        asyncio.run(service.serve(chosen, folder.path, lambda bound: print("Listening on", *bound, flush=True)))
+        asyncio.run(
+            service.serve(chosen, folder.path, folder.sockets, lambda bound: print("Listening on", *bound, flush=True))
+        )
     finally:
         folder.remove()
 

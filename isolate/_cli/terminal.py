@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from isolate._files.plain import as_json
 from isolate._files.text import read_lines
-from isolate._wire.failures import printable
+from isolate._protocol.failures import printable
+from isolate._values.plain import as_json
 from isolate.errors import ConfigError
 
 SEED = click.IntRange(0, 2**64 - 1)
@@ -69,8 +69,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     for column in columns:
         laid_out.add_column(column, overflow="fold")
     for row in rows:
-        laid_out.add_row(*(Text("-" if cell is None else printable(str(cell)).replace("\n", "\\n")) for cell in row))
+        laid_out.add_row(*(Text("-" if cell is None else one_line(str(cell))) for cell in row))
     return laid_out
+
+
+def one_line(text: str) -> str:
+    return text if text.isprintable() else printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

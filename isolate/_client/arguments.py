@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import os
 import reprlib
 import secrets
 from numbers import Integral, Real
 from typing import Any
 
-from isolate._wire.failures import as_unicode
-from isolate._wire.protocol import MAX_EPISODE_ID
+from isolate._protocol.failures import as_unicode
+from isolate._protocol.messages import MAX_EPISODE_ID
 from isolate.errors import ConfigError, SeedError
+
+MAX_TAGS = 64 << 10
 
 
 def as_seed(seed: Any) -> int:
+    if type(seed) is int and 0 <= seed < 2**64:
+        return seed
     if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
         shown = "a larger one" if isinstance(seed, int) and seed >= 2**64 else reprlib.repr(seed)
         raise SeedError(f"A seed is an integer from 0 to 2**64 - 1, not {shown}.")
@@ -31,8 +37,24 @@ def as_timeout(timeout: Any) -> float:
 
 
 def new_episode_id(label: str = "") -> str:
-    label = as_unicode(str(label)[:200])
-    return f"{label}{label and '/'}{secrets.token_hex(10)}"
+    return f"{as_unicode(str(label)[:200])}/{os.urandom(10).hex()}" if label else os.urandom(10).hex()
+
+
+def as_tags(tags: dict[str, Any]) -> Any:
+    """Return the tags as JSON would have them."""
+
+    def unwrapped(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"a {type(value).__name__} isn't one")
+        return value.tolist()  # numpy's and torch's numbers
+
+    try:
+        text = json.dumps(tags, allow_nan=False, default=unwrapped)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"Tags are JSON values: {error}.") from None
+    if len(text) > MAX_TAGS:
+        raise ConfigError(f"These tags take {len(text)} bytes as JSON, which is past the limit of {MAX_TAGS}.")
+    return json.loads(text)
 
 
 def check_episode_id(episode_id: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -14,9 +15,11 @@ from multiprocess.connection import Pipe
 
 from isolate._files import keys
 from isolate._files.settings import Embedding, Settings
-from isolate._wire import linux, places
-from isolate._wire.failures import error_of
-from isolate._wire.protocol import Failure
+from isolate._installation import check_installation
+from isolate._protocol.failures import error_of
+from isolate._protocol.messages import Failure
+from isolate._system import run_folder, worker_environ
+from isolate._system.shortage import shortage
 from isolate.errors import BrokerUnavailable
 
 _SCRIPT = str(Path(__file__).resolve().parents[1] / "_broker" / "embedded.py")
@@ -33,22 +36,22 @@ class EmbeddedBroker:
         cluster_keys: tuple[keys.BrokerKey, str] | None = None,
     ) -> None:
         """On a Ray node, `cluster_keys` are the broker's key and the public key that all clients share."""
-        linux.require()
-        self.folder = places.RunFolder()
+        check_installation()
+        self.folder = run_folder.RunFolder()
         if cluster_keys is not None:
             keys.install(self.folder.path, *cluster_keys)
             settings = msgspec.structs.replace(settings, keys=self.folder.path)
-        self.addresses = [f"ipc://{self.folder.path}/broker", *settings.bind]
-        self._embedding = Embedding(settings, os.getpid(), self.folder.path, _host_path(), node)
+        self.addresses = [f"ipc://{self.folder.sockets}/broker", *settings.bind]
+        self._embedding = Embedding(settings, os.getpid(), self.folder.path, self.folder.sockets, _host_path(), node)
         self._environ = dict(os.environ)
         self._lock = threading.RLock()
         self._pid = 0
         self._process: subprocess.Popen[bytes] | None = None
         try:
             self._start()
-        except BaseException:
+        except BaseException as error:
             self.stop()
-            raise
+            raise shortage(error) or error from None
 
     @property
     def pid(self) -> int:
@@ -58,7 +61,10 @@ class EmbeddedBroker:
     def revive(self) -> None:
         with self._lock:
             if self._process is not None and self._embedding.host == os.getpid() and self._process.poll() is not None:
-                self._start()
+                run_folder.end_strays(self.folder.path)
+                self._embedding.revived = True
+                with contextlib.suppress(OSError):  # something has run out, and the next call tries again
+                    self._start()
 
     def stop(self) -> None:
         if self._embedding.host != os.getpid():
@@ -72,6 +78,8 @@ class EmbeddedBroker:
                 except subprocess.TimeoutExpired:
                     process.kill()
                     process.wait()
+                if process.returncode:
+                    run_folder.end_strays(self.folder.path)
             self.folder.remove()
 
     def _start(self) -> None:
@@ -109,4 +117,4 @@ class EmbeddedBroker:
 
 
 def _host_path() -> list[str]:
-    return list(places.module_path(sys.path, foreign=False))
+    return list(worker_environ.module_path(sys.path, foreign=False))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
+from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -12,8 +13,8 @@ from msgspec import Meta, Struct
 
 from isolate._files import keys
 from isolate._files.text import read_toml
+from isolate._protocol import addresses
 from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT
-from isolate._wire import places
 from isolate.errors import ConfigError
 
 MAX_SESSIONS = 4096
@@ -38,6 +39,11 @@ class NamedSpec(Struct, forbid_unknown_fields=True):
     prebuild: bool | None = None
     reuse_worker: bool = False
     replayable: bool | None = None
+    renew: bool | None = None
+    private_cwd: bool | str = False
+    seed_entropy: bool = False
+    clock: datetime | None = None
+    checkpoint: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Settings(Struct, forbid_unknown_fields=True):
@@ -48,6 +54,7 @@ class Settings(Struct, forbid_unknown_fields=True):
 
     state_dir: str | None = None
     journal: bool = True
+    record: bool = False
     fsync: bool = False
     keep_seconds: Seconds = KEEP_SECONDS
     keep_bytes: Size = KEEP_BYTES
@@ -78,8 +85,10 @@ class Embedding(Struct):
     settings: Settings
     host: int
     folder: str
+    sockets: str
     path: list[str]
     node: str | None = None  # set on a Ray node, where the key is the cluster's and the state is shared
+    revived: bool = False  # it follows a broker that died
 
 
 _LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call")
@@ -105,6 +114,8 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
         values["metrics"] = str(values["metrics"])
     try:
         for name, spec in values["specs"].items() if isinstance(values.get("specs"), dict) else ():
+            if config is not None and isinstance(spec, dict) and isinstance(spec.get("private_cwd"), str):
+                spec["private_cwd"] = os.path.join(os.path.dirname(config), os.path.expanduser(spec["private_cwd"]))
             _convert(spec, NamedSpec, f"specs.{name}.")
         settings: Settings = _convert(values, Settings, "")
         _cross_check(settings)
@@ -134,12 +145,16 @@ def _convert(values: Any, kind: Any, prefix: str) -> Any:
 
 
 def _cross_check(settings: Settings) -> None:
+    if settings.record and not (settings.journal and settings.state_dir):
+        raise ConfigError(
+            "Setting `record` stores what agents saw in the journals, so it needs those and a `state_dir`."
+        )
     for address in settings.bind:
         try:
-            places.check_address(address)
+            addresses.check_address(address)
         except ConfigError as error:
             raise ConfigError(f"Setting `bind`: {error}") from None
-        exposed = address.startswith("tcp://") and not places.is_loopback(address)
+        exposed = address.startswith("tcp://") and not addresses.is_loopback(address)
         if exposed and settings.keys is None and not settings.insecure:
             raise ConfigError(
                 f"Setting `bind`: {address} is reachable from other machines. Make keys with `isolate keygen` "

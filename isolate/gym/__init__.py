@@ -12,12 +12,10 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
-from isolate._client.hub import Hub
-from isolate._client.shared import hub_of
-from isolate._client.shell import ClientView
-from isolate._client.sync import open_many
-from isolate._spec import EnvLike, Spec, face_spec
+from isolate._client.lowlevel import BaseClient, Client, client_of, open_many, shares_modules
+from isolate._spec import EnvLike, Spec, family_spec
 from isolate.errors import ConfigError, SpecError
+from isolate.gym._batch import OnFault, check_on_fault, specs_of
 from isolate.gym._env import Env
 from isolate.gym._vector import VectorEnv
 
@@ -26,45 +24,62 @@ __all__ = ["Env", "VectorEnv", "make", "make_vec"]
 T = TypeVar("T")
 Wrappers = Sequence[Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]]
 
+_VECTOR_ARGUMENTS = ("observation_mode", "shared_memory", "copy", "context", "daemon", "max_concurrency")
 _SELF_REGISTERING = ("gymnasium.", "minihack.", "nle.")
 
 
-def make(id: EnvLike | EnvSpec, *, runtime: ClientView | None = None, **kwargs: Any) -> Env:
+def make(id: EnvLike | EnvSpec, *, runtime: BaseClient | None = None, **kwargs: Any) -> Env:
     """Like `gymnasium.make`. `id` may also be a callable, or a `Spec` with timeouts or a memory limit."""
-    hub = hub_of(runtime)
-    return _opened(hub, id, kwargs, (), lambda spec: Env(hub, spec))
+    client = client_of(runtime)
+    return _opened(client, id, kwargs, (), lambda spec: Env(client, spec))
 
 
 def make_vec(
-    id: EnvLike | EnvSpec,
+    id: EnvLike | EnvSpec | Sequence[EnvLike],
     num_envs: int = 1,
     *,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     wrappers: Wrappers | None = None,
     vectorization_mode: object = None,
     vector_kwargs: Mapping[str, Any] | None = None,
-    runtime: ClientView | None = None,
+    runtime: BaseClient | None = None,
+    on_fault: OnFault = "raise",
     **kwargs: Any,
 ) -> VectorEnv:
     """Return `num_envs` such environments that step in parallel, with the results of a `SyncVectorEnv`.
 
-    Gymnasium's `vectorization_mode` has no effect, and nor has any of `vector_kwargs` but `autoreset_mode`.
+    `id` may also be a list of functions, one for each environment, with the other arguments of `AsyncVectorEnv`.
+    Of those and of `vector_kwargs`, only `autoreset_mode` and `observation_mode` have an effect.
     """
     if not isinstance(num_envs, int | Integral) or num_envs < 1:
         raise ConfigError(f"num_envs must be a positive integer, not {num_envs!r}.")
-    mode, hub = AutoresetMode((vector_kwargs or {}).get("autoreset_mode", autoreset_mode)), hub_of(runtime)
-    return VectorEnv(_opened(hub, id, kwargs, wrappers or (), lambda spec: open_many(hub, spec, num_envs)), mode)
+    check_on_fault(on_fault)
+    client, chosen = client_of(runtime), {"autoreset_mode": autoreset_mode, **(vector_kwargs or {})}
+    if isinstance(id, list | tuple):
+        if not id or num_envs not in (1, len(id)):
+            raise ConfigError(f"There are {len(id)} functions for {num_envs} environments.")
+        chosen |= {name: kwargs.pop(name) for name in _VECTOR_ARGUMENTS if name in kwargs}
+        specs = [family_spec("gym", each, kwargs) for each in id]
+        wrapped = [
+            dataclasses.replace(each, target=_wrapped(each.target, wrappers)) if wrappers else each for each in specs
+        ]
+        mode, sessions = AutoresetMode(chosen["autoreset_mode"]), open_many(client, specs_of(wrapped))
+    else:
+        mode = AutoresetMode(chosen["autoreset_mode"])
+        one: Any = id
+        sessions = _opened(client, one, kwargs, wrappers or (), lambda spec: open_many(client, [spec] * num_envs))
+    return VectorEnv(sessions, mode, on_fault, chosen.get("observation_mode", "same"))
 
 
 def _opened(
-    hub: Hub, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wrappers: Wrappers, start: Callable[[Spec], T]
+    client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wrappers: Wrappers, start: Callable[[Spec], T]
 ) -> T:
     """Open it by its name if a worker knows that, and else by what this process has registered under it."""
-    spec = face_spec("gym", functools.partial(gymnasium.make, id) if isinstance(id, EnvSpec) else id, kwargs)
+    spec = family_spec("gym", functools.partial(gymnasium.make, id) if isinstance(id, EnvSpec) else id, kwargs)
     target = spec.target
     if isinstance(target, str):
         name = target.removeprefix("gym:")
-        registered = _registered(name) if hub.shares_modules and name != target else None
+        registered = _registered(name) if shares_modules(client) and name != target else None
         if not wrappers and (registered is None or str(registered.entry_point).startswith(_SELF_REGISTERING)):
             try:
                 return start(spec)
@@ -84,5 +99,7 @@ def _registered(name: str) -> EnvSpec | None:
     return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def _wrapped(make: Callable[..., Any], wrappers: Wrappers) -> Callable[..., Any]:
+def _wrapped(make: str | Callable[..., Any], wrappers: Wrappers) -> Callable[..., Any]:
+    if isinstance(make, str):
+        return _wrapped(functools.partial(gymnasium.make, make.removeprefix("gym:")), wrappers)
     return lambda **kwargs: functools.reduce(lambda env, wrap: wrap(env), wrappers, make(**kwargs))

@@ -1,158 +1,247 @@
-"""Isolated environments as a `gymnasium.vector.VectorEnv`."""
+"""Isolated environments as a `gymnasium.vector.VectorEnv`, with the interface of `AsyncVectorEnv`."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Coroutine, Sequence
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
-from isolate._client.sync import Session, succeeded, together
-from isolate._client.transport.waiting import drive_all
-from isolate._spec import Step
-from isolate.errors import ConfigError, EpisodeOver, WorkerDied
-from isolate.gym._env import Series
+from isolate._client.lowlevel import Session
+from isolate.errors import ConfigError, EpisodeOver, SpecError
+from isolate.gym import _reach
+from isolate.gym._batch import Batch, OnFault
 
-T = TypeVar("T")
+
+# Each of these is also what `AsyncVectorEnv` raises there.
+class _Closed(EpisodeOver, ClosedEnvironmentError):
+    pass
+
+
+class _SpacesDiffer(SpecError, RuntimeError):
+    pass
+
+
+class _WrongType(ConfigError, TypeError):
+    pass
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
-    def __init__(self, sessions: list[Session], autoreset_mode: AutoresetMode) -> None:
+    def __init__(
+        self,
+        sessions: list[Session],
+        autoreset_mode: AutoresetMode,
+        on_fault: OnFault = "raise",
+        observation_mode: Any = "same",
+    ) -> None:
         #: The sessions underneath, one for each environment.
         self.sessions = sessions
-        self._series = [Series(session) for session in sessions]
-        description = self._series[0].describe()
-        self.spec = description["spec"] and EnvSpec(**description["spec"])
-        self.metadata, self.render_mode = description["metadata"], description["render_mode"]
         self.num_envs = len(sessions)
+        self._batch = Batch(sessions, on_fault)
+        self._everyone = range(self.num_envs)
+        self._thread = ThreadPoolExecutor(1, "isolate-vector")  # it starts at the first `*_async`
+        self._pending: tuple[str, Future[Any]] | None = None
+        try:
+            descriptions = [_reach.describe(session) for session in sessions]
+            self._take_spaces(descriptions, observation_mode)
+        except BaseException:
+            self._batch.close()
+            raise
+        first = descriptions[0]
+        self.spec = first["spec"] and EnvSpec(**first["spec"])
+        self.metadata, self.render_mode, self.observation_mode = (
+            first["metadata"],
+            first["render_mode"],
+            observation_mode,
+        )
         self.autoreset_mode = self.metadata["autoreset_mode"] = autoreset_mode
-        self.single_observation_space = description["observation_space"]
-        self.single_action_space = description["action_space"]
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        space = self.single_observation_space
-        parts = space.spaces.values() if type(space) is gymnasium.spaces.Dict else [space]
-        for series in self._series:  # stacking copies each array, so it needn't be copied as it arrives too
-            series.core.borrow = all(type(part) is gymnasium.spaces.Box for part in parts)
-        self._observations: list[Any] = [None] * self.num_envs
-        self._finished = [False] * self.num_envs
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        seeds: list[Any] = [None] * self.num_envs
-        if seed is not None:
-            seeds = [int(seed) + at for at in range(self.num_envs)] if isinstance(seed, int | Integral) else list(seed)
-        self._check_length(seeds, "seeds")
-        chosen = list(range(self.num_envs))
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = np.asarray(options.pop("reset_mask"))
-            if mask.shape != (self.num_envs,) or mask.dtype != np.bool_ or not mask.any():
-                raise ConfigError(f"reset_mask must be {self.num_envs} booleans, one or more of them true.")
-            if not all(mask[at] or session.last for at, session in enumerate(self.sessions)):
-                raise EpisodeOver("reset_mask leaves out an environment that has never been reset.")
-            chosen, options = np.flatnonzero(mask).tolist(), options or None
-        infos: dict[str, Any] = {}
-        steps = self._together(lambda: [self._series[at].reset(seeds[at], options) for at in chosen])
-        for at, step in zip(chosen, steps, strict=True):
-            self._observations[at], self._finished[at] = step.observation, False
-            infos = self._add_info(infos, step.info, at)
-        if None not in seeds:
-            self.action_space.seed(int(seeds[0]))
-        return _stack(self.single_observation_space, self._observations), infos
+        self._check_ready("reset")
+        return self._reset(*self._reset_arguments(seed, options))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        each = list(iterate(self.action_space, actions))
-        self._check_length(each, "actions")
-        if self.autoreset_mode is AutoresetMode.DISABLED and any(self._finished):
-            raise EpisodeOver(f"Environment {self._finished.index(True)} has ended. Reset it with a reset_mask.")
-        results = self._together(lambda: [self._advance(at, action) for at, action in enumerate(each)])
-        infos: dict[str, Any] = {}
-        for at, (step, shown) in enumerate(results):
-            if shown is not step:
-                infos = self._add_info(
-                    infos, {"final_obs": copy.deepcopy(step.observation), "final_info": step.info}, at
-                )
-            if shown.info:
-                infos = self._add_info(infos, shown.info, at)
-        return (
-            _stack(self.single_observation_space, self._observations),
-            np.array([step.reward for step, _ in results], dtype=np.float64).reshape(self.num_envs),
-            np.array([step.terminated for step, _ in results]),
-            np.array([step.truncated for step, _ in results]),
-            infos,
-        )
+        self._check_ready("step")
+        return self._step(actions)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each environment, or read an attribute that isn't one."""
+        self._check_ready("call")
+        return self._call(name, args, kwargs)
+
+    def reset_async(
+        self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        self._begin("reset", self._reset, *self._reset_arguments(seed, options))
+
+    def reset_wait(self, timeout: float | None = None) -> Any:
+        return self._finish("reset", timeout)
+
+    def step_async(self, actions: Any) -> None:
+        self._begin("step", self._step, copy.deepcopy(actions))
+
+    def step_wait(self, timeout: float | None = None) -> Any:
+        return self._finish("step", timeout)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._begin("call", self._call, name, args, kwargs)
+
+    def call_wait(self, timeout: float | None = None) -> Any:
+        return self._finish("call", timeout)
 
     @property
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 
+    @property
+    def np_random(self) -> Any:
+        return self.get_attr("np_random")
+
+    @np_random.setter
+    def np_random(self, value: Any) -> None:
+        self.set_attr("np_random", value)
+
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each environment, or read an attribute that isn't one."""
-        return tuple(self._together(lambda: [series.call(name, *args, **kwargs) for series in self._series]))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute to one value, or to each of a list or tuple."""
+        self._check_ready("set_attr")
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
         self._check_length(each, "values")
-        self._together(lambda: [series.set(name, value) for series, value in zip(self._series, each, strict=True)])
+        self._batch.each(self._everyone, lambda at, driver: driver.set(name, each[at], lasting=True))
 
     def close_extras(self, **kwargs: Any) -> None:
-        drive_all([series.core.close() for series in self._series])
+        if self._pending is not None:
+            gymnasium.logger.warn(f"The vector is being closed with a `{self._pending[0]}` still pending.")
+        self._batch.close()
+        self._thread.shutdown()
 
     def __del__(self) -> None:
         """Dropped sessions free their own workers, and unlike `close` they don't wait inside the collector."""
 
-    async def _advance(self, at: int, action: Any) -> tuple[Step, Step]:
-        """Return an environment's step, and the one whose observation is shown: its reset, in SAME_STEP mode."""
-        series = self._series[at]
-        if self._finished[at]:
-            step = await series.reset(None, None)
-        else:
-            try:
-                step = await series.core.step(action)
-            except EpisodeOver:
-                if not series.core.running or self.autoreset_mode is AutoresetMode.DISABLED:
-                    raise
-                step = await series.reset(None, None)  # it ended in a step that was interrupted
-            except WorkerDied:
-                if not series.core.running:
-                    raise
-                step = await series.core.step(action)  # it stands at its last good step, so try once more
-        shown, done = step, step.terminated or step.truncated
-        if done and self.autoreset_mode is AutoresetMode.SAME_STEP:
-            shown, done = await series.reset(None, None), False
-        self._observations[at], self._finished[at] = shown.observation, done
-        return step, shown
+    def _reset_arguments(self, seed: Any, options: dict[str, Any] | None) -> tuple[Sequence[int], list[Any], Any]:
+        seeds: list[Any] = [None] * self.num_envs
+        if seed is not None:
+            seeds = [int(seed) + at for at in self._everyone] if isinstance(seed, int | Integral) else list(seed)
+        self._check_length(seeds, "seeds")
+        if options is None or "reset_mask" not in options:
+            return self._everyone, seeds, options
+        options = dict(options)
+        mask = np.asarray(options.pop("reset_mask"))
+        if mask.shape != (self.num_envs,) or mask.dtype != np.bool_ or not mask.any():
+            kind = ConfigError if mask.dtype == np.bool_ else _WrongType
+            raise kind(f"reset_mask must be {self.num_envs} booleans, one or more of them true.")
+        if not all(mask[at] or self._batch.has_started(at) for at in self._everyone):
+            raise EpisodeOver("reset_mask leaves out an environment that has never been reset.")
+        return np.flatnonzero(mask).tolist(), seeds, options or None
 
-    def _together(self, calls: Callable[[], Sequence[Coroutine[Any, Any, T]]]) -> list[T]:
-        return succeeded(together(self.sessions, calls))
+    def _reset(self, chosen: Sequence[int], seeds: list[Any], options: Any) -> tuple[Any, dict[str, Any]]:
+        infos: dict[str, Any] = {}
+        for at, info in zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True):
+            infos = self._add_info(infos, info, at)
+        if None not in seeds:
+            self.action_space.seed(int(seeds[0]))
+        return self._batch.observations(self.single_observation_space), infos
+
+    def _step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        batch, each = self._batch, list(iterate(self.action_space, actions))
+        self._check_length(each, "actions")
+        if self.autoreset_mode is AutoresetMode.DISABLED and any(batch.finished):
+            raise EpisodeOver(f"Environment {batch.finished.index(True)} has ended. Reset it with a reset_mask.")
+        rewards, terminated, truncated, told = zip(*batch.step(each), strict=True)
+        infos: dict[str, Any] = {}
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and any(batch.finished):
+            told = self._autoreset(told)
+        if any(told):
+            for at, info in enumerate(told):
+                infos = self._add_info(infos, info, at)
+        return (
+            batch.observations(self.single_observation_space),
+            np.array(rewards, dtype=np.float64).reshape(self.num_envs),
+            np.array(terminated),
+            np.array(truncated),
+            infos,
+        )
+
+    def _autoreset(self, told: Sequence[Any]) -> Any:
+        """Reset those that have just ended, and return everyone's info."""
+        batch, infos, nothing = self._batch, list(told), [None] * self.num_envs
+        ended = [at for at in self._everyone if batch.finished[at]]
+        for at in ended:
+            fault = {key: text for key, text in told[at].items() if key == "isolate_fault"}
+            infos[at] = {"final_obs": batch.observation(at), "final_info": told[at], **fault}
+        for at, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
+            infos[at] |= info
+        return infos
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if name in ("reset", "step", "close"):
+            raise ConfigError(f"Use the vector's own {name}(), so that it knows where each environment stands.")
+        return tuple(self._batch.each(self._everyone, lambda at, driver: _reach.call(driver, name, *args, **kwargs)))
+
+    def _begin(self, name: str, work: Callable[..., Any], *args: Any) -> None:
+        self._check_ready(f"{name}_async")
+        self._pending = name, self._thread.submit(work, *args)
+
+    def _finish(self, name: str, timeout: float | None) -> Any:
+        if self._pending is None or self._pending[0] != name:
+            raise NoAsyncCallError(f"There is no `{name}_async` for `{name}_wait` to wait for.", name)
+        work = self._pending[1]
+        finished, self._pending = wait([work], timeout).done, None  # each worker's own deadline bounds this
+        if not finished:
+            raise multiprocessing.TimeoutError(f"`{name}_wait` gave up after {timeout} s.")
+        return work.result()
+
+    def _take_spaces(self, descriptions: list[Any], mode: Any) -> None:
+        observed, acted = ([each[name] for each in descriptions] for name in ("observation_space", "action_space"))
+        self.single_observation_space, self.single_action_space = observed[0], acted[0]
+        self.action_space = batch_space(acted[0], self.num_envs)
+        if isinstance(mode, tuple) and len(mode) == 2 and all(isinstance(each, gymnasium.Space) for each in mode):
+            self.observation_space, self.single_observation_space = mode
+        elif mode == "same":
+            self.observation_space = batch_space(observed[0], self.num_envs)
+        elif mode == "different":
+            self.observation_space = batch_differing_spaces(observed)
+        else:
+            raise ConfigError(f"observation_mode is 'same', 'different' or a batch's space and one's, not {mode!r}.")
+        single = self.single_observation_space
+        for at, (observations, actions) in enumerate(zip(observed, acted, strict=True)):
+            if not _same(actions, acted[0]):
+                raise _SpacesDiffer(f"Environment {at} has the action space {actions}, and the first {acted[0]}.")
+            if not (
+                _same(observations, single) if mode == "same" else is_space_dtype_shape_equiv(observations, single)
+            ):
+                advice = " If that is meant, pass observation_mode='different'." if mode == "same" else ""
+                raise _SpacesDiffer(f"Environment {at} has the observation space {observations}, not {single}.{advice}")
+
+    def _check_ready(self, what: str) -> None:
+        if self.closed:
+            raise _Closed("The vector has been closed. Make another.")
+        if self._pending is not None:
+            name = self._pending[0]
+            raise AlreadyPendingCallError(f"`{what}` must wait: call `{name}_wait` first.", name)
 
     def _check_length(self, items: Sequence[Any], what: str) -> None:
         if len(items) != self.num_envs:
             raise ConfigError(f"There are {len(items)} {what} for {self.num_envs} environments.")
 
 
-def _stack(space: gymnasium.Space[Any], items: list[Any]) -> Any:
-    """Gymnasium's `concatenate` into new arrays, with a shorter way for the two commonest spaces."""
-    if type(space) is gymnasium.spaces.Box:
-        batch = np.array(items, dtype=space.dtype)
-        if batch.shape[1:] != space.shape:
-            raise ValueError(f"An observation of shape {batch.shape[1:]} doesn't fit its space, {space}.")
-        return batch
-    if type(space) is gymnasium.spaces.Dict:
-        return {key: _stack(part, [item[key] for item in items]) for key, part in space.spaces.items()}
-    return concatenate(space, items, create_empty_array(space, len(items), np.empty))
+def _same(one: Any, other: Any) -> bool:
+    """A space of the user's own may have no `__eq__`, and then two of its kind can't be told apart."""
+    return bool(one == other) or (type(one) is type(other) and type(one).__eq__.__qualname__ == "object.__eq__")

@@ -6,11 +6,9 @@ import dataclasses
 import os
 from typing import Any
 
-from isolate._client.shared import hub_of
-from isolate._client.shell import ClientView
-from isolate._client.sync import Client, Session
+from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, wait
 from isolate._spec import EnvLike, as_spec
-from isolate._wire.classes import name_of
+from isolate._values.classes import name_of
 from isolate.errors import SpecError
 from isolate.openenv._native import NativeProxy
 from isolate.openenv._proxy import Proxy
@@ -19,7 +17,7 @@ from isolate.openenv._textarena import TextArenaProxy
 __all__ = ["isolated"]
 
 
-def isolated(env: EnvLike, *, runtime: ClientView | None = None, **options: Any) -> type[Proxy]:
+def isolated(env: EnvLike, *, runtime: BaseClient | None = None, **options: Any) -> type[Proxy]:
     """Return a class to hand to OpenEnv's `create_app` in place of the environment's own.
 
     `env` is a class, a factory, a target or a `Spec`; `options` are fields of `Spec`, such as `reuse_worker`.
@@ -34,7 +32,7 @@ def isolated(env: EnvLike, *, runtime: ClientView | None = None, **options: Any)
     # A worker that imports the module of an `app.py` comes through here too, and mustn't start a runtime.
     if "ISOLATE_WORKER" in os.environ:
         return type(name or "Proxy", (NativeProxy,), fields)
-    with Client(hub_of(runtime)).open(spec) as session:
+    with client_of(runtime).open(spec) as session:
         proxy: type[Proxy] = type("Proxy", (_format_of(session),), fields)
         proxy._learn(session)
     proxy.__name__ = name or proxy._name
@@ -45,14 +43,14 @@ def _format_of(session: Session) -> type[Proxy]:
     """Tell by the adapter's services, since a callable or an operator's name for a spec shows no family."""
 
     def offers(service: str) -> bool:
-        return session._run(session._core.probe, service)[0] == "callable"
+        return wait(session, Driver.probe, service)[0] == "callable"
 
     if offers("@task"):
         return NativeProxy
     if offers("@snapshot"):
         return TextArenaProxy
     if not offers("@describe"):
-        raise SpecError(f"{session._core.recipe.target} builds no OpenEnv, TextArena or Gymnasium environment.")
+        raise SpecError(f"{driver_of(session).target} builds no OpenEnv, TextArena or Gymnasium environment.")
     from isolate.openenv._gym import GymProxy  # Gymnasium is another extra
 
     return GymProxy

@@ -9,10 +9,9 @@ from gymnasium import spaces
 from openenv.core.env_server.types import Action, EnvironmentMetadata, Observation, State
 from pydantic import Field
 
-from isolate._client.core import Core
-from isolate._client.sync import Session
-from isolate._files.plain import as_json
+from isolate._client.lowlevel import Driver, Session
 from isolate._spec import Step
+from isolate._values.plain import as_json
 from isolate.errors import ConfigError
 from isolate.openenv._proxy import Proxy
 
@@ -36,7 +35,7 @@ class GymProxy(Proxy):
 
     @property
     def state(self) -> Any:
-        last = self._core and self._core.last
+        last = self._driver and self._driver.last
         return State(episode_id=self._label, step_count=last.index if last else 0)
 
     def get_metadata(self) -> Any:
@@ -53,7 +52,7 @@ class GymProxy(Proxy):
         options = {**options, **kwargs}
         return {"options": options} if options else {}
 
-    def _started(self, core: Core, step: Step) -> Any:
+    def _started(self, driver: Driver, step: Step) -> Any:
         return GymObservation(
             observation=as_json(step.observation),
             reward=float(step.reward),
@@ -69,8 +68,8 @@ class GymProxy(Proxy):
             member = _member(space, action.action)
         except (TypeError, ValueError, LookupError, OverflowError) as error:
             raise ConfigError(f"The action doesn't fit {space}: {error}.") from None
-        core = await self._episode()
-        return self._started(core, await core.step(member))
+        driver = await self._episode()
+        return self._started(driver, await driver.step(member))
 
 
 def _member(space: Any, value: Any) -> Any:

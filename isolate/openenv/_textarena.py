@@ -12,11 +12,10 @@ import msgspec
 from openenv.core.env_server.types import Action, EnvironmentMetadata, Observation, State
 from pydantic import BaseModel, Field
 
-from isolate._client.core import Core
-from isolate._client.sync import Session
+from isolate._client.lowlevel import Driver, Session, driver_of, wait
 from isolate._files.settings import integer_variable
+from isolate._protocol.failures import as_unicode
 from isolate._spec import Step
-from isolate._wire.failures import as_unicode
 from isolate.errors import ConfigError
 from isolate.openenv._proxy import Proxy
 
@@ -79,8 +78,8 @@ class TextArenaProxy(Proxy):
 
     @classmethod
     def _learn(cls, session: Session) -> None:
-        kind, env_id = session._run(session._core.probe, "env_id")
-        cls._env_id = env_id if kind == "value" else session._core.recipe.target  # only `textarena.make` sets it
+        kind, env_id = wait(session, Driver.probe, "env_id")
+        cls._env_id = env_id if kind == "value" else driver_of(session).target  # only `textarena.make` sets it
         cls._players = integer_variable("TEXTARENA_NUM_PLAYERS")
         cls._max_turns = integer_variable("TEXTARENA_MAX_TURNS")
         session.reset(0, **cls()._reset_arguments("", {}))  # a wrong number of players is to fail now
@@ -101,14 +100,14 @@ class TextArenaProxy(Proxy):
             raise ConfigError(f"num_players must be a number, not {reprlib.repr(players)}.")
         return {} if players is None else {"num_players": players}
 
-    def _started(self, core: Core, step: Step) -> Any:
+    def _started(self, driver: Driver, step: Step) -> Any:
         self._start_afresh()
-        return self._observe(core, step)
+        return self._observe(driver, step)
 
     async def _step(self, action: Any, kwargs: dict[str, Any]) -> Any:
-        core = await self._episode()
-        step = await core.step(action.message)
-        observation = self._observe(core, step)
+        driver = await self._episode()
+        step = await driver.step(action.message)
+        observation = self._observe(driver, step)
         self._steps = step.index
         self._info = {
             name: value for name, value in step.info.items() if name not in ("player_id", "rewards", "game_info")
@@ -119,8 +118,8 @@ class TextArenaProxy(Proxy):
             observation.metadata.update(self._signals)
         return observation
 
-    def _observe(self, core: Core, step: Step) -> Any:
-        self._game = game = msgspec.msgpack.decode(core.codec.decode(core.watched))
+    def _observe(self, driver: Driver, step: Step) -> Any:
+        self._game = game = msgspec.msgpack.decode(driver.watched)
         self._logs += game["logs"]
         rewards = game["rewards"] or {}
         self._reward = float(rewards.get(game["current_player_id"], rewards.get(0, 0.0)))

@@ -7,25 +7,25 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from isolate import aio
-from isolate._client.shell import ClientView
-from isolate._client.sync import Client
+from isolate._client.base import BaseClient
+from isolate._client.blocking import Client
 from isolate._files import settings
 from isolate.ray._actors import Fleet
-from isolate.ray._hub import ClusterHub
+from isolate.ray._pool import ClusterPool
 
 __all__ = ["Runtime"]
 
 
-class _ClusterView(ClientView):
-    _hub: ClusterHub
+class _ClusterView(BaseClient):
+    _pool: ClusterPool
 
     def versions(self) -> dict[str, dict[str, str]]:
         """Return the package versions of each node in use, by Ray's node id."""
-        return self._hub.versions()
+        return self._pool.versions()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._hub.start()
-        return _borrow, (self._hub.fleet,)
+        self._pool.start()
+        return _borrow, (self._pool.fleet,)
 
 
 class _AsyncRuntime(_ClusterView, aio.Client):
@@ -50,28 +50,28 @@ class Runtime(_ClusterView, Client):
         address: str | None = None,
         **options: Any,
     ) -> None:
-        if unknown := options.keys() - {"capacity_wait", "journal", "fsync", "keep_seconds", "keep_bytes"}:
+        if unknown := options.keys() - {"capacity_wait", "journal", "fsync", "keep_seconds", "keep_bytes", "record"}:
             raise TypeError(f"Runtime() got an unexpected keyword argument {min(unknown)!r}")
         chosen = settings.load(state_dir=state_dir, max_sessions=max_sessions, **options)
-        super().__init__(ClusterHub(Fleet(chosen, dict(resources or {}), dict(labels or {})), address))
+        super().__init__(ClusterPool(Fleet(chosen, dict(resources or {}), dict(labels or {})), address))
 
     def __enter__(self) -> Self:
         try:
-            self._hub.start()
+            self._pool.start()
         except BaseException:
             self.close()
             raise
         return self
 
     async def __aenter__(self) -> _AsyncRuntime:
-        return await _AsyncRuntime(self._hub)
+        return await _AsyncRuntime(self._pool)
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await _AsyncRuntime(self._hub).close()
+        await _AsyncRuntime(self._pool).close()
 
 
 def _borrow(fleet: Fleet | None, address: str | None = None) -> Runtime:
     """Return a client that doesn't keep the brokers alive. With no fleet, it sees every runtime's."""
     runtime = Runtime.__new__(Runtime)
-    Client.__init__(runtime, ClusterHub(fleet, address, member=False))
+    Client.__init__(runtime, ClusterPool(fleet, address, member=False))
     return runtime

@@ -1,4 +1,4 @@
-"""What runs in Ray: a keeper of each node's broker, and one coordinator that starts the keepers."""
+"""What runs in Ray: a host of each node's broker, and one coordinator that starts the hosts."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Fleet(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Station:
+class NodeBroker:
     """A running broker."""
 
     node: str
@@ -53,18 +53,18 @@ class Station:
     key: keys.ClientKey
     cpus: float
     versions: dict[str, str]
-    keeper: Any
+    host: Any
 
 
 @dataclass(frozen=True)
 class Roster:
-    own: list[Station]
-    everyone: list[Station]  # those of other runtimes too
+    own: list[NodeBroker]
+    everyone: list[NodeBroker]  # those of other runtimes too
     starting: int
     problem: str | None
 
 
-class Keeper:
+class BrokerHost:
     """The host of one node's embedded broker, which therefore ends when Ray ends this actor."""
 
     _broker: EmbeddedBroker
@@ -108,7 +108,7 @@ class _Deployment:
     fleet: Fleet
     members: set[str] = field(default_factory=set)
     tasks: dict[str, asyncio.Task[None]] = field(default_factory=dict)  # by node
-    stations: dict[str, Station] = field(default_factory=dict)
+    brokers: dict[str, NodeBroker] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
 
@@ -143,7 +143,7 @@ class Coordinator:
         deployment.members.remove(member)
         if not deployment.members:
             del self._deployments[fleet.name]
-            stops = [station.keeper.stop.remote() for station in deployment.stations.values()]
+            stops = [broker.host.stop.remote() for broker in deployment.brokers.values()]
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*stops, return_exceptions=True), 30)
             for task in deployment.tasks.values():
@@ -155,13 +155,13 @@ class Coordinator:
     async def roster(self, fleet: Fleet | None) -> Roster:
         chosen = [each for name, each in self._deployments.items() if fleet is None or name == fleet.name]
         return Roster(
-            [station for each in chosen for station in each.stations.values()],
-            [station for each in self._deployments.values() for station in each.stations.values()],
-            sum(len(each.tasks.keys() - each.stations.keys() - each.failed.keys()) for each in chosen),
+            [broker for each in chosen for broker in each.brokers.values()],
+            [broker for each in self._deployments.values() for broker in each.brokers.values()],
+            sum(len(each.tasks.keys() - each.brokers.keys() - each.failed.keys()) for each in chosen),
             next((problem for each in chosen for problem in each.failed.values()), None),
         )
 
-    async def reserve(self, episode_id: str, token: str) -> list[Station]:
+    async def reserve(self, episode_id: str, token: str) -> list[NodeBroker]:
         """Wait until no other client is placing this id, and return every broker that might hold it."""
         lock = self._locks.setdefault(episode_id, asyncio.Lock())
         await lock.acquire()
@@ -199,19 +199,19 @@ class Coordinator:
 
     async def _keep(self, deployment: _Deployment, node: dict[str, Any]) -> None:
         name, settings = node["NodeID"], deployment.fleet.settings
-        keeper = actor(Keeper, scheduling_strategy=on_node(name))
+        host = actor(BrokerHost, scheduling_strategy=on_node(name))
         try:
-            ipc, tcp, versions = await keeper.start.remote(settings, self._broker_key, self._client_key.public)
+            ipc, tcp, versions = await host.start.remote(settings, self._broker_key, self._client_key.public)
             deployment.failed.pop(name, None)
             cpus = node["Resources"].get("CPU", 1)
-            deployment.stations[name] = Station(name, ipc, tcp, self._client_key, cpus, versions, keeper)
-            await keeper.watch.remote()
+            deployment.brokers[name] = NodeBroker(name, ipc, tcp, self._client_key, cpus, versions, host)
+            await host.watch.remote()
         except RayError as error:
-            if deployment.stations.pop(name, None) is None:
+            if deployment.brokers.pop(name, None) is None:
                 deployment.failed[name] = str(getattr(error, "cause", None) or error)
                 await asyncio.sleep(20 * POLL)  # it can't start, so don't try again at once
         finally:
-            ray.kill(keeper)
+            ray.kill(host)
             del deployment.tasks[name]
 
 

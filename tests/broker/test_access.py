@@ -5,7 +5,7 @@ import fractions
 import pytest
 
 import isolate
-from isolate._wire.codec import Codec
+from isolate._values.codec import Codec
 from tests.support import Served, command, tiny, wait_until
 
 CONFIG = """
@@ -95,7 +95,7 @@ def test_reaching_in_is_held_to_the_lists(guest):
         assert session.step("go").index == 1
 
 
-def test_the_faces_need_no_more_than_the_defaults(guest):
+def test_the_integrations_need_no_more_than_the_defaults(guest):
     env = isolate.textarena.make("Bandit-v0", runtime=guest)
     env.reset(1, seed=1)
     env.state.error_allowance = 3
@@ -109,7 +109,7 @@ def test_no_pickle_is_sent_or_opened(guest):
         session.reset()
         with pytest.raises(isolate.EncodeError, match="never travels"):
             session.step("eval:object()")
-        session._core.codec = Codec(local=True)  # a client that sends one regardless
+        session._driver.codec = Codec(local=True)  # a client that sends one regardless
         with pytest.raises(isolate.EncodeError, match="not opened"):
             session.step(fractions.Fraction(1))
 
@@ -122,7 +122,7 @@ def test_each_key_has_episodes_of_its_own(guest, served, folder):
             other.attach("private")
         other.open("echo").reset(2, "private")
         with guest.attach("private") as attached:
-            assert attached.last.seed == 1 and "operator" not in repr(attached._core.recipe)
+            assert attached.last.seed == 1 and "operator" not in repr(attached._driver._machine.recipe)
             assert attached.reset(3).seed == 3
 
 

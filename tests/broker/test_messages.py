@@ -14,8 +14,8 @@ from msgspec import Raw
 from msgspec.msgpack import decode, encode
 
 import isolate
-from isolate._wire import protocol as p
-from isolate._wire.framing import frame
+from isolate._protocol import messages as p
+from isolate._protocol.framing import frame
 from tests.support import EVERYTHING, Served, tiny, wait_until
 
 SESSION = "0" * 24
@@ -87,10 +87,10 @@ def test_a_retry_is_answered_again_and_a_call_out_of_order_is_refused(dealer, he
 
     assert exchange(dealer, batch(BEGIN, 10**9)).pid == exchange(dealer, batch(BEGIN, 10**9)).pid
     call(p.Reset(1, 5, "raw", 1, Raw(encode({}))))
-    first = call(p.Act(2, 5, Raw(encode("go"))))
-    assert call(p.Act(2, 5, Raw(encode("go")))) == first
-    assert [call(p.Act(seq, 5, Raw(encode("no")))).failure.kind for seq in (1, 2, 4)] == ["ProtocolError"] * 3
-    assert call(p.Act(3, 5, Raw(encode("go")))).index == 2 and healthy()
+    first = call(p.StepCall(2, 5, Raw(encode("go"))))
+    assert call(p.StepCall(2, 5, Raw(encode("go")))) == first
+    assert [call(p.StepCall(seq, 5, Raw(encode("no")))).failure.kind for seq in (1, 2, 4)] == ["ProtocolError"] * 3
+    assert call(p.StepCall(3, 5, Raw(encode("go")))).index == 2 and healthy()
     exchange(dealer, batch(p.Close(SESSION)))
 
 
@@ -121,10 +121,10 @@ def test_a_protocol_mismatch_names_both_versions_at_either_end(dealer, served):
 
 
 @pytest.mark.parametrize("data", [frame([99]), b"\x01\0\0\0\xc1", b"\xff\xff\xff\xff"])
-def test_a_malformed_frame_on_a_lane_gets_an_error(runtime, data):
-    with runtime.open(tiny("Echo")) as session, socket.socket(socket.AF_UNIX) as lane:
-        lane.settimeout(30)
-        lane.connect(session._core.line._path)
-        lane.sendall(data)
-        assert msgspec.msgpack.decode(lane.recv(4096)[4:], type=p.AnyAnswer).failure.kind == "ProtocolError"
+def test_a_malformed_frame_on_a_workers_socket_gets_an_error(runtime, data):
+    with runtime.open(tiny("Echo")) as session, socket.socket(socket.AF_UNIX) as direct:
+        direct.settimeout(30)
+        direct.connect(session._driver._channel._path)
+        direct.sendall(data)
+        assert msgspec.msgpack.decode(direct.recv(4096)[4:], type=p.AnyAnswer).failure.kind == "ProtocolError"
         assert session.reset().index == 0

@@ -106,9 +106,9 @@ def test_a_freed_slot_goes_to_the_client_that_has_least():
         with isolate.connect(served.address) as greedy, isolate.connect(served.address) as modest:
             held = [greedy.open(DRAWS) for _ in range(2)]
             more = pool.submit(greedy.open, DRAWS)
-            wait_until(lambda: greedy._hub._link._unanswered)
+            wait_until(lambda: greedy._pool._connection._unanswered)
             one = pool.submit(modest.open, DRAWS)
-            wait_until(lambda: modest._hub._link._unanswered and modest.episodes() == [])
+            wait_until(lambda: modest._pool._connection._unanswered and modest.episodes() == [])
             held[0].close()
             assert one.result().reset().index == 0 and not more.done()
             held[1].close()

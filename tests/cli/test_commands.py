@@ -9,7 +9,8 @@ import pytest
 
 import isolate
 from bench.offline import offline
-from isolate._wire import journal, protocol
+from isolate import _journal as journal
+from isolate._protocol import messages as protocol
 from tests.support import ROOT, command, needs_namespaces, play, tiny
 
 (FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
@@ -31,14 +32,14 @@ def test_run_shows_agreement_and_reads_actions_as_people_save_them(tmp_path):
 def test_a_runs_journal_has_its_actions_and_nothing_of_the_policy_that_chose_them(tmp_path):
     run = command("run", "python:tests.envs:Draws", "--sessions", 1, "--steps", 12, "--state-dir", tmp_path, "--json")
     with journal.Reader(json.loads(run.stdout)["sessions"][0]["journal"]) as reader:
-        reset, *steps = (protocol.decode_call(record.call) for record in reader)
-    assert [type(call) for call in (reset, *steps)] == [protocol.Reset] + [protocol.Act] * 12
+        reset, *steps = (record.call for record in reader)
+    assert [type(call) for call in (reset, *steps)] == [protocol.Reset] + [protocol.StepCall] * 12
     assert {bytes(call.action) for call in steps} == {b"\0", b"\1"}
 
 
 def test_run_says_no_when_sessions_differ_and_why_it_cant_run():
     differing, missing = (
-        command("run", "python:tests.envs:Entropy"),
+        command("run", "python:tests.envs:Uuid"),
         command("run", "gym:CartPole-v1", "--actions", "none"),
     )
     assert differing.returncode == 1 and "The sessions differ" in differing.stdout

@@ -13,9 +13,9 @@ import pytest
 
 import isolate
 from bench.chaos import chaos
+from isolate import _journal as journal
 from isolate._client.launch import EmbeddedBroker
 from isolate._files import settings
-from isolate._wire import journal
 from tests.support import ROOT, ended, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)

@@ -273,7 +273,7 @@ def test_a_bad_spec_fails_at_open_with_its_cause(client):
 
 def test_the_asyncio_client_does_the_same(client, tmp_path):
     async def main():
-        aio = isolate.aio.Client(client._hub)
+        aio = isolate.aio.Client(client._pool)
         sessions = await asyncio.gather(*(aio.open(DRAWS) for _ in range(4)))
         await asyncio.gather(*(session.reset(seed) for seed, session in enumerate(sessions)))
         steps = await aio.step_many([(session, "go") for session in sessions])
@@ -301,7 +301,7 @@ def test_the_asyncio_client_does_the_same(client, tmp_path):
     asyncio.run(main())
 
 
-def test_the_faces_take_any_client(client):
+def test_the_integrations_take_any_client(client):
     envs = isolate.gym.make_vec("CartPole-v1", 2, runtime=client)
     assert envs.reset(seed=1)[0].shape == envs.step([0, 1])[0].shape == (2, 4)
     envs.close()
@@ -312,7 +312,7 @@ def test_the_faces_take_any_client(client):
 
 def test_polling_a_busy_session_loses_neither_its_worker_nor_a_step(client, tmp_path):
     async def main():
-        async with await isolate.aio.Client(client._hub).open(tiny("Draws")) as session:
+        async with await isolate.aio.Client(client._pool).open(tiny("Draws")) as session:
             await session.reset(1)
             held = asyncio.create_task(session.step(("hold", str(tmp_path))))
             await asyncio.to_thread(wait_until, (tmp_path / "begun").exists)
@@ -335,10 +335,10 @@ def test_a_cancelled_reset_or_attach_loses_nothing(client, tmp_path):
         await asyncio.wait([task])
 
     async def main():
-        aio = isolate.aio.Client(client._hub)
+        aio = isolate.aio.Client(client._pool)
         async with await aio.open(tiny("Draws", reuse_worker=True)) as session:
             await session.reset(1), await session.step("carried")
-            await cancel(session.reset(1, "kept"), lambda: session._core.state == "starting")
+            await cancel(session.reset(1, "kept"), lambda: session._driver._machine.state == "claiming")
             with pytest.raises(isolate.EpisodeOver):
                 await session.step("go")
             await session.reset(1, "kept")

@@ -12,7 +12,7 @@ import ray
 from openenv.core.generic_client import GenericEnvClient
 
 import isolate
-from tests.faces.test_openenv import process_serving
+from tests.integrations.test_openenv import process_serving
 from tests.support import command, ended, family, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)
@@ -95,7 +95,7 @@ def test_a_worker_that_was_only_cut_off_cant_write_afterwards(cluster, undisturb
     with isolate.ray.Runtime(tmp_path / "state") as client:
         session = client.open(DRAWS)
         play(session, 1, ["go"])
-        old_pid, link = session.pid, session._core.line.link
+        old_pid, link = session.pid, session._driver._channel.connection
         broker = next(
             process for process in psutil.Process(old_pid).parents() if "embedded.py" in " ".join(process.cmdline())
         )

@@ -14,7 +14,9 @@ from tests.support import ROOT, needs_namespaces
 @pytest.mark.timeout(1200)
 def test_the_nodes_and_the_shared_client_tests_on_a_cluster():
     suites = ["tests/cluster/test_nodes.py", "tests/client"]  # in this order, as the first counts on having no company
-    words = offline(sys.executable, "-m", "pytest", "-q", "--numprocesses=0", "-p", "no:cacheprovider", *suites)
+    words = offline(
+        sys.executable, "-m", "pytest", "-q", "--tier=all", "--numprocesses=0", "-p", "no:cacheprovider", *suites
+    )
     done = subprocess.run(
         words, cwd=ROOT, env={**os.environ, "ISOLATE_TEST_CLUSTER": "1"}, capture_output=True, text=True
     )

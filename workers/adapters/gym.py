@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from isolate._values.classes import dotted
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
@@ -55,17 +56,26 @@ class GymAdapter(Adapter):
         return super().reset(seed, episode_id, kwargs)
 
     def attribute(self, name: str) -> Any:
-        return self.env.get_wrapper_attr(name)
+        return self.env if name == "outermost" else self.env.get_wrapper_attr(name)
 
     def set_attribute(self, name: str, value: Any) -> None:
         self.env.set_wrapper_attr(name, value)
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
-        return {"describe": self._describe}
+        return {"describe": self._describe, "wrappers": self._wrappers}
 
     def suggest(self, observation: Any, rng: Any) -> Any:
         action = super().suggest(observation, rng)
         return action.item() if isinstance(action, np.generic) else action
+
+    def _wrappers(self) -> list[str]:
+        """Return the classes of its wrappers, with their bases."""
+        names: list[str] = []
+        layer = self.env
+        while isinstance(layer, gymnasium.Wrapper):
+            names += map(dotted, type(layer).__mro__)
+            layer = layer.env
+        return names
 
     def _describe(self) -> dict[str, Any]:
         env = self.env

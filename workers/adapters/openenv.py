@@ -13,17 +13,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from openenv.core.env_server.interfaces import Environment
-from openenv.core.env_server.mcp_environment import MCPEnvironment
+from openenv.core.env_server.mcp_environment import MCPEnvironment, get_server_tools
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation, ListToolsAction
 from openenv.core.env_server.serialization import deserialize_action
 from openenv.core.env_server.types import Action, Observation, State
 
-from isolate._wire.classes import dotted
+from isolate._values.classes import dotted
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
 from .plain import import_factory
 
+_WEB_METHODS = ("render_web", "web_actions", "message_to_action")
 _TASK_METHODS = ("list_splits", "list_tasks", "num_tasks", "get_task", "get_task_range")
 
 
@@ -62,6 +63,11 @@ class OpenEnvAdapter(Adapter):
             "state": self._state,
             "act": lambda action, kwargs: (self._act(action, **_accepted(self._step, kwargs)), self._state()),
             "task": self._task,
+            "web": lambda name, *args: self._run(getattr(self.env, _WEB_METHODS[_WEB_METHODS.index(name)])(*args)),
+            "server_tool": lambda name, arguments: (
+                self._run(self._server_tools()[name].fn(**arguments)),
+                self._state(),
+            ),
             "list_tools": lambda: self._run(self._use_tools("list_tools")),
             "call_tool": lambda **kwargs: (self._run(self._use_tools("call_tool", **kwargs)), self._state()),
         }
@@ -100,10 +106,27 @@ class OpenEnvAdapter(Adapter):
             "metadata": self.env.get_metadata(),
             "state": self._state(),
             "has_tools": getattr(self.env, "mcp_client", None) is not None,
+            "server_tools": self._describe_server_tools(),
+            "is_mcp": isinstance(self.env, MCPEnvironment),
+            "web": [
+                name
+                for name in _WEB_METHODS
+                if getattr(type(self.env), name, None) is not getattr(Environment, name, None)
+            ],
             "tasks": [name for name in _TASK_METHODS if callable(getattr(self.env, name, None))],
             "action": dotted(self._model(Action, "step", "action")),
             "observation": dotted(self._model(Observation, "step", "return")),
         }
+
+    def _server_tools(self) -> Any:
+        return get_server_tools(self.env.mcp_server)
+
+    def _describe_server_tools(self) -> list[dict[str, Any]] | None:
+        """The server turns to an environment's `mcp_server` only if it has no `mcp_client`."""
+        if getattr(self.env, "mcp_server", None) is None or getattr(self.env, "mcp_client", None) is not None:
+            return None
+        names = ("name", "description", "parameters")
+        return [{name: getattr(tool, name) for name in names} for tool in self._server_tools().values()]
 
     def _entry(self, name: str) -> Any:
         """Return the async form of a method if the environment has its own, as the server would."""

@@ -16,6 +16,11 @@ from ..families import near
 
 class PlainAdapter(Adapter):
     def __init__(self, env: Any) -> None:
+        if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
+            raise SpecError(
+                f"{type(env).__name__} is a PettingZoo environment, whose reset and step speak for several agents. "
+                "Give its class to isolate.isolated, which keeps any object's own methods."
+            )
         if missing := [name for name in ("reset", "step") if not callable(getattr(env, name, None))]:
             raise SpecError(
                 f"The factory returned a {type(env).__name__}, which has no {' or '.join(missing)} method. An "

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.metadata
 import random
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,19 +18,39 @@ import numpy as np
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
-from isolate._wire.codec import Codec
-from isolate._wire.failures import as_unicode
+from isolate._protocol.failures import as_unicode
+from isolate._values.classes import dotted
+from isolate._values.codec import Codec
 from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
 from ..families import near
+from ..renewal import TABLE
 
 _CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
 _NEED_3_12 = ("Checkers", "Chess", "Coup", "IteratedStagHunt", "ReverseTicTacToe", "UltimateTexasHoldem")
+_TESTED = "0.7.4"  # the release on which renewal is shown to equal a new process
 _MOST_PLAYERS = 16
 _EXAMPLE = re.compile(r"(?<![\n\[])\[[^\[\]\n]{1,40}\]")  # in brackets, but not a speaker's tag
 _LISTED = re.compile(r"(?<=[:,] )\w+(?=[,.])")
 _loosely = msgspec.msgpack.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)).encode
+
+
+_fewest: dict[str | None, int] = {}  # players, by game
+
+
+@functools.cache
+def _is_tested() -> bool:
+    """Its main branch may bear the same number, but is then installed from a URL or a folder."""
+    try:
+        installed = importlib.metadata.distribution("textarena")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    imported = Path(str(installed.locate_file("textarena/__init__.py"))) == Path(textarena.__file__)
+    return imported and installed.version == _TESTED and installed.read_text("direct_url.json") is None
+
+
+_is_tested()  # once, in the family's template
 
 
 class TextArenaAdapter(Adapter):
@@ -36,6 +58,7 @@ class TextArenaAdapter(Adapter):
     needs_close = False  # TextArena's `close` only reports the rewards
     _player = 0
     _logged = 0
+    _taken: Any = ()  # the messages that our latest look took from the game's state
 
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
@@ -64,6 +87,19 @@ class TextArenaAdapter(Adapter):
         return not name.startswith(_CALL_AN_LLM)
 
     @classmethod
+    def _renewal_modules(cls, name: str) -> list[str]:
+        """Return the modules in which one of TextArena's own games keeps state, or none if it hasn't been tested."""
+        entry_point = getattr(ENV_REGISTRY.get(name), "entry_point", None)
+        if not (_is_tested() and cls.replayable(name) and str(entry_point).startswith("textarena.envs.")):
+            return []
+        game = ".".join(str(entry_point).partition(":")[0].split(".")[:3])
+        wrappers = {
+            kind.__module__ for wrapper in ENV_REGISTRY[name].default_wrappers or () for kind in wrapper.__mro__
+        }
+        shared = ("textarena.core", "textarena.state", "textarena.envs.utils", "textarena.utils", game)
+        return [each for each in sys.modules if each.startswith(shared) or (each in wrappers and "textarena." in each)]
+
+    @classmethod
     def accepts(cls, env: Any) -> bool:
         return isinstance(env, textarena.Env)
 
@@ -72,16 +108,16 @@ class TextArenaAdapter(Adapter):
             self.env.reset(seed=seed, **kwargs)
         else:
             self._reset_with_fewest(seed, kwargs)
-        self._logged = 0
-        self._player, observation = self.env.get_observation()
+        self._logged, self._innermost = 0, _layers(self.env)[-1]
+        _, observation = self._observe()
         return observation, 0.0, False, False, {"player_id": self._player}
 
     def step(self, action: Any) -> Transition:
         env, mover = self.env, self._player
-        self._logged = len(getattr(env.state, "logs", ()))
+        self._logged = len(getattr(self._innermost.state, "logs", ()))
         done, step_info = env.step(action)
-        self._player, observation = env.get_observation()
-        info = {**step_info, "player_id": self._player} if step_info else {"player_id": self._player}
+        _, observation = self._observe()
+        info: dict[str, Any] = {**step_info, "player_id": self._player} if step_info else {"player_id": self._player}
         if not done:
             return observation, 0.0, False, False, info
         info["rewards"], info["game_info"] = env.close()
@@ -93,6 +129,9 @@ class TextArenaAdapter(Adapter):
             "observe": self._observe,
             "state": self._plain_state,
             "snapshot": self._snapshot,
+            "attributes": self._plain_attributes,
+            "taken": lambda: list(self._taken),
+            "wrappers": lambda: [list(map(dotted, type(layer).__mro__)) for layer in _layers(self.env)[:-1]],
         }
 
     def suggest(self, observation: Any, rng: random.Random) -> str:
@@ -106,10 +145,17 @@ class TextArenaAdapter(Adapter):
 
     def _reset_with_fewest(self, seed: int | None, kwargs: dict[str, Any]) -> None:
         """Games don't declare how many can play, but each checks the number before it does anything else."""
-        refusals, states = [], (random.getstate(), np.random.get_state())
+        key = getattr(self.env, "env_id", None)
+        if key in _fewest:  # found by an earlier copy of this very environment
+            self.env.reset(num_players=_fewest[key], seed=seed, **kwargs)
+            return
+        refusals: list[Exception] = []
+        states = (random.getstate(), np.random.get_state())
         for players in range(1, _MOST_PLAYERS + 1):
             try:
                 self.env.reset(num_players=players, seed=seed, **kwargs)
+                if not kwargs and all("player" in str(error).lower() for error in refusals):
+                    _fewest[key] = players
                 return
             except (AssertionError, ValueError) as error:
                 refusals.append(error)
@@ -118,17 +164,23 @@ class TextArenaAdapter(Adapter):
         raise next((error for error in refusals if "player" not in str(error).lower()), refusals[0])
 
     def _observe(self) -> tuple[int, Any]:
-        """Look again, after the caller has changed the game."""
+        """Look at the game: after each move, and again after the caller has changed it."""
+        state = self._innermost.state
+        with contextlib.suppress(AttributeError, LookupError):  # a user's own game may keep no such thing
+            self._taken = state.observations[state.current_player_id]
         self._player, observation = self.env.get_observation()
         return self._player, observation
 
     def _plain_state(self) -> dict[str, Any]:
-        plain, codec = {}, Codec(local=False)
-        for name, value in vars(self.env.state).items():
-            with contextlib.suppress(EncodeError):
-                codec.encode(value)
-                plain[name] = value
-        return plain
+        return _plain(vars(self.env.state))
+
+    def _plain_attributes(self) -> dict[str, Any]:
+        """Return what can be read of the game once it is closed, by path. A word list is read from a new game."""
+        found = {"@taken": list(self._taken)}
+        for layer in reversed(_layers(self.env)):
+            small = (item for item in vars(layer).items() if not isinstance(item[1], Sized) or len(item[1]) < TABLE)
+            found |= {name: value for name, value in small if name not in ("env", "state")}
+        return _plain(found | {f"state.{name}": value for name, value in vars(self.env.state).items()})
 
     def _snapshot(self) -> bytes:
         """What OpenEnv's format shows of the state, as JSON would have it, with only the new log lines."""
@@ -149,3 +201,19 @@ class TextArenaAdapter(Adapter):
         )
         logs = [(sender, as_unicode(str(text))) for sender, text in state.logs[self._logged :]]
         return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
+
+
+def _layers(env: Any) -> list[Any]:
+    layers = [env]
+    while isinstance(layers[-1], textarena.Wrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    plain, codec = {}, Codec(local=False)
+    for name, value in values.items():
+        with contextlib.suppress(EncodeError):
+            codec.encode(value)
+            plain[name] = value
+    return plain

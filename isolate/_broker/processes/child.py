@@ -16,11 +16,11 @@ from typing import Any
 import msgspec
 
 from isolate._broker.processes import output
-from isolate._wire import board
-from isolate._wire.failures import printable
-from isolate._wire.framing import Frames, frame
-from isolate._wire.orders import Order, Quit, Report
-from isolate._wire.protocol import Failure
+from isolate._protocol import status_table
+from isolate._protocol.failures import printable
+from isolate._protocol.framing import Frames, frame
+from isolate._protocol.messages import Failure
+from isolate._protocol.supervisor_messages import Instruction, Quit, Report
 from isolate.errors import ProtocolError
 
 #: How long an environment's own `close` may take.
@@ -66,9 +66,26 @@ class Death(Exception):
 class Child:
     """Messages to a process are answered in order. None of this ever blocks the broker."""
 
-    def __init__(self, slot: int, cells: memoryview[float], folder: str) -> None:
+    def __init__(
+        self,
+        slot: int,
+        table: status_table.StatusTable,
+        folder: str,
+        sockets: str,
+        mark: int,
+        on_ending: Callable[[Child], None],
+    ) -> None:
+        """`on_ending` is called at each sign that the process is about to end."""
         self.slot = slot
-        self.cells = cells
+        self.cells = table.slot(slot)
+        self.name = table.name(slot)
+        self.episodes_seen = 0.0
+        self.mark = mark
+        self.has_forked = False
+        self.excused = 0.0, 0.0  # a deadline, and for how much of its time the job was suspended
+        self.levels: dict[str, int] | None = None  # as last relayed
+        self._sockets = sockets
+        self._on_ending = on_ending
         self.folder = folder
         self.output_path = f"{folder}.out"
         self.pid: int | None = None
@@ -89,11 +106,20 @@ class Child:
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self.cells[board.IN_CALL])
+        return bool(self._waiting or self.cells[status_table.IN_CALL])
 
     @property
     def backlog(self) -> int:
         return len(self._waiting)
+
+    def socket_for(self, session: str) -> str:
+        """Return where it listens for this session. Only the holder knows the name."""
+        return f"{self._sockets}.{session}"
+
+    def leave_table(self) -> None:
+        """Keep its last status, as its slot is to be used again."""
+        self.cells = memoryview(bytearray(self.cells)).cast("d")
+        self.name = memoryview(bytes(self.name)) if self.cells[status_table.EPISODES] else self.name
 
     def printed(self) -> str:
         """Return the end of its output."""
@@ -109,11 +135,11 @@ class Child:
         elif len(self._outbox) == 1 and not self._write():
             self._loop.add_writer(self._socket.fileno(), self._write_more)
 
-    async def ask(self, order: Order, timeout: float | None) -> Report:
+    async def ask(self, instruction: Instruction, timeout: float | None) -> Report:
         """Return the process's report, or raise its `Death`."""
         reply: asyncio.Future[memoryview | None] = self._loop.create_future()
         self.allow(timeout)
-        self.send(order, lambda data: None if reply.done() else reply.set_result(data))
+        self.send(instruction, lambda data: None if reply.done() else reply.set_result(data))
         data = await reply
         if data is None:
             assert self.death is not None
@@ -125,9 +151,13 @@ class Child:
 
     def allow(self, timeout: float | None) -> None:
         """Set a deadline for the process to take up a message. From there on it sets its own."""
-        if timeout and self.death is None and not (self.cells[board.DEADLINE] or self.cells[board.IN_CALL]):
-            self.cells[board.LIMIT] = timeout
-            self.cells[board.DEADLINE] = time.monotonic() + timeout
+        if (
+            timeout
+            and self.death is None
+            and not (self.cells[status_table.DEADLINE] or self.cells[status_table.IN_CALL])
+        ):
+            self.cells[status_table.LIMIT] = timeout
+            self.cells[status_table.DEADLINE] = time.monotonic() + timeout
 
     def retire(self, *, gently: bool = True) -> None:
         """End the process: after its environment's `close` if it is idle, else at once."""
@@ -143,9 +173,12 @@ class Child:
         if self.death is not None:
             return
         if self.pid is None:
-            self.end(Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[board.LIMIT]))
+            self.end(
+                Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[status_table.LIMIT])
+            )
         else:
             kill_group(self.pid)
+            self._loop.call_soon(self._on_ending, self)
 
     def end(self, death: Death) -> None:
         """Record the death, and fail whatever still waits for an answer."""
@@ -178,7 +211,8 @@ class Child:
             data = b""
         if not data:
             self._loop.remove_reader(self._socket.fileno())
-            self.allow(CLOSE_TIMEOUT)  # it is dying, or else it has closed our line and is of no more use
+            self.allow(CLOSE_TIMEOUT)  # it is dying, or else it has closed this socket and is of no more use
+            self._loop.call_soon(self._on_ending, self)
             return False
         for message in messages:
             if self._waiting:

@@ -11,46 +11,62 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping
 
 from isolate._broker.processes import output
 from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death, decode_report, kill_group
-from isolate._wire import board, linux, places
-from isolate._wire.orders import Ready, Reap, Report, Spawn
+from isolate._protocol import status_table
+from isolate._protocol.status_table import CONDEMNED, DEADLINE
+from isolate._protocol.supervisor_messages import ForkProcess, Ready, Reap, Report
+from isolate._system import run_folder, system, worker_environ
+from isolate._system.posix import MARKS
+from isolate._system.shortage import FILES, PROCESSES, out_of, shortage
 from isolate.errors import AtCapacity
 
 _TICK = 0.025
+_STALL = 0.25  # a tick this late means that the whole job was suspended
 _FORK_TIMEOUT = 30.0
+_STATUS_TIMEOUT = 2.0  # for a parent, which may be a busy worker, to say how its child ended
+_FILES_PER_PROCESS = 3
+_FILES_FOR_CLIENTS = 100  # ZeroMQ aborts if it has no descriptor for a new connection
 _MODULES = re.compile(r"\nExtension modules: .*\n?\Z")  # faulthandler's long last line would crowd out the stack
 
 
 class Supervisor:
-    def __init__(self, folder: str, on_end: Callable[[Child], None]) -> None:
-        linux.adopt_orphans()
-        self._folder = folder
+    def __init__(self, folder: str, sockets: str, on_end: Callable[[Child], None]) -> None:
+        system.adopt_orphans()
+        self._roots = list(dict.fromkeys((folder, sockets)))
+        self._folder = _new_folder(folder)
+        self._sockets = os.path.join(sockets, os.path.basename(self._folder))
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._board_fd = linux.shared_memory(board.SIZE)
-        self._board = board.Board(self._board_fd)
+        self._file_limit = system.raise_file_limit()
+        self._table_fd = system.shared_memory(status_table.SIZE)
+        self._table = status_table.StatusTable(self._table_fd)
         self._free: list[int] = []
         self._slots = 0
         self._serial = itertools.count()
+        self._run_mark = run_folder.number_of(folder) * MARKS
         self.children: dict[int, Child] = {}  # by slot
         self._by_pid: dict[int, Child] = {}
+        self._polled: set[Child] = set()  # those for whose end no descriptor stands
         self._started: dict[int, subprocess.Popen[bytes]] = {}
         self._sweep_due = False
+        self._sweep_cost = 0.0
+        self._fence = threading.Lock()
 
     def start(self, python: str, environ: Mapping[str, str]) -> Child:
         """Start a new interpreter. A template is never forked from a process with threads."""
         child = self._new_child()
-        fds = (*child.far_ends, self._board_fd)
-        command = [python, "-u", "-P", places.BOOT, "template", *map(str, (*fds, child.slot)), child.folder]
+        fds = (*child.far_ends, self._table_fd)
+        arguments = [*map(str, (*fds, child.slot, child.mark)), child.folder]
         try:
             with open(child.output_path, "ab") as file:
                 process = subprocess.Popen(
-                    command,
-                    env=environ,
+                    [python, "-u", "-P", worker_environ.BOOT, "template", *arguments],
+                    env={**environ, "ISOLATE_MARK": str(self._run_mark)},  # all that a fork of it shows, if portable
                     stdin=subprocess.DEVNULL,
                     stdout=file,
                     stderr=file,
@@ -68,7 +84,7 @@ class Supervisor:
         return child
 
     def fork(self, parent: Child) -> tuple[Child, asyncio.Future[Report | None]]:
-        """Have `parent` fork. The child takes orders at once; the future is the parent's report, if any."""
+        """Have `parent` fork. The child takes instructions at once; the future is the parent's report, if any."""
         child = self._new_child()
         born: asyncio.Future[Report | None] = self._loop.create_future()
 
@@ -81,20 +97,43 @@ class Supervisor:
             if not born.done():
                 born.set_result(report)
 
+        parent.has_forked = True
         parent.allow(_FORK_TIMEOUT)
-        parent.send(Spawn(child.slot, child.folder), on_reply, child.far_ends)
+        parent.send(ForkProcess(child.slot, child.folder, child.mark), on_reply, child.far_ends)
         return child, born
 
+    def mend_folders(self) -> None:
+        """Make our folders again, if a cleaner of temporary files has removed them."""
+        if not (os.path.isdir(self._folder) and os.path.isdir(self._roots[-1])):
+            with contextlib.suppress(OSError):
+                for root in self._roots:
+                    os.makedirs(root, mode=0o700, exist_ok=True)
+                    run_folder.lock(root)
+                    os.makedirs(os.path.join(root, "journals"), mode=0o700, exist_ok=True)
+                for folder in (self._folder, *(child.folder for child in self.children.values())):
+                    os.makedirs(folder, exist_ok=True)
+
+    def files_left(self) -> int:
+        try:
+            return self._file_limit - len(os.listdir("/dev/fd"))
+        except OSError:
+            return 0
+
     async def run(self) -> None:
+        then = time.monotonic()
         for tick in itertools.count():
-            await asyncio.sleep(_TICK if self.children else 10 * _TICK)
-            for slot in self._board.overdue(self._slots, time.monotonic()):
+            await asyncio.sleep(pause := _TICK if self.children else 10 * _TICK)
+            now = time.monotonic()
+            stall, then = now - then - pause, now
+            for slot, deadline in self._table.deadlines(self._slots).items():
                 if child := self.children.get(slot):
-                    child.timed_out = True
-                    child.kill()
+                    self._enforce(child, deadline, now, stall if stall > _STALL else 0.0)
             if tick % 40 == 0:
-                self._sweep()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
+                self.mend_folders()
+                self._sweep_soon()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
                 self._loop.run_in_executor(None, output.trim, [child.output_path for child in self.children.values()])
+                for child in list(self._polled):  # its control socket may have been left open by a process it started
+                    self._poll(child, again=None)
 
     async def stop(self) -> None:
         for child in list(self.children.values()):
@@ -102,101 +141,165 @@ class Supervisor:
         if endings := [child.ended for child in self.children.values()]:
             await asyncio.wait(endings, timeout=CLOSE_TIMEOUT)
         deadline = time.monotonic() + CLOSE_TIMEOUT
-        while linux.children() and time.monotonic() < deadline:
+        while (self._sweep() or self.children) and time.monotonic() < deadline:
             for child in list(self.children.values()):
                 child.kill()
-            self._sweep()
             await asyncio.sleep(0.005)
 
+    def _enforce(self, child: Child, deadline: float, now: float, stall: float) -> None:
+        excused = stall + (child.excused[1] if child.excused[0] == deadline else 0.0)
+        child.excused = deadline, excused
+        if deadline + excused < now:
+            # A worker clears its deadline and then looks for this, so either it doesn't answer or we don't kill it.
+            child.cells[CONDEMNED] = deadline
+            with self._fence:  # taking a lock keeps the processor from reading before it has written
+                late = child.cells[DEADLINE] == deadline
+            if late:
+                child.timed_out = True
+                child.kill()
+
     def _new_child(self) -> Child:
+        crowded = len(self.children) * (_FILES_PER_PROCESS + 2) + 4 * _FILES_FOR_CLIENTS > self._file_limit
+        if crowded and self.files_left() < min(_FILES_FOR_CLIENTS, self._file_limit // 8):
+            raise out_of(FILES)
+        if len(self.children) >= status_table.SLOTS:
+            raise out_of(PROCESSES)
         slot = heapq.heappop(self._free) if self._free else self._slots
         self._slots = max(self._slots, slot + 1)
-        folder = os.path.join(self._folder, f"{next(self._serial):x}")
+        serial = next(self._serial) % (MARKS - 1) + 1
+        folder, sockets = os.path.join(self._folder, f"{serial:x}"), f"{self._sockets}.{serial:x}"
         try:
-            if slot >= board.SLOTS:
-                raise OSError("the board is full")
             os.mkdir(folder)
-            self.children[slot] = child = Child(slot, self._board.slot(slot), folder)
+            child = Child(slot, self._table, folder, sockets, self._run_mark + serial, self._poll)
         except OSError as error:
             heapq.heappush(self._free, slot)
-            raise AtCapacity(f"The broker can't start another process: {error}. Close some sessions.") from None
+            raise shortage(error) or AtCapacity(f"The broker can't start another process: {error}.") from None
+        self.children[slot] = child
         return child
 
     def _watch(self, child: Child, pid: int) -> None:
-        child.pid = pid
-        try:
-            pidfd = linux.watch(pid)
-        except OSError:  # its parent died, and it has been swept up as a stray
-            self._release(child)
-            return
-        self._by_pid[pid] = child
-        self._loop.add_reader(pidfd, self._reap, child, pidfd)
+        child.pid, self._by_pid[pid] = pid, child
+        if (fd := system.exit_descriptor(pid)) is None:
+            self._polled.add(child)
+            self._poll(child, again=None)
+        else:
+            self._loop.add_reader(fd, self._on_exit, child, fd)
         if child.death is not None:
             kill_group(pid)
+            self._poll(child)
 
-    def _reap(self, child: Child, pidfd: int) -> None:
-        """Read a dead process's status, which its parent has left for us, and only then have it collected."""
-        assert child.pid is not None
-        self._loop.remove_reader(pidfd)
-        os.close(pidfd)
-        del self._by_pid[child.pid]
-        status: int = signal.SIGKILL
-        if found := linux.post_mortem(child.pid):
-            parent, status = found
-            kill_group(child.pid)
-            if process := self._started.pop(child.pid, None):
-                process.wait()
-            elif parent == os.getpid():
-                os.waitpid(child.pid, os.WNOHANG)
-            elif parent in self._by_pid:
-                self._by_pid[parent].send(Reap(child.pid))
-        child.end(_account(child, status))
-        self._on_end(child)
-        self._release(child)
+    def _on_exit(self, child: Child, fd: int) -> None:
+        self._loop.remove_reader(fd)
+        os.close(fd)
+        self._reap(child)
+
+    def _poll(self, child: Child, again: float | None = 0.001) -> None:
+        """Look for the end of a process that seems to be ending, ever less often."""
+        if child in self._polled and child.pid is not None:
+            if system.has_ended(child.pid):
+                self._polled.remove(child)
+                self._reap(child)
+            elif again is not None and again < 1:
+                self._loop.call_later(again, self._poll, child, 1.5 * again)
+
+    def _reap(self, child: Child) -> None:
+        """Find out how a process ended. Its parent leaves it unreaped until then, so its id is still its own."""
+        pid = child.pid
+        assert pid is not None
+        del self._by_pid[pid]
+        parent, status = system.post_mortem(pid) or (0, None)
+        if parent:
+            kill_group(pid)
+        if process := self._started.pop(pid, None):
+            code = process.wait()
+            status = -code if code < 0 else code << 8
+        elif parent == os.getpid():
+            status = os.waitpid(pid, 0)[1]
+        elif parent in self._by_pid and (status is not None or child.retired or child.timed_out):
+            self._by_pid[parent].send(Reap(pid))
+        elif parent in self._by_pid:
+
+            def on_reply(data: memoryview | None) -> None:
+                self._account(child, None if data is None else getattr(decode_report(data), "status", None))
+
+            self._by_pid[parent].send(Reap(pid, report=True), on_reply)
+            self._loop.call_later(_STATUS_TIMEOUT, self._account, child, None)
+            return
+        self._account(child, status)
+
+    def _account(self, child: Child, status: int | None) -> None:
+        if self.children.get(child.slot) is child:
+            child.end(_death_of(child, signal.SIGKILL if status is None else status))
+            self._on_end(child)
+            self._release(child)
 
     def _release(self, child: Child) -> None:
         child.end(Death("signal", signal.SIGKILL))
-        child.cells = memoryview(bytearray(child.cells)).cast("d")  # its last status, as the slot is reused
+        child.leave_table()
         del self.children[child.slot]
-        self._board.clear(child.slot)
+        self._table.clear(child.slot)
         heapq.heappush(self._free, child.slot)
         with contextlib.suppress(OSError):
             os.unlink(child.output_path)
-        try:
-            os.rmdir(child.folder)
-        except OSError:
-            self._loop.run_in_executor(None, shutil.rmtree, child.folder, True)
+        for folder in (child.folder, f"{child.folder}.cwd"):
+            try:
+                os.rmdir(folder)
+            except FileNotFoundError:
+                pass
+            except OSError:
+                self._loop.run_in_executor(None, shutil.rmtree, folder, True)
         self._sweep_soon()
 
     def _sweep_soon(self) -> None:
         if not self._sweep_due:
             self._sweep_due = True
-            self._loop.call_later(0.02, self._sweep)
+            self._loop.call_later(max(0.02, 20 * self._sweep_cost), self._sweep)
 
-    def _sweep(self) -> None:
-        """End what dead workers left: it comes to us as orphans, even if it left their process group."""
-        self._sweep_due = False
-        for pid in linux.children():
-            if pid not in self._by_pid:
-                with contextlib.suppress(OSError):
-                    if os.getsid(pid) not in self._by_pid:  # or else a live worker's background job
-                        os.kill(pid, signal.SIGKILL)
-                        self._sweep_soon()  # to reap it, and to end its own children
+    def _sweep(self) -> bool:
+        """End what dead workers left, even if it left their process group. Return whether there was any."""
+        self._sweep_due, found, started = False, False, time.monotonic()
+        live = {self._run_mark, *(child.mark for child in self.children.values())}
+        adopters = [os.getpid(), *(pid for pid, child in self._by_pid.items() if child.has_forked)]
+        ours = set(system.children())
+        for pid in set(system.suspects(adopters)) - self._by_pid.keys():
+            mark = system.mark_of(pid) or 0
+            with contextlib.suppress(OSError):
+                marked = mark // MARKS * MARKS == self._run_mark
+                if mark not in live if marked else pid in ours and os.getpgid(pid) not in self._by_pid:
+                    os.kill(pid, signal.SIGKILL)
+                    found = True
+                    if (parent := (system.post_mortem(pid) or (0,))[0]) in self._by_pid:
+                        self._by_pid[parent].send(Reap(pid))
+                if pid in ours:
                     os.waitpid(pid, os.WNOHANG)
+        self._sweep_cost = time.monotonic() - started
+        if found:
+            self._sweep_soon()  # to reap it, and to end its own children
+        return found
 
 
-def _account(child: Child, status: int) -> Death:
+def _new_folder(parent: str) -> str:
+    """Return a folder that is new, as an embedded broker may follow a killed one in the same run folder."""
+    os.makedirs(parent, mode=0o700, exist_ok=True)
+    for number in range(1 << 20):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path := os.path.join(parent, f"{number:x}"))
+            break
+    return path
+
+
+def _death_of(child: Child, status: int) -> Death:
     code = os.waitstatus_to_exitcode(status)
     cause = "signal" if code < 0 else "exit"
     if child.timed_out:
         cause = "timeout"
-    elif child.cells[board.OUT_OF_MEMORY]:
+    elif child.cells[status_table.OUT_OF_MEMORY]:
         cause = "memory"
     return Death(
         cause,
         signal=-code if code < 0 else None,
         exit_code=code if code >= 0 else None,
         output="" if child.retired else _MODULES.sub("", child.printed()),
-        in_call=bool(child.cells[board.IN_CALL]) or child.timed_out,
-        limit=child.cells[board.LIMIT],
+        in_call=bool(child.cells[status_table.IN_CALL]) or child.timed_out,
+        limit=child.cells[status_table.LIMIT],
     )

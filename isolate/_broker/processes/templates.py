@@ -1,189 +1,263 @@
-"""The templates: one for each family of environments, and a fork of that for each recipe."""
+"""The templates: one for each family of environments, a fork of that for each target, and of that for an instance."""
 
 from __future__ import annotations
 
 import asyncio
+import collections
+import functools
+import os
+import pickletools
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from isolate._broker.processes.child import Child, Death
 from isolate._broker.processes.supervisor import Supervisor
+from isolate._protocol.failures import error_of
+from isolate._protocol.messages import Failure, Recipe
+from isolate._protocol.supervisor_messages import Boot, Instruction, Load, Prebuild, Ready, Report, Unsafe
 from isolate._spec import RESET_TIMEOUT
-from isolate._wire import places
-from isolate._wire.failures import error_of
-from isolate._wire.orders import BLANK, PREBUILT, Boot, Order, Prepare, Ready, Report, Unsafe
-from isolate._wire.protocol import Failure, Recipe
-from isolate.errors import SpecError
+from isolate._system import worker_environ
+from isolate._system.shortage import shortage
+from isolate.errors import AtCapacity, SpecError
 
 #: How often something that was killed from outside is tried. Any other failure is reported at once.
 ATTEMPTS = 4
-_MOST_IDLE = 128
+_MOST_IDLE = 64
+_MOST_REMEMBERED = 256  # sets of arguments, of which those that come again are worth prebuilding
 
 
 class Template:
     """A process to fork from, started on demand, and again if it has died."""
 
-    def __init__(self, start: Callable[[Template], Awaitable[Child]], level: int) -> None:
-        self._start = start
-        self._starting: asyncio.Future[Child] | None = None
-        self.level = level  # lowered when it proves unsafe
+    def __init__(self, parent: Template | None, recipe: Recipe, instruction: Callable[[Template], Instruction]) -> None:
+        self.parent = parent and parent.hold()
+        self.recipe = recipe
+        self.instruction = instruction
+        self.unsafe: str | None = None  # why it can't do its whole job
+        self.forks: dict[Hashable, Template] = {}
         self.child: Child | None = None
-        self.family: Template | None = None
+        self.report = Ready()
+        self.starting: asyncio.Future[Child | None] | None = None
         self.spare: tuple[Child, asyncio.Future[Report | None]] | None = None
         self.users = 0
         self.used_at = time.monotonic()
 
-    async def ready(self) -> Child:
-        if self.child is None or self.child.death is not None:
-            if self._starting is None or self._starting.done():
-                self._starting = asyncio.ensure_future(self._start_up())
-                self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
-            return await asyncio.shield(self._starting)
-        return self.child
+    def hold(self) -> Template:
+        self.users += 1
+        return self
 
     def release(self) -> None:
         self.users -= 1
         self.used_at = time.monotonic()
 
+    def is_outdated(self) -> bool:
+        """Has a file that it imported been edited since?"""
+        return any(_stamp(path) != stamp for path, stamp in self.report.sources.items())
+
     def stop(self) -> None:
-        if self._starting is not None:
-            self._starting.cancel()
+        if self.starting is not None:
+            self.starting.cancel()
         for child in (self.child, self.spare and self.spare[0]):
             if child:
                 child.retire(gently=False)
-        if self.family is not None:
-            self.family.release()
-
-    async def _start_up(self) -> Child:
-        self.child = await self._start(self)
-        return self.child
+        if self.parent is not None:
+            self.parent.release()
 
 
 class Templates:
     def __init__(self, supervisor: Supervisor, idle_limit: float) -> None:
         self._supervisor = supervisor
         self._idle_limit = idle_limit
-        self._templates: dict[Any, Template] = {}
+        self._families: dict[Hashable, Template] = {}
+        self._all: dict[Template, tuple[dict[Hashable, Template], Hashable]] = {}  # and where each is listed
+        self._uses: collections.Counter[int] = collections.Counter()  # by a hash of the arguments
 
     def use(self, recipe: Recipe) -> Template:
-        """Return the recipe's template, which is kept until the caller releases it."""
-        family_key = (
-            "python:" if recipe.factory is not None else "".join(recipe.target.partition(":")[:2]),
-            recipe.python,
-            tuple(sorted(recipe.environ.items())),
-            recipe.path,
-            recipe.cwd,
-        )
-        kwargs = tuple(sorted(recipe.kwargs.items()))
-        key = (
-            family_key,
-            recipe.target,
-            recipe.factory,
-            kwargs,
-            recipe.prebuild,
-            recipe.control,
-            recipe.reset_timeout,
-        )
-        if key not in self._templates:
-            if family_key not in self._templates:
-                self._templates[family_key] = Template(lambda own: self._boot(own, recipe), BLANK + 1)
-            family = self._templates[family_key]
-            family.users += 1
-            self._templates[key] = Template(lambda own: self._prepare(own, family, recipe), PREBUILT)
-            self._templates[key].family = family
-        self._templates[key].users += 1
-        return self._templates[key]
+        """Return the template of the recipe's target, which is kept until the caller releases it."""
+        # The library's import is no part of the environment's own time limit.
+        patient = replace(recipe, reset_timeout=RESET_TIMEOUT)
+        family = self._find(None, _family_key(recipe), patient, lambda own: Boot(patient, own.unsafe is None))
+        target = self._find(family, _target_key(recipe), recipe, lambda own: Load(recipe, own.unsafe))
+        if len(self._uses) >= _MOST_REMEMBERED:
+            self._uses.clear()
+        self._uses[hash((target, _instance_key(recipe)))] += 1
+        return target.hold()
+
+    async def best(self, template: Template, recipe: Recipe) -> Template:
+        """Exchange a target's template for one that has built the instance, where that is safe and worth it."""
+        if isinstance(template.instruction(template), Prebuild) or recipe.prebuild is False:
+            return template
+        await self._ready(template)
+        key = _instance_key(recipe)
+        recurs = not recipe.kwargs or key in template.forks or self._uses[hash((template, key))] > 1
+        if not (recipe.prebuild or (template.report.prebuilds and recurs and not recipe.private_cwd)):
+            return template
+        prebuilt = self._find(template, key, recipe, lambda own: Prebuild(recipe)).hold()
+        try:
+            if await self._ready(prebuilt) is not None:
+                template.release()
+                return prebuilt.hold()
+        finally:
+            prebuilt.release()
+        if recipe.prebuild:
+            raise SpecError(f"{recipe.target} can't be prebuilt: it {prebuilt.unsafe}. Drop prebuild=True.")
+        return template
 
     async def take(self, template: Template, turn: asyncio.Semaphore) -> Child:
         """Return a new worker, and fork the next one ahead of need. `turn` bounds one client's share."""
         for _ in range(ATTEMPTS):
-            parent = await template.ready()
+            if (parent := await self._ready(template)) is None:
+                raise SpecError(f"{template.recipe.target} can no longer be prebuilt: it {template.unsafe}.")
             async with turn:
-                (child, born), template.spare = template.spare or self._supervisor.fork(parent), None
+                spare, template.spare = template.spare, None
+                child, born = spare or self._fork(parent)
                 try:
-                    asyncio.get_running_loop().call_soon(self._fork_spare, template)
                     report = await born
                 except BaseException:
                     child.retire(gently=False)
                     raise
-            if isinstance(report, Failure):
-                raise error_of(report)
             if child.death is None:
+                asyncio.get_running_loop().call_soon(self._fork_spare, template)
                 return child
+            if isinstance(report, Failure) and spare is None:  # a spare may have been refused long ago
+                self._stop_idle(0)
+                raise error_of(report)
         assert child.death is not None
         raise child.death
 
     def targets(self) -> list[str]:
-        return list({key[1] for key, template in self._templates.items() if template.family is not None})
+        return list({template.recipe.target for template in self._all if template.parent is not None})
 
     async def run(self) -> None:
-        """End templates that have been idle for too long, and the oldest of too many."""
         while True:
             await asyncio.sleep(min(1.0, self._idle_limit))
-            idle = [(key, template) for key, template in self._templates.items() if not template.users]
-            for rank, (key, template) in enumerate(sorted(idle, key=lambda item: -item[1].used_at)):
-                if rank >= _MOST_IDLE or time.monotonic() - template.used_at > self._idle_limit:
-                    self._templates.pop(key).stop()
+            self._stop_idle(_MOST_IDLE)
 
     def stop(self) -> None:
-        while self._templates:
-            self._templates.popitem()[1].stop()
+        while self._all:
+            self._all.popitem()[0].stop()
+
+    def _find(
+        self, parent: Template | None, key: Hashable, recipe: Recipe, instruction: Callable[[Template], Instruction]
+    ) -> Template:
+        listed = self._families if parent is None else parent.forks
+        if key not in listed or listed[key].is_outdated():  # sessions that have the old one go on with it
+            listed[key] = Template(parent, recipe, instruction)
+            self._all[listed[key]] = listed, key
+        return listed[key]
+
+    def _stop_idle(self, most: int) -> None:
+        """End templates that are outdated or have been idle for too long, and the oldest of too many."""
+        for rank, template in enumerate(sorted(self._idle(), key=lambda template: -template.used_at)):
+            listed, key = self._all[template]
+            current = listed.get(key) is template
+            if rank >= most or not current or time.monotonic() - template.used_at > self._idle_limit:
+                if current:
+                    del listed[key]
+                del self._all[template]
+                template.stop()
+
+    def _idle(self) -> Iterator[Template]:
+        return (template for template in self._all if not template.users)
+
+    def _fork(self, parent: Child) -> tuple[Child, asyncio.Future[Report | None]]:
+        try:
+            return self._supervisor.fork(parent)
+        except AtCapacity:
+            self._stop_idle(0)  # so that the next try finds room
+            raise
 
     def _fork_spare(self, template: Template) -> None:
         parent = template.child
         if template.spare is None and parent is not None and parent.death is None and not parent.retired:
-            template.spare = self._supervisor.fork(parent)
-
-    async def _boot(self, template: Template, recipe: Recipe) -> Child:
-        # The library's import is no part of the environment's own time limit.
-        patient = msgspec.structs.replace(recipe, reset_timeout=RESET_TIMEOUT)
-
-        async def start() -> Child:
             try:
-                return self._supervisor.start(recipe.python or sys.executable, places.worker_environ(recipe))
-            except (OSError, ValueError) as error:
-                raise SpecError(f"The interpreter {recipe.python!r} can't be started: {error}.") from None
+                template.spare = self._supervisor.fork(parent)
+            except AtCapacity:
+                return
 
-        return await self._raise_up(template, start, lambda: Boot(patient, template.level > BLANK), patient)
+    async def _ready(self, template: Template) -> Child | None:
+        """Return its process, or None for an instance that can't be prebuilt."""
+        if template.child is not None and template.child.death is None:
+            return template.child
+        if template.starting is None or template.starting.done():
+            template.starting = asyncio.ensure_future(self._start(template))
+            template.starting.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(template.starting)
 
-    async def _prepare(self, template: Template, family: Template, recipe: Recipe) -> Child:
-        async def start() -> Child:
-            return self._supervisor.fork(await family.ready())[0]
-
-        return await self._raise_up(template, start, lambda: Prepare(recipe, template.level), recipe)
-
-    async def _raise_up(
-        self,
-        template: Template,
-        start: Callable[[], Awaitable[Child]],
-        order: Callable[[], Order],
-        recipe: Recipe,
-    ) -> Child:
+    async def _start(self, template: Template) -> Child | None:
         """Start a process and have it do as much as is safe to do before a fork."""
-        attempts = ATTEMPTS
-        while True:
-            child = await start()
-            report = None
+        attempts, target = ATTEMPTS, template.recipe.target
+        while not (isinstance(instruction := template.instruction(template), Prebuild) and template.unsafe):
+            child, report = await self._new_process(template), None
             try:
-                report = await child.ask(order(), RESET_TIMEOUT)
+                report = await child.ask(instruction, RESET_TIMEOUT)
             except Death as death:
                 attempts -= 1
                 if not (death.accidental and attempts):
-                    raise error_of(death.failure(f"{recipe.target} can't be built: its process", "SpecError")) from None
+                    raise error_of(death.failure(f"{target} can't be built: its process", "SpecError")) from None
             finally:
                 if not isinstance(report, Ready):
                     child.retire(gently=False)
             if isinstance(report, Ready):
+                template.child, template.report = child, report
                 return child
             if isinstance(report, Failure):
                 raise error_of(report)
             if isinstance(report, Unsafe):
-                if template.level == BLANK:
+                if template.unsafe:
                     raise SpecError(f"Workers can't be forked: the interpreter {report.reason}.")
-                if template.level == PREBUILT and recipe.prebuild:
-                    raise SpecError(f"{recipe.target} can't be prebuilt: it {report.reason}. Drop prebuild=True.")
-                template.level -= 1
+                template.unsafe = report.reason
+        return None
+
+    async def _new_process(self, template: Template) -> Child:
+        if template.parent is not None:
+            parent = await self._ready(template.parent)
+            assert parent is not None
+            child, born = self._fork(parent)
+            if isinstance(report := await born, Failure):
+                raise error_of(report)
+            return child
+        recipe = template.recipe
+        try:
+            return self._supervisor.start(recipe.python or sys.executable, worker_environ.variables(recipe))
+        except (OSError, ValueError) as error:
+            raise shortage(error) or SpecError(
+                f"The interpreter {recipe.python!r} can't be started: {error}."
+            ) from None
+
+
+def _family_key(recipe: Recipe) -> Hashable:
+    family = "".join(recipe.target.partition(":")[:2])
+    variables = tuple(sorted({**recipe.host_environ, **recipe.environ}.items()))
+    return family, recipe.python, variables, recipe.path, recipe.cwd, recipe.seeding
+
+
+def _target_key(recipe: Recipe) -> Hashable:
+    factory = recipe.stored.get("") or (recipe.factory and _names_in(recipe.factory))
+    return recipe.target, factory, recipe.baseline, recipe.reset_timeout, recipe.seed_entropy, recipe.clock
+
+
+def _instance_key(recipe: Recipe) -> Hashable:
+    arguments = tuple(sorted(recipe.kwargs.items())), tuple(sorted(recipe.stored.items()))
+    return arguments, recipe.factory, recipe.prebuild, recipe.renew, recipe.private_cwd
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(factory: bytes) -> tuple[Any, ...]:
+    """Callables whose pickles have the same words, and differ only in numbers, import the same modules."""
+    try:
+        return tuple(word for _, word, _ in pickletools.genops(factory) if isinstance(word, str))
+    except ValueError:
+        return (factory,)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

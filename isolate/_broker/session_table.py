@@ -1,0 +1,240 @@
+"""The broker's table: which client holds which session, under which episode id, and who waits for room."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from isolate._broker.processes.child import Child
+from isolate._broker.processes.templates import Template
+from isolate._protocol import status_table
+from isolate._protocol.messages import ID_IN_USE, Levels, Recipe, Traits
+from isolate.errors import AtCapacity, EpisodeExists
+
+_MOST_WAITING = 4096  # for each client
+_FORKS_AT_ONCE = 4  # for each client, so that a burst of opens doesn't queue ahead of everyone else's
+_GENERATED = re.compile(r"(?:\A|/)[0-9a-f]{20}\Z")  # only such an id can be in use without our knowing
+
+
+@dataclass(eq=False)
+class Peer:
+    """A client."""
+
+    local: bool  # on a Unix socket, so of this machine and user
+    guest: bool  # held to the operator's rules
+    owner: str  # whose episodes it sees: "" for the broker's own user, else its key
+    name: str | None = None  # its key's, in the list of clients
+    sessions: set[SessionEntry] = field(default_factory=set)
+    turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_FORKS_AT_ONCE))
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """A paused fork of a session's worker."""
+
+    process: Child
+    seq: int
+    renewals: float  # of the worker, when this was made
+
+
+@dataclass(eq=False)
+class SessionEntry:
+    session: str
+    peer: Peer
+    owner: str
+    admitted: bool = False  # counted against capacity
+    slot: int = 0  # its ISOLATE_SLOT
+    recipe: Recipe | None = None
+    levels: Levels = field(default_factory=dict)
+    template: Template | None = None
+    worker: Child | None = None
+    checkpoint: Checkpoint | None = None
+    traits: Traits | None = None  # None until the worker is ready
+    episode_id: str | None = None  # as of the last `refresh`
+    claimed: str | None = None  # the id of the reset that is to come
+    seed: int | None = None
+    began: float = field(default_factory=time.monotonic)
+    task: asyncio.Task[Any] | None = None  # what the broker is doing for it
+
+    @property
+    def state(self) -> str:
+        if self.worker is None or self.traits is None:
+            return "starting" if self.task is not None else "lost"
+        if self.worker.death is not None:
+            return "lost"
+        if self.worker.cells[status_table.IN_CALL]:
+            return "busy"
+        return "over" if self.worker.cells[status_table.OVER] else "idle"
+
+
+class SessionTable:
+    def __init__(self, capacity: int, share: int | None, wait: float) -> None:
+        self.capacity = capacity
+        self._share = share or capacity
+        self._wait = wait
+        self.by_session: dict[str, SessionEntry] = {}
+        self._by_episode: dict[tuple[str, str], SessionEntry] = {}  # by its id, and by the one it has claimed
+        self.taken = 0
+        self.episodes_begun = 0
+        self._held: dict[Peer, int] = {}
+        self._waiting: dict[Peer, dict[SessionEntry, asyncio.Future[None]]] = {}
+        self._checkpointed: dict[SessionEntry, bool] = {}  # those with room for one, and whether their spec asks
+        self._free_slots: list[int] = []
+        self._slots = 0
+
+    def add(self, session: str, peer: Peer, owner: str | None = None) -> SessionEntry:
+        self.by_session[session] = entry = SessionEntry(session, peer, peer.owner if owner is None else owner)
+        peer.sessions.add(entry)
+        return entry
+
+    def move(self, entry: SessionEntry, session: str, peer: Peer) -> None:
+        """Hand an entry to another session, so that its earlier holder is a stranger from here on."""
+        if peer is not entry.peer and self._held.get(peer, 0) >= self._share:
+            raise AtCapacity(f"This client is at its limit of {self._share} sessions. Close one first.")
+        del self.by_session[entry.session]
+        entry.peer.sessions.discard(entry)
+        places = 1 + (entry in self._checkpointed)
+        self._count(entry.peer, -places)
+        entry.session, entry.peer = session, peer
+        self.by_session[session] = entry
+        peer.sessions.add(entry)
+        self._count(peer, places)
+
+    def remove(self, entry: SessionEntry, worker: Child | None) -> None:
+        self.name(entry, None)
+        del self.by_session[entry.session]
+        entry.peer.sessions.discard(entry)
+        self.drop_checkpoint(entry)
+        if entry.admitted:
+            entry.admitted = False
+            if worker is None or worker.death is not None:
+                heapq.heappush(self._free_slots, entry.slot)
+            else:  # it may hold its port until it has ended
+                worker.ended.add_done_callback(lambda _: heapq.heappush(self._free_slots, entry.slot))
+            self._give_back(entry.peer)
+
+    # Episode ids. A worker begins most episodes with no word to the broker, and notes each in the status table.
+
+    def refresh(self, entry: SessionEntry) -> None:
+        """Catch up with the episodes that the worker has begun."""
+        if (worker := entry.worker) is None or (begun := worker.cells[status_table.EPISODES]) == worker.episodes_seen:
+            return
+        if name := status_table.read_name(worker.name):
+            self.episodes_begun += int(begun - worker.episodes_seen)
+            worker.episodes_seen, entry.began = begun, worker.cells[status_table.BEGAN]
+            claimed, (episode_id, entry.seed) = entry.claimed, name
+            self.name(entry, episode_id)
+            if claimed != episode_id:
+                self.claim(entry, claimed)
+
+    def current(self) -> list[SessionEntry]:
+        """Return every session, brought up to date."""
+        for entry in self.by_session.values():
+            self.refresh(entry)
+        return list(self.by_session.values())
+
+    def holder(self, owner: str, episode_id: str, *, search: bool = True) -> SessionEntry | None:
+        """Return the session that has this id, or has claimed it. An id that is known to be new needs no `search`."""
+        if entry := self._by_episode.get((owner, episode_id)):
+            self.refresh(entry)
+        elif search and _GENERATED.search(episode_id):
+            self.current()
+        return self._by_episode.get((owner, episode_id))
+
+    def claim(self, entry: SessionEntry, episode_id: str | None, *, search: bool = False) -> None:
+        """Reserve an id for the session's next reset. It keeps its present one until then."""
+        self.refresh(entry)
+        if episode_id is not None and self.holder(entry.owner, episode_id, search=search) not in (None, entry):
+            raise EpisodeExists(ID_IN_USE)
+        self._file(entry, entry.episode_id, episode_id)
+
+    def name(self, entry: SessionEntry, episode_id: str | None) -> None:
+        self._file(entry, episode_id, None)
+
+    def _file(self, entry: SessionEntry, episode_id: str | None, claimed: str | None) -> None:
+        for old in filter(None, (entry.episode_id, entry.claimed)):
+            if self._by_episode.get((entry.owner, old)) is entry:
+                del self._by_episode[entry.owner, old]
+        entry.episode_id, entry.claimed = episode_id, claimed
+        for new in filter(None, (episode_id, claimed)):
+            self._by_episode.setdefault((entry.owner, new), entry)
+
+    # Capacity
+
+    async def admit(self, entry: SessionEntry) -> None:
+        """Wait for room, if this session has none yet."""
+        if entry.admitted or self._try(entry):
+            return
+        queue = self._waiting.setdefault(entry.peer, {})
+        try:
+            if len(queue) >= _MOST_WAITING:
+                raise TimeoutError
+            queue[entry] = turn = asyncio.get_running_loop().create_future()
+            await asyncio.wait_for(turn, self._wait)
+        except TimeoutError:
+            raise self._full(f"none came free in {self._wait:g} s") from None
+        finally:
+            queue.pop(entry, None)
+            if not queue and self._waiting.get(entry.peer) is queue:
+                del self._waiting[entry.peer]
+
+    def admit_checkpoint(self, entry: SessionEntry, *, asked: bool) -> None:
+        """A checkpoint counts as a session. One that nobody `asked` for gives way to any that needs the room."""
+        if entry not in self._checkpointed:
+            if not self._has_room(entry.peer, evict=asked):
+                raise self._full("a checkpoint counts as one")
+            self._checkpointed[entry] = asked
+            self._count(entry.peer, 1)
+
+    def drop_checkpoint(self, entry: SessionEntry) -> None:
+        if self._end_checkpoint(entry):
+            self._give_back(entry.peer)
+
+    def _end_checkpoint(self, entry: SessionEntry) -> bool:
+        if entry.checkpoint is not None:
+            entry.checkpoint.process.retire(gently=False)
+            entry.checkpoint = None
+        return self._checkpointed.pop(entry, None) is not None
+
+    def _give_back(self, giver: Peer) -> None:
+        """The room goes to the waiting client that has least."""
+        self._count(giver, -1)
+        for peer in sorted(self._waiting, key=lambda peer: self._held.get(peer, 0)):
+            for other, turn in self._waiting[peer].items():
+                if not turn.done() and self._try(other):
+                    turn.set_result(None)
+                    return
+
+    def _try(self, entry: SessionEntry) -> bool:
+        if self._has_room(entry.peer, evict=True):
+            entry.admitted, entry.slot = True, heapq.heappop(self._free_slots) if self._free_slots else self._slots
+            self._slots = max(self._slots, entry.slot + 1)
+            self._count(entry.peer, 1)
+        return entry.admitted
+
+    def _has_room(self, peer: Peer, *, evict: bool) -> bool:
+        within_share = self._held.get(peer, 0) < self._share
+        if within_share and self.taken < self.capacity:
+            return True
+        for other, asked in self._checkpointed.items() if evict else ():
+            if not asked and (within_share or other.peer is peer):
+                self._end_checkpoint(other)
+                self._count(other.peer, -1)
+                return True
+        return False
+
+    def _full(self, and_so: str) -> AtCapacity:
+        full = self.taken >= self.capacity
+        limit = f"{self.capacity} sessions" if full else f"{self._share} sessions for each client"
+        setting = "max_sessions, and with it `ulimit -Hn` if need be" if full else "max_sessions_per_client"
+        return AtCapacity(f"The broker is at its limit of {limit}, and {and_so}. Close some, or raise {setting}.")
+
+    def _count(self, peer: Peer, change: int) -> None:
+        self.taken += change
+        self._held[peer] = self._held.get(peer, 0) + change
+        if not self._held[peer]:
+            del self._held[peer]

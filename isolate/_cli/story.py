@@ -1,0 +1,43 @@
+"""Prints an episode turn by turn, showing only what is new at each."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+import textwrap
+from typing import Any
+
+from isolate._protocol.failures import printable
+from isolate._values.plain import as_json
+
+_SHOWN = 4000
+
+short = reprlib.Repr()
+short.maxstring = short.maxother = 200
+short.maxlist = short.maxdict = 12
+
+
+class Story:
+    def __init__(self) -> None:
+        self._seen: dict[Any, str] = {}  # by each player
+
+    def tell(self, title: str, result: dict[str, Any]) -> None:
+        """`result` has the fields of a step, or an `error`, or neither."""
+        flags = "".join(f", {flag}" for flag in ("terminated", "truncated") if result.get(flag))
+        reward = "" if result.get("reward") is None else f" -> reward {result['reward']}"
+        print(printable(f"\n{title}{reward}{flags}"))
+        text = result.get("error") or ("" if result.get("observation") is None else self._new_in(result))
+        if len(text) > _SHOWN:  # a game's latest board is at the end
+            text = f"{text[: _SHOWN // 2]}\n[...]\n{text[-_SHOWN // 2 :]}"
+        if text := text.strip("\n"):
+            print(textwrap.indent(printable(text), "    "))
+
+    def _new_in(self, result: dict[str, Any]) -> str:
+        observation, info = result["observation"], result.get("info")
+        if not isinstance(observation, str):
+            return str(as_json(observation))
+        player = repr(info.get("player_id")) if isinstance(info, dict) else None
+        earlier, self._seen[player] = self._seen.get(player, ""), observation
+        if observation.startswith(earlier) and observation != earlier:
+            return observation[len(earlier) :]
+        return observation[os.path.commonprefix([earlier, observation]).rfind("\n") + 1 :]

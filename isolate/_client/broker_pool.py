@@ -1,0 +1,243 @@
+"""Where a client's sessions go. This pool has one broker; `isolate.ray` has one with many."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
+
+from msgspec.structs import replace
+
+from isolate._client.broker_connection import BrokerConnection
+from isolate._client.launch import EmbeddedBroker
+from isolate._client.news import Newsreader
+from isolate._client.waiting import BLOCKING, Waiter, drive
+from isolate._files import keys
+from isolate._files.settings import Settings
+from isolate._protocol import addresses
+from isolate._protocol import messages as p
+from isolate._protocol.recipes import recipe_of, without_large
+from isolate._spec import Episode, Spec
+from isolate._system import system, worker_environ
+from isolate.errors import BrokerUnavailable, ConfigError
+
+#: How long a call waits for a broker that has gone silent.
+PATIENCE = 20.0
+_LEAVE_TIMEOUT = 6.0
+
+_pools: weakref.WeakSet[BrokerPool] = weakref.WeakSet()
+
+
+class BrokerPool:
+    #: Do workers find modules as this process does?
+    shares_modules = False
+
+    def __init__(self) -> None:
+        self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.started = False
+        self.closed = False
+        self.newsreader = Newsreader()
+        self._environ: dict[str, str] | None = None  # as it was when the brokers began
+        self._slimmed: tuple[p.Recipe | None, bool, tuple[p.Recipe, list[bytes]]] = None, False, (p.Recipe(""), [])
+        self._lock = threading.RLock()
+        _pools.add(self)
+
+    def start(self) -> None:
+        """Connect, if this process hasn't yet. This blocks."""
+        with self._lock:
+            if self.closed:
+                raise BrokerUnavailable("This client has been closed. Start another.")
+            if not self.started:
+                system.raise_file_limit()  # each session has a descriptor for its worker's socket
+                self._environ = self._environ or dict(os.environ)
+                self._connect()
+                self.started = True
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed, self.started = True, False
+            for session in self._live():
+                session.disown("Its client has been closed.")
+            self._disconnect()
+
+    def after_fork(self) -> None:
+        """In a fork of the host: the sessions are the parent's, and the connection is to be made again."""
+        self._lock = threading.RLock()
+        self.started = False
+        for session in self._live():
+            session.disown("It belongs to the parent of this process. attach() takes it over.", inherited=True)
+
+    async def ready(self, waiter: Waiter) -> None:
+        if not self.started:
+            await waiter.run(self.start)
+
+    def recipe(self, spec: Spec, family: str = "callable") -> p.Recipe:
+        recipe = self.placed(recipe_of(spec, family))
+        if any(b"multiprocessing.managers" in data for data in (recipe.factory or b"", *recipe.kwargs.values())):
+            # A manager admits only processes that have its host's key.
+            key = multiprocessing.current_process().authkey.hex()
+            recipe = replace(recipe, host_environ={**recipe.host_environ, "ISOLATE_AUTHKEY": key})
+        return recipe
+
+    def placed(self, recipe: p.Recipe) -> p.Recipe:
+        """Add this process's module path, working directory and variables, if workers are to share them."""
+        if not self.shares_modules:
+            return recipe
+        return replace(
+            recipe,
+            path=worker_environ.module_path([*sys.path, ""], foreign=recipe.python is not None),
+            cwd=os.getcwd(),
+            host_environ={} if self._environ is None else worker_environ.changes_since(self._environ),
+        )
+
+    def slim(self, recipe: p.Recipe, connection: BrokerConnection) -> tuple[p.Recipe, list[bytes]]:
+        """Take the large arguments out of a recipe. Resets ask for the same one again and again."""
+        known, local, result = self._slimmed
+        if known is not recipe or local != connection.local:
+            result = without_large(recipe, factory_too=connection.local)  # Ray brings a callable to another node
+            self._slimmed = recipe, connection.local, result
+        return result
+
+    def held_at(self, connection: BrokerConnection) -> list[tuple[str, str]]:
+        """Return each session at that broker, with its episode's id."""
+        return [held for session in self._live() if (held := session.held_at(connection))]
+
+    def _live(self) -> list[Any]:
+        """Another thread may be adding one, and copying the references is one call into C."""
+        return [session for reference in self.sessions.data.copy() if (session := reference())]  # type: ignore[attr-defined]
+
+    async def episodes(self, waiter: Waiter, *, memory: bool) -> list[Episode]:
+        await self.ready(waiter)
+        listings = await waiter.list_episodes(await self.connections(waiter), p.ListEpisodes(memory))
+        return [episode for listing in listings.values() for episode in listing.episodes]
+
+    @property
+    def broker_pid(self) -> int:
+        return drive(BLOCKING.expect(self.nearest(), p.Hello(), p.Welcome)).pid
+
+    # What a pool with many brokers does differently
+
+    def nearest(self) -> BrokerConnection:
+        """Return the connection to this machine's broker, or else to any."""
+        raise NotImplementedError
+
+    async def connections(self, waiter: Waiter) -> list[BrokerConnection]:
+        raise NotImplementedError
+
+    async def place(self, waiter: Waiter, recipe: p.Recipe | None) -> BrokerConnection:
+        """Choose the broker for a new session."""
+        return (await self.connections(waiter))[0]
+
+    async def ship(self, waiter: Waiter, connection: BrokerConnection, recipe: p.Recipe) -> p.Recipe:
+        """Return the recipe as that broker is to get it."""
+        return recipe
+
+    def reserved(self, waiter: Waiter, episode_id: str | None) -> AbstractAsyncContextManager[BrokerConnection | None]:
+        """Keep other clients off this id for the block, and give the broker that has it live."""
+        return nullcontext()
+
+    def _connect(self) -> None:
+        raise NotImplementedError
+
+    def _disconnect(self) -> None:
+        raise NotImplementedError
+
+
+class SinglePool(BrokerPool):
+    def __init__(self) -> None:
+        super().__init__()
+        self._connection: BrokerConnection
+        self._finalizer: Callable[[], object] = lambda: None
+
+    def nearest(self) -> BrokerConnection:
+        if not (self.closed and hasattr(self, "_connection")):
+            self.start()
+        return self._connection
+
+    async def connections(self, waiter: Waiter) -> list[BrokerConnection]:
+        return [self._connection]
+
+    def _disconnect(self) -> None:
+        self._finalizer()
+
+
+class RemotePool(SinglePool):
+    """A client of a broker that someone else runs."""
+
+    def __init__(self, address: str | None, key: str | os.PathLike[str] | None, patience: float) -> None:
+        super().__init__()
+        self._address = addresses.default_address() if address is None else address
+        addresses.check_address(self._address)
+        if not isinstance(patience, int | float) or not patience > 0:
+            raise ConfigError(f"timeout must be a positive number of seconds, not {patience!r}.")
+        key = key or os.environ.get("ISOLATE_KEY")
+        self._key = keys.read_client_key(key) if key and self._address.startswith("tcp://") else None
+        self._patience = patience
+
+    def _connect(self) -> None:
+        self._connection = connection = BrokerConnection(self._address, self._key, self._patience, self.held_at)
+        try:
+            drive(BLOCKING.expect(connection, p.Hello(), p.Welcome))
+        except BaseException:
+            connection.close()
+            raise
+        self._finalizer = weakref.finalize(self, leave, connection, os.getpid())
+
+
+class EmbeddedPool(SinglePool):
+    """A client of a private broker, which ends with it."""
+
+    shares_modules = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._broker: EmbeddedBroker | None = None
+
+    @property
+    def broker_pid(self) -> int:
+        """Known without asking, so also while the broker is stopped or being replaced."""
+        self.nearest()
+        assert self._broker is not None
+        return self._broker.pid
+
+    def _connect(self) -> None:
+        if self._broker is None:
+            self._broker = broker = EmbeddedBroker(self._settings)
+            self._connection = BrokerConnection(
+                broker.addresses[0], None, PATIENCE, self.held_at, broker.revive, known=True
+            )
+            self._finalizer = weakref.finalize(self, _stop, self._connection, broker, os.getpid())
+        else:  # a fork of the host is one more client of the host's broker
+            self._connection = BrokerConnection(self._broker.addresses[0], None, PATIENCE, self.held_at)
+            self._finalizer = weakref.finalize(self, leave, self._connection, os.getpid())
+
+
+def leave(connection: BrokerConnection, pid: int) -> None:
+    """Close a connection's sessions, if its broker answers soon, and then the connection."""
+    if pid == os.getpid():
+        if connection.connected:
+            left = threading.Event()
+            connection.post(p.Leave(), lambda _: left.set())
+            connection.flush()
+            left.wait(_LEAVE_TIMEOUT)
+        connection.close()
+
+
+def _stop(connection: BrokerConnection, broker: EmbeddedBroker, pid: int) -> None:
+    if pid == os.getpid():
+        broker.stop()
+        connection.close()
+
+
+def _after_fork() -> None:
+    for pool in list(_pools):
+        pool.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

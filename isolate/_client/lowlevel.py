@@ -1,0 +1,116 @@
+"""All that the integrations, the commands and the audit may use of the client, besides its public interface.
+
+A session's `Driver` has its calls as coroutines, with the few choices that `Session` doesn't offer. `wait` runs one
+of them, `together` runs many, and an asyncio program awaits them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from isolate._client.arguments import as_seed, as_timeout, fresh_seed
+from isolate._client.base import BaseClient
+from isolate._client.blocking import Client, Runtime, connect
+from isolate._client.broker_pool import BrokerPool, EmbeddedPool
+from isolate._client.session import Driver, Options, Session, in_turn, run_all, wait
+from isolate._client.waiting import ASYNC, BLOCKING, drive, drive_all
+from isolate._files.settings import Settings
+from isolate._protocol.messages import Recipe
+from isolate._spec import Spec
+from isolate.errors import ConfigError, IsolateError
+
+__all__ = [
+    "BaseClient",
+    "Client",
+    "Driver",
+    "Options",
+    "Runtime",
+    "Session",
+    "as_seed",
+    "as_timeout",
+    "client_of",
+    "close_many",
+    "connect",
+    "driver_of",
+    "fresh_seed",
+    "in_turn",
+    "open_async",
+    "open_baseline",
+    "open_many",
+    "open_object",
+    "run_all",
+    "shares_modules",
+    "succeeded",
+    "together",
+    "wait",
+]
+
+T = TypeVar("T")
+
+_shared: dict[int, BrokerPool] = {}  # by process
+
+
+def client_of(runtime: BaseClient | None) -> Client:
+    """Return a blocking client for any client, or else for the shared runtime, which starts at its first call."""
+    if runtime is None:
+        return Client(_shared.get(os.getpid()) or _shared.setdefault(os.getpid(), EmbeddedPool(Settings())))
+    if not isinstance(runtime, BaseClient):
+        raise ConfigError(f"runtime must come from isolate.Runtime or isolate.connect, not be {runtime!r}.")
+    return Client(runtime._pool)
+
+
+def shares_modules(client: Client) -> bool:
+    """Do its workers find modules as this process does?"""
+    return client._pool.shares_modules
+
+
+def driver_of(session: Session) -> Driver:
+    return session._driver
+
+
+def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
+    """Open sessions side by side: all of them, or none."""
+    pool = client._pool
+    recipes = {key: pool.recipe(spec) for key, spec in {id(spec): spec for spec in specs}.items()}
+    opened = drive_all([Driver.open(pool, BLOCKING, recipes[id(spec)]) for spec in specs])
+    if any(isinstance(driver, IsolateError) for driver in opened):
+        drive_all([driver.close() for driver in opened if isinstance(driver, Driver)])
+    return [Session(driver) for driver in succeeded(opened)]
+
+
+def open_object(client: Client, spec: Spec) -> Session:
+    """Open a session of any object, which needs no `reset` and no `step`."""
+    return Session(drive(Driver.open(client._pool, BLOCKING, client._pool.recipe(spec, "object"))))
+
+
+def open_baseline(client: Client, env: Spec | Recipe, import_seed: int = 0, **changes: Any) -> Session:
+    """Open a session whose calls go to a `workers.baseline.Baseline` of this environment."""
+    recipe = client._pool.recipe(env) if isinstance(env, Spec) else env
+    recipe = replace(recipe, baseline=import_seed, prebuild=False, replayable=False, checkpoint=0, **changes)
+    return Session(drive(Driver.open(client._pool, BLOCKING, recipe)))
+
+
+async def open_async(client: Client, spec: Spec, options: Options) -> Driver:
+    return await Driver.open(client._pool, ASYNC, client._pool.recipe(spec), options)
+
+
+def close_many(sessions: Iterable[Session]) -> None:
+    drive_all([session._driver.close() for session in sessions])
+
+
+def together(
+    sessions: Iterable[Session], calls: Callable[[], Sequence[Coroutine[Any, Any, T]]]
+) -> list[T | IsolateError]:
+    """Run these sessions' calls side by side, and return the result or the error of each."""
+    return in_turn(sessions, lambda: drive_all(calls()))
+
+
+def succeeded(results: list[T | IsolateError]) -> list[T]:
+    for result in results:
+        if isinstance(result, IsolateError):
+            raise result
+    return results  # type: ignore[return-value]

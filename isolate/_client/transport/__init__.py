@@ -1,1 +1,0 @@
-"""How a client reaches brokers and workers, and how it waits for them."""

@@ -1,0 +1,112 @@
+"""The records of a journal, and the names of its files.
+
+`docs/journals.md` gives the format. Released journals must open for ever: add fields last, with defaults.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+import struct
+
+import msgspec
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_intdigest
+
+from isolate._protocol.messages import NOTHING, AnyCall, Recipe
+
+VERSION = 2
+SUFFIX = ".journal"
+
+digest = xxh3_64_intdigest
+
+MAGIC = b"isolate journal "
+PREAMBLE = MAGIC + b"%d\n" % VERSION
+# A record's length, its complement and the payload's checksum. The complement tells a damaged length from
+# a record that was cut short.
+HEAD = struct.Struct("<IIQ")
+ALL_BITS = 0xFFFFFFFF
+
+# A step: digests of observation, reward and info, then terminated and truncated. A value: its digest.
+# A failure: the name of what was raised.
+Outcome = tuple[int, int, int, bool, bool] | int | str
+
+
+class Header(Struct, tag=0, array_like=True):
+    recipe: Recipe
+    seed: int  # the one that the environment was built under
+    replayable: bool
+    versions: dict[str, str]
+    owner: str
+    session: str
+    local: bool
+    seeding: int = 1  # the rules that it was made under, and is replayed under
+
+
+class Seen(Struct, array_like=True):
+    """What a call gave, in a run that is recorded."""
+
+    stream: int  # whose observation it is. `pieces` may quote the last value of this stream
+    pieces: list[bytes | tuple[int, int]]  # of the observation or the result
+    reward: Raw = NOTHING
+    info: Raw = NOTHING
+    error: str | None = None
+
+
+class Executed(Struct, tag=1, array_like=True, omit_defaults=True):
+    call: AnyCall  # a writer may give the call's bytes, as a `Raw`
+    outcome: Outcome
+    started: float | None = None  # for a reset, in seconds since 1970
+    seen: Seen | None = None
+
+
+class NewHolder(Struct, tag=2, array_like=True):
+    """From here on another session holds the episode. A fork also has an id of its own."""
+
+    session: str
+    local: bool
+    episode_id: str
+    started: float | None = None
+
+
+class Fatal(Struct, tag=3, array_like=True):
+    """The call in which the worker died. It ends the copy that is kept of a crash."""
+
+    call: AnyCall
+    reason: str
+
+
+class Sealed(Struct, tag=4, array_like=True):
+    """The journal reached `MAX_SIZE`, and the episode went on without it."""
+
+
+Record = Header | Executed | NewHolder | Fatal | Sealed
+
+_encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def path_of(folder: str, owner: str, episode_id: str) -> str:
+    """Name the file by a hash, since an episode id is any text."""
+    return os.path.join(folder, hashlib.sha256(_encode((owner, episode_id))).hexdigest()[:32] + SUFFIX)
+
+
+def draft_of(folder: str, session: str) -> str:
+    """Name the journal of a session that has been called but not yet reset."""
+    return os.path.join(folder, f"{session}.draft")
+
+
+def arguments_of(folder: str, owner: str = "") -> str:
+    """Return where the large arguments of the journals in `folder` are kept. Each key has a folder of its own."""
+    arguments = os.path.join(os.path.dirname(folder), "arguments")
+    return os.path.join(arguments, hashlib.sha256(owner.encode()).hexdigest()[:16]) if owner else arguments
+
+
+def replay_command(path: str, header: Header) -> str:
+    return f"isolate replay {shlex.quote(path)}{'' if header.replayable else ' --force'}"
+
+
+def pack(record: Record) -> bytes:
+    payload = _encode(record)
+    return HEAD.pack(len(payload), len(payload) ^ ALL_BITS, digest(payload)) + payload

@@ -1,0 +1,66 @@
+"""Messages on a stream socket: each is a four-byte length and that many bytes."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import msgspec
+
+from isolate._protocol.messages import MAX_MESSAGE
+from isolate.errors import ProtocolError
+
+#: What one `recv` asks for. It stays under malloc's threshold for mapping fresh pages.
+CHUNK = 64 << 10
+
+_LENGTH = struct.Struct("<I")
+_encode_into = msgspec.msgpack.Encoder().encode_into
+
+
+def frame(message: Any, buffer: bytearray | None = None) -> bytearray:
+    """Encode a message. A `buffer` that is used again and again saves allocating for each."""
+    if buffer is None:
+        buffer = bytearray()
+    _encode_into(message, buffer, 4)
+    _LENGTH.pack_into(buffer, 0, len(buffer) - 4)
+    return buffer
+
+
+class Frames:
+    """Cuts received bytes into messages."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes | memoryview] = []
+        self._have = 0
+        self._need = _LENGTH.size
+        #: How much to ask of the next `recv`.
+        self.want = CHUNK
+
+    def feed(self, data: bytes) -> list[memoryview]:
+        if not self._have:
+            if len(data) > 4 and _LENGTH.unpack_from(data)[0] == len(data) - 4:
+                return [memoryview(data)[4:]]
+        elif self._have + len(data) >= self._need:
+            data = b"".join([*self._parts, data])
+            self._parts, self._have = [], 0
+        else:
+            self._parts.append(data)
+            self._have += len(data)
+            return []
+        messages = []
+        rest = memoryview(data)
+        self._need = _LENGTH.size
+        while len(rest) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+            if end > MAX_MESSAGE:
+                raise ProtocolError(f"A frame of {end} bytes is past the limit of {MAX_MESSAGE}.")
+            # A peer's messages tend to be alike in size, so the next one will come in one piece.
+            self.want = max(self.want, min(end + CHUNK, 4 << 20))
+            if len(rest) < end:
+                self._need = end
+                break
+            messages.append(rest[_LENGTH.size : end])
+            rest = rest[end:]
+        if rest:
+            self._parts, self._have = [rest], len(rest)
+        return messages

@@ -1,0 +1,412 @@
+"""The messages between a client and a broker, and the calls that either one makes of a worker.
+
+`docs/protocol.md` describes them. Journals store `Recipe` and the calls, so their fields and tags are fixed:
+add new fields last, with defaults.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct, field
+from msgspec.msgpack import Decoder
+
+from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Episode
+
+VERSION = 1
+MAX_MESSAGE = 600 << 20  # an observation and an info at the codec's limit, and room to spare
+MAX_EPISODE_ID = 1024
+MAX_PENDING = 1024  # a session makes one call at a time, but asks where it stands after each that it cancels
+TOO_MANY_PENDING = "This session has cancelled too many calls while its worker is busy. Wait, and call again."
+ID_IN_USE = "Another session has this id. Choose another, or attach() to that episode."
+#: An argument of this many bytes is sent and stored once, and a recipe has only its digest.
+LARGE = 16 << 10
+#: The present seeding rules. `docs/determinism.md` has those of earlier releases.
+SEEDING = 2
+NOTHING = Raw(b"\xc0")
+
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Levels = dict[str, int]  # of the host's loggers, by name. The root's is ""
+Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{24}\Z")]
+EpisodeId = Annotated[str, Meta(min_length=1, max_length=MAX_EPISODE_ID)]
+Seconds = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A `Spec` in a form that can be sent and stored. A field of a later release may be a limit, so isn't ignored."""
+
+    target: str
+    kwargs: dict[str, bytes] = {}
+    factory: bytes | None = None  # a pickled callable, for which `target` is only a label
+    environ: dict[str, str] = {}
+    python: str | None = None
+    step_timeout: Seconds | None = STEP_TIMEOUT
+    reset_timeout: Seconds | None = RESET_TIMEOUT
+    memory_limit: Annotated[int, Meta(gt=0)] | None = None
+    prebuild: bool | None = None
+    reuse_worker: bool = False
+    replayable: bool | None = None
+    path: tuple[str, ...] | None = None  # where modules are found; None for the broker's own
+    cwd: str | None = None
+    alias: str | None = None  # the operator's name for it
+    baseline: int | None = field(default=None, name="control")  # import under this seed, and serve a `Baseline`
+    renew: bool | None = None
+    private_cwd: bool | str = False
+    seed_entropy: bool = False
+    clock: str | None = None  # in ISO 8601, with its offset
+    checkpoint: Count | None = None
+    stored: dict[str, Digest] = {}  # large `kwargs`, and under "" a large `factory`
+    stored_in: str | None = None  # their folder; None for the broker's own
+    host_environ: dict[str, str | None] = {}  # what the host has set or removed since its broker began. Never stored
+    seeding: int = SEEDING
+
+
+class Traits(Struct, frozen=True):
+    """What a worker found out by building its environment."""
+
+    seedable: bool
+    replayable: bool
+    prebuilt: bool  # so this instance will do for any seed
+    built_under: int
+    reuse_worker: bool
+    step_timeout: float | None
+    reset_timeout: float | None
+    quits_gently: bool = field(name="needs_close")  # it is asked to quit, where another is just killed
+    renewable: bool = False
+
+
+class Failure(Struct, tag="failure", omit_defaults=True):
+    """An error on its way to the caller. `kind` names a class of `isolate.errors`."""
+
+    kind: str
+    message: str
+    trace: str = ""
+    details: dict[str, Any] = {}
+
+
+# Calls, which a worker answers.
+
+
+class Call(Struct, array_like=True):
+    seq: Count  # one more than the number of calls in the journal
+    timeout: Seconds | None
+
+
+class Reset(Call, tag=1):
+    episode_id: EpisodeId
+    seed: Count | None
+    kwargs: Raw
+    watch: str | None = None  # a service to call afterwards, whose result rides along
+    reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
+
+
+class Renew(Reset, tag=8):
+    """Drop the environment and its journal, and reset a new copy. Its `seq` is 1."""
+
+
+class StepCall(Call, tag=2):
+    action: Raw
+    watch: str | None = None
+
+
+class UnseededReset(Call, tag=3):
+    """Gymnasium's unseeded reset: a new game that goes on with the same random streams and journal."""
+
+    kwargs: Raw
+
+
+class Get(Call, tag=4):
+    path: str
+    probe: bool = False  # answer (kind, value), for integrations that forward attribute access
+
+
+class Set(Call, tag=5):
+    path: str
+    value: Raw
+
+
+class Invoke(Call, tag=6):
+    path: str
+    arguments: Raw  # [args, kwargs]
+    compare: bool = False  # say whether the call changed the environment
+
+
+class Tag(Call, tag=9):
+    tags: Raw
+
+
+class SetLevels(Call, tag=10):
+    """The host's loggers have these levels now. This alone gets no answer."""
+
+    levels: Levels
+
+
+class Locate(Call, tag=7):
+    """Where does the episode stand? Asked after a call whose answer was never read."""
+
+
+AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | Locate
+decode_call: Callable[[Raw | memoryview], AnyCall] = Decoder(AnyCall).decode
+
+
+class Logged(Struct, array_like=True):
+    """A record of `logging`."""
+
+    logger: str
+    level: int
+    text: str
+    file: str = ""
+    line: int = 0
+    trace: str | None = None
+
+
+class Warned(Struct, array_like=True):
+    """A call of `warnings.warn`."""
+
+    categories: list[str]  # its class and that one's bases
+    text: str
+    file: str
+    line: int
+
+
+class News(Struct, omit_defaults=True):
+    """What rides along with an answer. Most answers have none."""
+
+    logged: list[Logged] = []
+    warned: list[Warned] = []
+    advice: list[str] = []  # of ours, to be logged once
+    unreached: tuple[str, int] | None = None  # a generator that the environment seeded, and a digest of this start
+    checkpoint: bool = False  # one is due
+    changed: bool = False  # by a call that was to `compare`
+
+
+class Answer(Struct, array_like=True):
+    seq: int  # the number of calls in the journal now
+
+
+class Stepped(Answer, tag=1):
+    index: int
+    observation: Raw
+    reward: Raw
+    terminated: bool
+    truncated: bool
+    info: Raw
+    watched: Raw
+    news: News | None = None
+
+
+class Returned(Answer, tag=2):
+    value: Raw
+    news: News | None = None
+
+
+class Failed(Answer, tag=3):
+    failure: Failure
+    fatal: bool = False  # the worker exits, as it is ahead of its journal
+    news: News | None = None
+
+
+class Position(Answer, tag=4):
+    episode_id: str | None
+    seed: int | None
+    last: Stepped | None
+    news: News | None = None
+
+
+class Declined(Answer, tag=5):
+    """A renewal wouldn't equal a new process. Nothing has changed."""
+
+    news: News | None = None
+
+
+AnyAnswer = Stepped | Returned | Failed | Position | Declined
+
+
+# Requests, which the broker answers.
+
+
+class Hello(Struct, tag="hello"):
+    pass
+
+
+class Begin(Struct, tag="begin"):
+    """Give the session a worker whose environment was built under `seed`, and reserve the episode id."""
+
+    session: Token
+    recipe: Recipe
+    seed: Count
+    episode_id: EpisodeId | None = None
+    keep: bool = False  # how release f5dbda1 asks for a `Claim`, or else a new worker
+    levels: Levels = {}
+    chosen: bool = True  # False if the id is random, and so can't be in use
+
+
+class Claim(Struct, tag="claim"):
+    """Reserve an id that the caller chose, for a reset of the present worker."""
+
+    session: Token
+    episode_id: EpisodeId
+
+
+class Checkpoint(Struct, tag="checkpoint"):
+    """Keep a paused fork of the worker, which has executed `seq` calls."""
+
+    session: Token
+    seq: Count
+
+
+class Deposit(Struct, tag="deposit"):
+    """Store a large argument."""
+
+    data: bytes
+
+
+class Retain(Struct, tag="retain"):
+    """On a new connection: these sessions are live, under these ids, even if this broker has never heard of them."""
+
+    episodes: list[tuple[Token, EpisodeId]]
+
+
+class Restore(Struct, tag="restore"):
+    """Give the session a worker that has replayed its journal's first `seq` calls."""
+
+    session: Token
+    episode_id: EpisodeId | None  # None before the first reset
+    seq: Count
+    context: Recipe | None = None  # for its `path`, `cwd` and `host_environ`
+    renamed: EpisodeId | None = None  # the id of a reset that was never answered
+
+
+class Attach(Struct, tag="attach"):
+    session: Token
+    episode_id: EpisodeId
+    context: Recipe | None = None
+
+
+class Fork(Struct, tag="branch"):
+    session: Token
+    seq: Count
+    children: Annotated[list[tuple[Token, EpisodeId]], Meta(min_length=1)]
+
+
+class Relay(Struct, tag="relay"):
+    session: Token
+    call: Raw
+    levels: Levels | None = None  # if they have changed
+
+
+class ExplainDeath(Struct, tag="inquest"):
+    """The worker didn't answer `call`. End it if it still lives, and say what became of it."""
+
+    session: Token
+    call: Raw
+    silent: bool = False  # no answer in time, as opposed to a broken connection
+
+
+class Tail(Struct, tag="tail"):
+    """What has the session's worker printed?"""
+
+    session: Token
+
+
+class Close(Struct, tag="close"):
+    session: Token
+    abandon: bool = False  # leave the episode to be attached
+
+
+class ListEpisodes(Struct, tag="survey"):
+    memory: bool = False
+    episode_id: EpisodeId | None = None
+
+
+class Leave(Struct, tag="leave"):
+    """Close all of this client's sessions."""
+
+
+Request = (
+    Hello
+    | Begin
+    | Claim
+    | Checkpoint
+    | Deposit
+    | Retain
+    | Restore
+    | Attach
+    | Fork
+    | Relay
+    | ExplainDeath
+    | Tail
+    | Close
+    | ListEpisodes
+    | Leave
+)
+
+
+class Welcome(Struct, tag="welcome"):
+    pid: int
+    node: str
+
+
+class Grant(Struct, tag="grant"):
+    pid: int | None
+    socket: str | None = field(default=None, name="lane")  # the worker's own, for a client on its machine
+    journal: str | None = None
+    traits: Traits | None = None
+    position: Position | None = None
+    recipe: Recipe | None = None  # for `Attach`
+    journals: tuple[str, str] | None = None  # the folder and the owner, which with an id give a journal's path
+    checkpoint: bool = False  # there is one at `position`
+
+
+class Grants(Struct, tag="grants"):
+    grants: list[Grant]
+
+
+class Relayed(Struct, tag="relayed"):
+    answer: Raw
+
+
+class Gone(Struct, tag="gone"):
+    """The session's worker is no more. With no `failure`, this broker doesn't know the session."""
+
+    failure: Failure | None = None
+    in_call: bool = False
+
+
+class Printed(Struct, tag="printed"):
+    text: str
+
+
+class Listing(Struct, tag="listing"):
+    episodes: list[Episode]
+    sessions: int
+    capacity: int
+    warm: list[str]  # targets that have a template, unless a guest asks
+
+
+class Done(Struct, tag="done"):
+    pass
+
+
+class Missing(Struct, tag="missing"):
+    """`Deposit` the recipe's large arguments, and ask again."""
+
+
+Reply = Welcome | Grant | Grants | Relayed | Gone | Printed | Listing | Done | Missing | Failure
+
+
+class Requests(Struct, array_like=True):
+    """One ZeroMQ message from a client. With nothing in it, it is a ping."""
+
+    version: int
+    requests: list[tuple[Count, Raw]] = []
+    received: list[int] = []  # replies that the broker may now forget
+    awaited: list[int] | None = None  # on a new connection: the broker may forget all but these
+
+
+class Replies(Struct, array_like=True):
+    version: int
+    replies: list[tuple[int, Raw]] = []
+    failure: Failure | None = None  # the whole message was refused

@@ -1,0 +1,77 @@
+"""The status table: shared memory in which each process keeps its status for the broker.
+
+Steps and most resets bypass the broker, so this is how it learns of a deadline, a step count, a new episode, or
+that a dead worker was in the middle of a call, at no cost of a message.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+
+from xxhash import xxh3_64_intdigest
+
+from isolate._protocol.messages import MAX_EPISODE_ID
+
+SLOTS = 1 << 15
+#: Upper bounds, in seconds, of the latency histograms.
+BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, float("inf"))
+
+# A slot is a row of doubles. A histogram is a count for each bucket, then the sum of the seconds.
+(
+    DEADLINE,  # on the monotonic clock, and 0 when there is none
+    LIMIT,  # the timeout that set it
+    CONDEMNED,  # the deadline for which the supervisor is about to kill the process
+    IN_CALL,
+    JOURNAL_SIZE,  # up to the last call that was answered
+    STEPS,
+    OVER,
+    OUT_OF_MEMORY,
+    EPISODES,  # how many it has begun
+    RENEWALS,
+    BEGAN,  # when the latest did, on the monotonic clock
+    STEP_TIMES,
+) = range(12)
+RESET_TIMES = STEP_TIMES + len(BUCKETS) + 1
+WIDTH = RESET_TIMES + len(BUCKETS) + 1
+
+# After all the rows, each slot has its episode's id and seed, with a checksum that exposes a half-written one.
+_NAME_HEAD = struct.Struct("<QH")
+_NAME_SIZE = 64 + 4 * MAX_EPISODE_ID
+_NAMES = SLOTS * WIDTH * 8
+SIZE = _NAMES + SLOTS * _NAME_SIZE
+
+
+class StatusTable:
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, SIZE)
+        self._cells = memoryview(self._memory)[:_NAMES].cast("d")
+
+    def slot(self, number: int) -> memoryview[float]:
+        return self._cells[number * WIDTH : (number + 1) * WIDTH]
+
+    def name(self, number: int) -> memoryview:
+        start = _NAMES + number * _NAME_SIZE
+        return memoryview(self._memory)[start : start + _NAME_SIZE]
+
+    def clear(self, number: int) -> None:
+        self._memory[number * WIDTH * 8 : (number + 1) * WIDTH * 8] = bytes(WIDTH * 8)
+
+    def deadlines(self, slots: int) -> dict[int, float]:
+        column = self._cells[DEADLINE : slots * WIDTH : WIDTH].tolist()
+        return {number: deadline for number, deadline in enumerate(column) if deadline} if any(column) else {}
+
+
+def write_name(name: memoryview, episode_id: str, seed: int | None) -> None:
+    text = f"{'' if seed is None else seed} {episode_id}".encode()
+    name[: _NAME_HEAD.size + len(text)] = _NAME_HEAD.pack(xxh3_64_intdigest(text), len(text)) + text
+
+
+def read_name(name: memoryview) -> tuple[str, int | None] | None:
+    """Return the episode's id and seed, unless the worker is writing them."""
+    checksum, length = _NAME_HEAD.unpack_from(name)
+    text = bytes(name[_NAME_HEAD.size : _NAME_HEAD.size + length])
+    if xxh3_64_intdigest(text) != checksum:
+        return None
+    seed, _, episode_id = text.decode().partition(" ")
+    return episode_id, int(seed) if seed else None

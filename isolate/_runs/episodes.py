@@ -1,0 +1,198 @@
+"""Lists a run's episodes, from its journals and the copies kept of its crashes."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from isolate import _journal as journal
+from isolate._protocol import messages as p
+from isolate._protocol.failures import printable
+from isolate._runs import transcript
+from isolate._values import inert
+from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisode
+
+log = logging.getLogger("isolate")
+
+OUTCOMES = ("done", "unfinished", "crashed")
+
+
+class Crash(Struct, frozen=True):
+    cause: str
+    command: str  # that reproduces it
+
+
+class StoredEpisode(Struct):
+    """An episode of a run. `started` is in seconds since 1970, and `reward` is None unless the run was recorded."""
+
+    episode_id: str
+    target: str
+    seed: int | None
+    started: float
+    journal: str
+    calls: range  # which of the journal's are its own
+    tags: dict[str, Any] = {}
+    parent: str | None = None  # the episode that it was forked from
+    steps: int = 0
+    reward: float | None = None
+    outcome: Literal["done", "unfinished", "crashed"] = "unfinished"
+    crashes: tuple[Crash, ...] = ()
+    note: str | None = None  # why `transcript` had only the actions
+
+    def transcript(self) -> Iterator[transcript.Turn]:
+        """Yield the reset and each step. Unless they were recorded, this replays the episode where that is allowed."""
+
+        def on_note(note: str) -> None:
+            self.note = note
+            log.warning("Episode %r: %s", self.episode_id, printable(note))
+
+        return transcript.turns(self.journal, self.calls, on_note)
+
+
+def read_run(state_dir: str | os.PathLike[str]) -> Iterator[StoredEpisode]:
+    """Yield each episode of a state folder, oldest journal first. A damaged journal is logged, and passed over."""
+    return Run(state_dir).in_order()
+
+
+class Run:
+    def __init__(self, state_dir: str | os.PathLike[str], on_damage: Callable[[str], None] | None = None) -> None:
+        self._root = root = os.path.abspath(os.path.expanduser(state_dir))
+        if not os.path.isdir(os.path.join(root, "journals")):
+            problem = "has no `journals` folder" if os.path.isdir(root) else "is not a folder"
+            raise ConfigError(f"{os.fspath(state_dir)!r} {problem}. Name the folder that was the run's state_dir.")
+        self._on_damage = on_damage or (lambda problem: log.warning("%s", printable(problem)))
+
+    def __iter__(self) -> Iterator[StoredEpisode]:
+        """Yield the episodes in any order, reading each file once."""
+        return self._with_crashes(self._paths("journals"))
+
+    def in_order(self) -> Iterator[StoredEpisode]:
+        """Only a time and a name are kept for each journal, however long the run."""
+        folder = os.path.join(self._root, "journals", "")
+        index = sorted(
+            b"%020.6f%b" % (_started(path), os.fsencode(path[len(folder) :])) for path in self._paths("journals")
+        )
+        yield from self._with_crashes(folder + os.fsdecode(entry[20:]) for entry in index)
+
+    def find(self, episode_id: str) -> StoredEpisode:
+        """Return the latest episode with this id."""
+        likely = journal.path_of(os.path.join(self._root, "journals"), "", episode_id.partition("#")[0])
+        for episodes in (self._with_crashes(iter([likely]), orphans=False), self):
+            if found := [each for each in episodes if each.episode_id == episode_id]:
+                return max(found, key=lambda each: each.started)
+        raise UnknownEpisode(f"{self._root!r} has no episode {episode_id!r}. `isolate ls` lists them.")
+
+    def _paths(self, folder: str) -> Iterator[str]:
+        try:
+            with os.scandir(os.path.join(self._root, folder)) as entries:
+                yield from (entry.path for entry in entries if entry.name.endswith(journal.SUFFIX))
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise ConfigError(f"{error.filename!r} can't be read: {error.strerror}.") from None
+
+    def _with_crashes(self, paths: Iterator[str], *, orphans: bool = True) -> Iterator[StoredEpisode]:
+        copies: dict[str, list[StoredEpisode]] = {}
+        for path in sorted(self._paths("crashes")):
+            for copy in self._read(path)[-1:]:
+                copies.setdefault(copy.episode_id, []).append(copy)
+        for path in paths:
+            for episode in self._read(path):
+                if episode.episode_id in copies:
+                    _take_crashes(episode, copies[episode.episode_id])
+                yield episode
+        for left in copies.values() if orphans else ():  # its reset crashed, or its journal has been removed
+            while left:
+                _take_crashes(episode := left.pop(), left)
+                yield episode
+
+    def _read(self, path: str) -> list[StoredEpisode]:
+        try:
+            with journal.Reader(path) as reader:
+                episodes = _episodes_in(reader)
+                if reader.cut_short:
+                    self._on_damage(f"The journal {path!r} ends in the middle of a record. It is read up to there.")
+                return episodes
+        except (JournalError, EncodeError) as error:
+            if os.path.lexists(path):  # or else a live run has just renamed or removed it
+                self._on_damage(str(error) if isinstance(error, JournalError) else f"The journal {path!r}: {error}")
+            return []
+
+
+def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
+    """An environment that was continued across resets has several in one journal."""
+    recipe = reader.header.recipe
+    episodes: list[StoredEpisode] = []
+    episode: Any = None
+    name, resets, calls, is_object = "", 0, 0, recipe.target.startswith("object:")
+    for record in reader:
+        if type(record) is journal.NewHolder:
+            if episode is not None and record.episode_id not in ("", name):  # a fork, which has its parent's past
+                episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
+                episode.episode_id = name = record.episode_id
+                episodes, resets = [episode], 1
+            continue
+        if not isinstance(record, journal.Executed | journal.Fatal):
+            continue
+        kind, calls = type(call := record.call), calls + 1
+        if kind is not p.StepCall and isinstance(call, p.Reset | p.UnseededReset):
+            if episode is not None:
+                episode.calls = range(episode.calls.start, calls - 1)
+            seed = call.seed if isinstance(call, p.Reset) and call.reseed else None
+            name, resets = (call.episode_id, 1) if isinstance(call, p.Reset) else (name, resets + 1)
+            started = getattr(record, "started", None) or _modified(reader)
+            shown = name if resets == 1 else f"{name}#{resets}"
+            episode = StoredEpisode(
+                shown, recipe.alias or recipe.target, seed, started, reader.path, range(calls - 1, calls)
+            )
+            episodes.append(episode)
+        if episode is None:
+            continue
+        if isinstance(record, journal.Fatal):
+            episode.outcome = "crashed"
+            episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
+        elif isinstance(outcome := record.outcome, tuple):
+            episode.steps += kind is p.StepCall
+            if outcome[3] or outcome[4]:
+                episode.outcome = "done"
+            if record.seen is not None:
+                episode.reward = (episode.reward or 0.0) + transcript.as_number(inert.decode(record.seen.reward))
+        elif isinstance(call, p.Tag):
+            episode.tags |= inert.decode(call.tags)
+        elif is_object and isinstance(call, p.Invoke) and call.path != transcript.REWARD_METHOD:
+            episode.steps += 1
+        elif is_object and isinstance(call, p.Invoke) and isinstance(outcome, int):
+            episode.outcome = "done"
+            if record.seen is not None:
+                episode.reward = transcript.as_number(inert.decode(b"".join(record.seen.pieces)))  # type: ignore[arg-type]
+    if episode is not None:
+        episode.calls = range(episode.calls.start, calls)
+    return episodes
+
+
+def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
+    """Move the crashes of these copies to the episode, unless they are of another that had the same id."""
+    for copy in list(copies):
+        timed = copy.started != os.path.getmtime(copy.journal) if os.path.exists(copy.journal) else True
+        if not timed or copy.started == episode.started:
+            copies.remove(copy)
+            episode.crashes += copy.crashes
+            episode.outcome = "done" if episode.outcome == "done" else "crashed"
+
+
+def _modified(reader: journal.Reader) -> float:
+    """Journals of format 1 have no times, and nor has a reset that crashed."""
+    return os.fstat(reader.file.fileno()).st_mtime
+
+
+def _started(path: str) -> float:
+    try:
+        with journal.Reader(path) as reader:
+            times = (getattr(record, "started", None) for record in reader)
+            return next(filter(None, times), None) or _modified(reader)
+    except JournalError:
+        return 0.0  # it is reported when it is read

@@ -1,0 +1,115 @@
+"""Writes a run's episodes to a file of JSON lines or Parquet, a row for each, whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from msgspec.structs import asdict
+
+from isolate._protocol.failures import as_unicode
+from isolate._runs.episodes import StoredEpisode
+from isolate._runs.transcript import as_number
+from isolate._values.plain import as_json
+from isolate.errors import ConfigError
+
+Row = dict[str, Any]
+
+_FIELDS = ("episode_id", "target", "seed", "tags", "parent", "started", "steps", "reward", "outcome")
+_GROUP_BYTES = 8 << 20  # of a Parquet row group, which is all that is held at once
+
+
+def summary_of(episode: StoredEpisode) -> Row:
+    row = {name: getattr(episode, name) for name in _FIELDS}
+    row["reward"] = episode.reward if math.isfinite(episode.reward or 0.0) else None
+    return {**row, "crashes": [asdict(crash) for crash in episode.crashes]}
+
+
+def export(episodes: Iterable[StoredEpisode], path: str, *, overwrite: bool) -> int:
+    """Return the number of rows."""
+    write = {".jsonl": _write_json_lines, ".parquet": _write_parquet}.get(os.path.splitext(path)[1].lower())
+    if write is None:
+        raise ConfigError(f"{path!r} must end in .jsonl or .parquet.")
+    exists = ConfigError(f"{path!r} exists. Pass --force to overwrite it.")
+    if os.path.lexists(path) and not overwrite:
+        raise exists
+    draft, count = os.path.join(os.path.dirname(path), f".isolate-export-{secrets.token_hex(4)}"), itertools.count()
+    try:
+        with open(draft, "xb") as file:
+            write((_row(episode) for episode, _ in zip(episodes, count, strict=False)), file)
+        if os.path.lexists(path) and not overwrite:
+            raise exists
+        os.replace(draft, path)
+    except OSError as error:
+        raise ConfigError(f"{path!r} can't be written: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+    return next(count)
+
+
+def _row(episode: StoredEpisode) -> Row:
+    turns = [as_json(asdict(turn)) for turn in episode.transcript()]
+    return {**summary_of(episode), "note": episode.note, "transcript": turns}
+
+
+def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
+    for row in rows:
+        file.write(f"{_as_text(row)}\n".encode())
+
+
+def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
+    """A column has one type, so what varies from one environment to the next is text: as it is, or else as JSON."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    text, number, flag = pa.string(), pa.float64(), pa.bool_()
+    turn = {
+        "action": text,
+        "observation": text,
+        "reward": number,
+        "terminated": flag,
+        "truncated": flag,
+        "info": text,
+        "error": text,
+    }
+    columns = {
+        "episode_id": text,
+        "target": text,
+        "seed": pa.uint64(),
+        "tags": text,
+        "parent": text,
+        "started": number,
+        "steps": pa.int64(),
+        "reward": number,
+        "outcome": text,
+        "note": text,
+        "crashes": pa.list_(pa.struct({"cause": text, "command": text})),
+        "transcript": pa.list_(pa.struct(turn)),
+    }
+    with parquet.ParquetWriter(file, schema := pa.schema(columns)) as writer:
+        group, size = [], 0
+        for row in rows:
+            for each in row["transcript"]:
+                each |= {name: _as_text(each[name]) for name in ("action", "observation", "info", "error")}
+                each["reward"] = None if each["reward"] is None else as_number(each["reward"])
+                size += 400 + len(each["observation"] or "") + len(each["info"] or "")
+            group.append({**row, "tags": _as_text(row["tags"])})
+            if (size := size + 1000) > _GROUP_BYTES:
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                group, size = [], 0
+        writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _as_text(value: Any) -> Any:
+    return (
+        value
+        if value is None
+        else as_unicode(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    )

@@ -1,0 +1,144 @@
+"""Linux's quicker or surer way to do what `Posix` does. Nothing here is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import resource
+import signal
+import sys
+import time
+from collections.abc import Iterable
+
+from isolate._system.posix import Posix, libc, lower_limit
+
+_PIDFD_OPEN = 434
+_PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
+_FALLOC_FL_KEEP_SIZE = 1
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
+_COLLAPSE_SECONDS = 1.0
+_HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +(\d+)"
+
+
+class Linux(Posix):
+    def __init__(self) -> None:
+        self._mapped = b"", 0
+        self._prctl, self._fallocate = libc.prctl, libc.fallocate
+        self._fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+    @staticmethod
+    def available() -> bool:
+        if sys.platform != "linux" or not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+            return False
+        try:
+            os.close(_pidfd_open(os.getpid()))
+        except OSError:
+            return False
+        return resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+
+    def exit_descriptor(self, pid: int) -> int | None:
+        try:
+            return _pidfd_open(pid)
+        except OSError:  # it is gone already, or we have no descriptor to spare
+            return None
+
+    def post_mortem(self, pid: int) -> tuple[int, int | None] | None:
+        try:
+            fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+            return int(fields[1]), int(fields[49])
+        except (OSError, IndexError):
+            return None
+
+    def die_with(self, lifeline: int) -> None:
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)  # the usual signal can be caught
+        super().die_with(lifeline)
+
+    def adopt_orphans(self) -> None:
+        self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def mark(self, mark: int) -> None:
+        """Linux has ignored this limit since 2.4. Unlike a variable, it shows in forks, and no program drops it."""
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
+
+    def mark_of(self, pid: int) -> int | None:
+        try:
+            mark = resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+        except OSError:
+            return None
+        return None if mark == resource.RLIM_INFINITY else mark
+
+    def suspects(self, adopters: Iterable[int]) -> list[int]:
+        return [child for pid in adopters for child in _children(pid)]
+
+    def children(self) -> list[int]:
+        return _children(os.getpid())
+
+    def thread_count(self) -> int:
+        return len(os.listdir("/proc/self/task"))
+
+    def shared_mappings(self) -> int:
+        size = _read("/proc/self/statm").split()[0]
+        if size != self._mapped[0]:  # listing the mappings takes as long as a fork
+            self._mapped = size, _read("/proc/self/maps").count(b" rw-s ")
+        return self._mapped[1]
+
+    def shared_memory(self, size: int) -> int:
+        fd: int = libc.memfd_create(b"isolate-status", 1)
+        os.ftruncate(fd, size)
+        return fd
+
+    def limit_memory(self, extra: int) -> None:
+        """Count the heap alone. RLIMIT_AS also counts what a library only reserves."""
+        lower_limit(resource.RLIMIT_DATA, int(_read("/proc/self/statm").split()[5]) * resource.getpagesize() + extra)
+
+    def reserve(self, fd: int, start: int, end: int) -> None:
+        if self._fallocate(fd, _FALLOC_FL_KEEP_SIZE, start, end - start):
+            code = ctypes.get_errno()
+            if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise OSError(code, os.strerror(code))
+
+    def let_wakers_run(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    def use_huge_pages(self) -> None:
+        """It needs Linux 6.1. Moving makes a private copy, so a mapping that is mostly shared or untouched stays."""
+        deadline = time.monotonic() + _COLLAPSE_SECONDS
+        try:
+            mappings = re.findall(_HEAP, _read("/proc/self/smaps"))
+        except OSError:  # some sandboxes don't have it
+            return
+        for first, last, private_kib in mappings:
+            start, end = int(first, 16), int(last, 16)
+            if int(private_kib) << 10 > (end - start) // 2:
+                for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
+                    if time.monotonic() < deadline:
+                        libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+
+
+def _pidfd_open(pid: int) -> int:
+    fd: int = libc.syscall(_PIDFD_OPEN, pid, 0)  # `os` lacks it in a Python built against older headers, as conda's is
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def _children(pid: int) -> list[int]:
+    pids: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                pids += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
+    return pids
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()

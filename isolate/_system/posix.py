@@ -1,0 +1,153 @@
+"""What isolate needs of an operating system, with POSIX and psutil only. gVisor and macOS get this.
+
+psutil is imported where it is used, since a Linux interpreter given as `Spec.python` may do without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import sys
+import tempfile
+from collections.abc import Iterable
+
+#: Every process of a runtime has a mark: the runtime's number times this, plus that of its worker or template.
+MARKS = 1 << 26
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Posix:
+    # Watching processes
+
+    def exit_descriptor(self, pid: int) -> int | None:
+        """Return a descriptor that becomes readable when `pid` ends, or None if `has_ended` must be polled."""
+        return None
+
+    def has_ended(self, pid: int) -> bool:
+        import psutil
+
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def post_mortem(self, pid: int) -> tuple[int, int | None] | None:
+        """Return the parent of a dead process that nobody has reaped, and its wait status if that can be read."""
+        import psutil
+
+        try:
+            return psutil.Process(pid).ppid(), None
+        except psutil.Error:
+            return None
+
+    # Leaving nothing behind
+
+    def die_with(self, lifeline: int) -> None:
+        """Have the kernel end this process group when the other end of the pipe `lifeline` closes.
+
+        It works while the process spins in C, and unlike PR_SET_PDEATHSIG it follows the broker, not the parent.
+        """
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def adopt_orphans(self) -> None:
+        """Become the parent of any descendant whose own parent ends, so that `suspects` has few to look at."""
+
+    def mark(self, mark: int) -> None:
+        """Mark this process, and all that it will start."""
+        os.environ["ISOLATE_MARK"] = str(mark)
+
+    def mark_of(self, pid: int) -> int | None:
+        import psutil
+
+        try:
+            return int(psutil.Process(pid).environ()["ISOLATE_MARK"])
+        except (psutil.Error, OSError, KeyError, ValueError):
+            return None
+
+    def suspects(self, adopters: Iterable[int]) -> list[int]:
+        """Return processes among which are all that dead workers have left, given those that `adopt_orphans`."""
+        import psutil
+
+        return psutil.pids()
+
+    # What a fork would share
+
+    def children(self) -> list[int]:
+        import psutil
+
+        return [child.pid for child in psutil.Process().children()]
+
+    def thread_count(self) -> int:
+        import psutil
+
+        return psutil.Process().num_threads()
+
+    def open_files(self) -> set[int]:
+        return {fd for fd in map(int, os.listdir("/dev/fd")) if _is_open(fd)}  # less the listing's own
+
+    def shared_mappings(self) -> int:
+        import psutil
+
+        if not hasattr(process := psutil.Process(), "memory_maps"):
+            return 0
+        return sum(mapping.perms == "rw-s" for mapping in process.memory_maps(grouped=False))
+
+    # Memory and disk
+
+    def shared_memory(self, size: int) -> int:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size)
+            return os.dup(file.fileno())
+
+    def limit_memory(self, extra: int) -> None:
+        """Let this process add `extra` bytes."""
+        import psutil
+
+        lower_limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + extra)
+
+    def memory_of(self, pid: int) -> int | None:
+        """Return a process's share of the memory that it uses."""
+        import psutil
+
+        try:
+            memory = psutil.Process(pid).memory_full_info()
+        except (psutil.Error, OSError):
+            return None
+        return int(getattr(memory, "pss", memory.uss))
+
+    def reserve(self, fd: int, start: int, end: int) -> None:
+        """Set disk space aside without growing the file, where the file system can."""
+
+    def raise_file_limit(self) -> int:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 1 << 17 if hard < 0 else min(hard, 1 << 17)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    # Speed
+
+    def let_wakers_run(self) -> None:
+        """Don't preempt whoever wakes this process, so that a client sends a whole batch before any of it runs."""
+
+    def use_huge_pages(self) -> None:
+        """Move the heap onto huge pages, so that forks have few page tables to copy and free."""
+
+
+def lower_limit(kind: int, limit: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (min(limit, sys.maxsize if hard < 0 else hard), hard))
+
+
+def _is_open(fd: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_GETFD)
+    except OSError:
+        return False
+    return True

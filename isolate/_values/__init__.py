@@ -1,0 +1,1 @@
+"""How an environment's values become bytes, digests and JSON."""

@@ -1,0 +1,133 @@
+"""numpy's values as extension types: a head with dtype and shape, and then the data in C order.
+
+An environment sends the same layouts at every step, so each is worked out once, and data is copied once. The
+packers return None for what they can't describe.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+Array = np.ndarray[Any, Any]
+Form = tuple[np.dtype[Any], tuple[int, ...]]
+
+ARRAY, SCALAR, TABLE = 8, 9, 14
+KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
+_NUMBERS = "biufc"
+_MOST_COLUMNS = 64
+_LONGEST_KEY = 255
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack_head = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]]).decode
+_unpack_columns = msgspec.msgpack.Decoder(dict[str, tuple[str, tuple[int, ...]]]).decode
+_form_of: Callable[[Array], Form] = operator.attrgetter("dtype", "shape")
+
+
+def pack(code: int, value: Any) -> Raw | None:
+    """Pack an `ARRAY` or a `SCALAR`."""
+    dtype = value.dtype
+    if (prefix := _prefix(code, dtype, value.shape)) is None:
+        return None
+    as_it_lies = dtype.kind in _NUMBERS and (code == SCALAR or value.flags.c_contiguous)
+    return Raw(b"".join((prefix, value if as_it_lies else value.tobytes())))
+
+
+def view(data: memoryview) -> Array:
+    start = data[0] + 1
+    dtype, shape = _layout(data[1:start].tobytes())
+    return np.ndarray(shape, dtype, data, start)
+
+
+def stack(encoded: list[Raw], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | None:
+    """Return these arrays as the rows of a new one, with no Python run for each. None unless all have that form."""
+    if (prefix := _prefix(ARRAY, dtype, shape)) is None:
+        return None
+    rows, stride = len(encoded), len(prefix) + _size((dtype, shape))
+    if set(map(len, encoded)) != {stride}:
+        return None
+    table = np.frombuffer(b"".join(encoded), np.uint8).reshape(rows, stride)
+    if table[:, : len(prefix)].tobytes() != prefix * rows:
+        return None
+    return table[:, len(prefix) :].copy().view(dtype).reshape(rows, *shape)
+
+
+def pack_table(value: dict[Any, Any], spend: Callable[[int], None]) -> Raw | None:
+    """Pack a dict of numeric arrays, as many observations are, with no Python run for each of them."""
+    columns = value.values()
+    if len(value) > _MOST_COLUMNS or set(map(type, columns)) != {np.ndarray} or set(map(type, value)) != {str}:
+        return None
+    if (plan := _table_plan(tuple(value), tuple(map(_form_of, columns)))) is None:
+        return None
+    prefix, size = plan
+    spend(size)
+    parts: list[Any] = [prefix, *map(np.ascontiguousarray, columns)]
+    return Raw(b"".join(parts))
+
+
+def view_table(data: memoryview) -> dict[str, Array]:
+    start = 2 + int.from_bytes(data[:2], "little")
+    keys, record = _table_layout(data[2:start].tobytes())
+    return dict(zip(keys, np.ndarray((), record, data, start).item(), strict=True))
+
+
+def dtype_of(text: str, kinds: str = KINDS) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(text)
+    if dtype.kind not in kinds:
+        raise ValueError(f"dtype {text!r} is not plain data")
+    return dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _prefix(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    if dtype.kind not in KINDS:
+        return None
+    head = _pack((dtype.str, shape))
+    return _envelope(code, bytes([len(head)]) + head, _size((dtype, shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(head: bytes) -> Form:
+    text, shape = _unpack_head(head)
+    return dtype_of(text), shape
+
+
+@functools.lru_cache(maxsize=64)
+def _table_plan(keys: tuple[str, ...], forms: tuple[Form, ...]) -> tuple[bytes, int] | None:
+    if not all(key.isascii() and len(key) <= _LONGEST_KEY for key in keys):
+        return None
+    if not all(dtype.kind in _NUMBERS and shape and all(shape) for dtype, shape in forms):
+        return None
+    head = _pack({key: (dtype.str, shape) for key, (dtype, shape) in zip(keys, forms, strict=True)})
+    size = sum(map(_size, forms))
+    return _envelope(TABLE, len(head).to_bytes(2, "little") + head, size), size
+
+
+@functools.lru_cache(maxsize=64)
+def _table_layout(head: bytes) -> tuple[tuple[str, ...], np.dtype[Any]]:
+    """A table is one record of a structured dtype, whose fields numpy can view all at once."""
+    columns = _unpack_columns(head)
+    if not all(shape for _, shape in columns.values()):
+        raise ValueError("a table holds an array of no dimensions")
+    return tuple(columns), np.dtype([("", dtype_of(text, _NUMBERS), shape) for text, shape in columns.values()])
+
+
+def _size(form: Form) -> int:
+    dtype, shape = form
+    return dtype.itemsize * math.prod(shape)
+
+
+def _envelope(code: int, head: bytes, size: int) -> bytes:
+    """Return an extension value's bytes, up to where `size` bytes of data are to follow `head`."""
+    if size > 0xFFFF:
+        return struct.pack(">BIb", 0xC9, min(len(head) + size, 0xFFFFFFFF), code) + head
+    whole = _pack(msgspec.msgpack.Ext(code, head + bytes(size)))
+    return whole[: len(whole) - size]

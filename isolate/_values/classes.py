@@ -1,0 +1,176 @@
+"""How objects cross: by class name and state (enums, records, models, spaces), or else as a pickle."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import functools
+import importlib
+import io
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+# A TCP peer may name a class from these packages, or from a module that is already imported. Importing
+# any other module on its word would run code of its choice.
+_LIBRARIES = frozenset({"fastmcp", "gymnasium", "mcp", "minihack", "nle", "numpy", "openenv", "textarena"})
+_DEFAULT_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
+
+
+def dotted(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def is_library(name: str) -> bool:
+    module = name.partition(":")[0]
+    return module.partition(".")[0] in _LIBRARIES and "__main__" not in module
+
+
+@functools.lru_cache(maxsize=1024)
+def name_of(cls: type, *, from_script: bool = False) -> str | None:
+    """Return the name under which the other side will find `cls`. One in `__main__` needs `from_script`."""
+    if "<" in cls.__qualname__:
+        return None
+    if cls.__module__ in ("__main__", "__mp_main__"):
+        return dotted(cls) if from_script else None
+    try:
+        return dotted(cls) if find(dotted(cls), may_import=False) is cls else None
+    except (ImportError, AttributeError):
+        return None
+
+
+def find(name: str, may_import: bool) -> Any:
+    module, _, qualname = name.partition(":")
+    if module not in sys.modules and not may_import:
+        raise ImportError(f"import {module} first: no module is imported on the word of a TCP peer")
+    if module == "__main__" and not hasattr(sys.modules[module], qualname.partition(".")[0]):
+        raise ImportError(f"{qualname} is a class of another process's script. Define it in a module")
+    found = sys.modules.get(module) or importlib.import_module(module)
+    return functools.reduce(getattr, qualname.split("."), found)
+
+
+def enum_member(name: str, label: str | None, value: Any, may_import: bool) -> Any:
+    """Return the member, or one of a look-alike enum where the class isn't installed."""
+    try:
+        cls = find(name, may_import)
+    except (ImportError, AttributeError):
+        base: Any = enum.IntEnum if type(value) is int else enum.Enum
+        return next(iter(base(name.rpartition(":")[2], {label or "FLAGS": value})))
+    if not isinstance(cls, enum.EnumType):
+        raise TypeError(f"{name} is not an enum")
+    members: Any = cls.__members__
+    return members[label] if label in members else cls(value)
+
+
+def take_apart(value: Any) -> Any:
+    """Return the state of `value` as simpler values, or None if it isn't of a kind that we know."""
+    cls = value.__class__
+    if _derives(cls, "pydantic", "BaseModel"):
+        return value.__getstate__()
+    if cls in (collections.OrderedDict, collections.Counter):
+        return dict(value)
+    if cls is collections.defaultdict:
+        factory = value.default_factory
+        return [factory.__name__, dict(value)] if factory in _DEFAULT_FACTORIES.values() else None
+    if cls is collections.deque:
+        return [list(value), value.maxlen]
+    if cls is np.random.Generator:
+        seeds = value.bit_generator.seed_seq  # which `spawn` draws on
+        return [value.bit_generator.state, seeds.state if isinstance(seeds, np.random.SeedSequence) else {"entropy": 0}]
+    if _is_named_tuple(cls):
+        return list(value)
+    return vars(value) if _is_record(cls) else None
+
+
+def put_together(cls: Any, state: Any) -> Any:
+    if not isinstance(cls, type):
+        raise TypeError(f"{cls!r} is not a class")
+    kind: Any = cls
+    if _derives(kind, "pydantic", "BaseModel"):
+        model = kind.__new__(kind)
+        model.__setstate__(state)
+        return model
+    if cls in (collections.OrderedDict, collections.Counter):
+        return kind(state)
+    if cls is collections.defaultdict:
+        return kind(_DEFAULT_FACTORIES[state[0]], state[1])
+    if cls is collections.deque:
+        return kind(*state)
+    if cls is np.random.Generator:
+        bits = {bits.__name__: bits for bits in np.random.BitGenerator.__subclasses__()}
+        stream, seeds = state
+        generator = kind(bits[stream["bit_generator"]](np.random.SeedSequence(**seeds)))
+        generator.bit_generator.state = stream
+        return generator
+    if _is_named_tuple(cls):
+        return tuple.__new__(kind, state)
+    if _is_record(kind):
+        record = object.__new__(kind)
+        vars(record).update(state)
+        return record
+    raise TypeError(f"a {dotted(cls)} doesn't cross by name")
+
+
+def load_factory(data: bytes) -> Any:
+    """Unpickle a host's callable, and give the classes that came with it the names that they have in its script."""
+    factory = pickle.loads(data)
+    if cloudpickle := sys.modules.get("cloudpickle.cloudpickle"):
+        for cls in list(cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS):
+            if cls.__module__ == "__main__":
+                vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
+    return factory
+
+
+def dump_pickle(value: Any, in_worker: bool = False) -> bytes:
+    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines."""
+    import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
+
+    ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            if _derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number
+                raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
+            if _derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):
+                return _borrow_memory, (part.name,)
+            # A class made inside a function would get a random id, and a replay's digest would differ.
+            if in_worker and isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
+                ids[part] = f"{dotted(part)}/{len(ids)}"
+                cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ids[part]] = part
+            return super().reducer_override(part)
+
+    Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+def _borrow_memory(name: str) -> Any:
+    """Attach to shared memory with no resource tracker, which would remove it when this process ends."""
+    from multiprocessing import resource_tracker, shared_memory
+
+    register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
+    try:
+        return shared_memory.SharedMemory(name)
+    finally:
+        resource_tracker.register = register
+
+
+def _derives(cls: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and base in cls.__mro__
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_record(cls: type) -> bool:
+    """Is all of an instance's state in its `__dict__`, with no code run as it comes and goes?"""
+    if _derives(cls, "gymnasium", "Space"):
+        return True
+    if not dataclasses.is_dataclass(cls) or hasattr(cls, "__del__") or hasattr(cls, "__setstate__"):
+        return False
+    return cls.__new__ is object.__new__ and not any(vars(base).get("__slots__") for base in cls.__mro__)

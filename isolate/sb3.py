@@ -1,0 +1,105 @@
+"""Stable-Baselines3's `VecEnv`, with each environment in a process of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from isolate._client.lowlevel import BaseClient, Driver, client_of, open_many
+from isolate._spec import EnvLike
+from isolate._values.classes import dotted
+from isolate.errors import ConfigError, SpecError
+from isolate.gym import _reach
+from isolate.gym._batch import Batch, OnFault, check_on_fault, specs_of
+
+__all__ = ["VecEnv"]
+
+
+class VecEnv(vec_env.VecEnv):
+    """Gives the results of a `DummyVecEnv`. It takes `SubprocVecEnv`'s `start_method`, which has no effect."""
+
+    def __init__(
+        self,
+        env_fns: Sequence[EnvLike],
+        start_method: str | None = None,
+        *,
+        on_fault: OnFault = "raise",
+        runtime: BaseClient | None = None,
+    ) -> None:
+        check_on_fault(on_fault)
+        if not env_fns:
+            raise ConfigError("A VecEnv needs one function or more.")
+        #: The sessions underneath, one for each environment.
+        self.sessions = open_many(client_of(runtime), specs_of(env_fns))
+        self._batch = Batch(self.sessions, on_fault)
+        self._actions: Any = None
+        first, *others = map(_reach.describe, self.sessions)
+        for name in ("observation_space", "action_space"):
+            if any(each[name].shape != first[name].shape for each in others):
+                self._batch.close()
+                raise SpecError(f"The environments of a VecEnv must agree in their {name}.")
+        super().__init__(len(self.sessions), first["observation_space"], first["action_space"])
+        self.metadata = first["metadata"]
+
+    def reset(self) -> VecEnvObs:
+        self.reset_infos = self._batch.reset(
+            range(self.num_envs), self._seeds, [each or None for each in self._options]
+        )
+        self._reset_seeds()
+        self._reset_options()
+        return self._batch.observations(self.observation_space)  # type: ignore[no-any-return]
+
+    def step_async(self, actions: np.ndarray[Any, Any]) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        batch, nothing = self._batch, [None] * self.num_envs
+        rewards, terminated, truncated, infos = zip(*batch.step(list(self._actions)), strict=True)
+        for at, info in enumerate(infos):
+            info["TimeLimit.truncated"] = truncated[at] and not terminated[at]
+        dones = np.array(batch.finished)
+        if ended := np.flatnonzero(dones).tolist():
+            for at in ended:
+                infos[at]["terminal_observation"] = batch.observation(at)
+            for at, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
+                self.reset_infos[at] = info
+        return batch.observations(self.observation_space), np.array(rewards, np.float32).reshape(-1), dones, list(infos)
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def get_images(self) -> Sequence[Any]:
+        return self.env_method("render") if self.render_mode == "rgb_array" else [None] * self.num_envs
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        async def read(at: int, driver: Driver) -> Any:
+            is_method, value = await _reach.probe(driver, attr_name)
+            return functools.partial(self._call_one, at, attr_name) if is_method else value
+
+        return self._batch.each(self._get_indices(indices), read)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Set it on the outermost wrapper, as Stable-Baselines3 does."""
+        path = f"outermost.{attr_name}"
+        self._batch.each(self._get_indices(indices), lambda at, driver: driver.set(path, value, lasting=True))
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        chosen = list(self._get_indices(indices))
+        if method_name == "reset":  # which must begin an episode, or the session would think that it is over
+            infos = self._batch.reset(
+                chosen, [kwargs.get("seed")] * self.num_envs, [kwargs.get("options")] * self.num_envs
+            )
+            return [(self._batch.observation(at), info) for at, info in zip(chosen, infos, strict=True)]
+        return self._batch.each(chosen, lambda at, driver: _reach.call(driver, method_name, *args, **kwargs))
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        wrappers = self._batch.each(self._get_indices(indices), lambda at, driver: driver.get("@wrappers"))
+        return [dotted(wrapper_class) in names for names in wrappers]
+
+    def _call_one(self, at: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self.env_method(name, *args, indices=at, **kwargs)[0]

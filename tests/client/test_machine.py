@@ -1,0 +1,177 @@
+"""The session's machine, with no socket: against a model of a broker, over any order of calls and mishaps."""
+
+import copy
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import isolate
+from isolate._client import machine
+from isolate._client.machine import AT_REST, MOVES, Machine, Past, Refused, what_is_kept
+from isolate._protocol import messages as p
+
+NIL = p.NOTHING
+DEATH = p.Failure("WorkerDied", "It died.")
+
+
+def traits(**changes):
+    fields = {"seedable": True, "replayable": True, "prebuilt": False, "built_under": 1, "reuse_worker": False}
+    return p.Traits(**{**fields, "step_timeout": 1, "reset_timeout": 1, "quits_gently": True, **changes})
+
+
+@pytest.mark.parametrize(
+    ("changes", "past", "seed", "reseed", "kept"),
+    [
+        ({}, Past(), 1, True, "continued"),
+        ({}, Past(), 2, True, "new"),
+        ({"prebuilt": True}, Past(), 2, True, "continued"),
+        ({"prebuilt": True}, Past(calls=1), 2, True, "new"),
+        ({"prebuilt": True}, Past(calls=1, prepared=True), 2, True, "continued"),
+        ({"renewable": True}, Past(calls=1, prepared=True), 2, True, "new"),
+        ({}, Past(1, was_reset=True, running=True), 1, True, "new"),
+        ({}, Past(1, was_reset=True, running=True), 1, False, "continued"),
+        ({}, Past(1, was_reset=True), 1, False, "new"),
+        ({"renewable": True}, Past(1, was_reset=True), 1, True, "renewed"),
+        ({"renewable": True}, Past(2, was_reset=True, changed=True), 1, True, "continued"),
+        ({"renewable": True, "reuse_worker": True}, Past(1, was_reset=True), 1, True, "continued"),
+    ],
+)
+def test_what_a_reset_keeps(changes, past, seed, reseed, kept):
+    assert what_is_kept(traits(**changes), past, machine.Reset(seed, seed, "id", False, NIL, None, reseed)) == kept
+
+
+@dataclass
+class Worker:
+    built_under: int
+    calls: list = field(default_factory=list)
+    alive: bool = True
+
+    def position(self):
+        resets = [at for at, call in enumerate(self.calls) if isinstance(call, p.Reset)]
+        if not resets:
+            return p.Position(len(self.calls), None, None, None)
+        reset, steps = self.calls[resets[-1]], [call for call in self.calls[resets[-1] :] if type(call) is p.StepCall]
+        last = p.Stepped(len(self.calls), len(steps), NIL, NIL, False, False, NIL, NIL)
+        return p.Position(len(self.calls), reset.episode_id, reset.seed, last)
+
+
+class World:
+    """A broker and a worker, as the protocol describes them."""
+
+    def __init__(self, chosen):
+        self.chosen, self.worker = chosen, None
+
+    def grant(self):
+        return p.Grant(
+            1, traits=traits(built_under=self.worker.built_under, **self.chosen), position=self.worker.position()
+        )
+
+    def respond(self, action):
+        worker = self.worker
+        if isinstance(action, p.Begin):
+            self.worker = Worker(action.seed)
+            return self.grant()
+        if isinstance(action, p.Restore):
+            if not self.chosen["replayable"]:
+                return Refused(isolate.NotReplayable("No."))
+            if action.seq > len(worker.calls):
+                return Refused(isolate.JournalError("It is shorter."))
+            self.worker = Worker(worker.built_under, worker.calls[: action.seq])
+            return self.grant()
+        if isinstance(action, p.Claim):
+            return p.Done()
+        if not worker.alive:
+            return p.Gone(DEATH)
+        if isinstance(action, p.Fork):
+            assert action.seq == len(worker.calls)
+            return p.Grants([])
+        if isinstance(action, p.Locate):
+            return worker.position()
+        if isinstance(action, p.Renew):
+            assert self.chosen["renewable"]
+            worker.calls, worker.built_under = [], action.seed
+        assert action.seq == len(worker.calls) + 1, "a call is out of order"
+        worker.calls.append(copy.copy(action))
+        return p.Returned(action.seq, NIL) if isinstance(action, p.Set) else worker.position().last
+
+
+GOALS = {
+    "step": lambda number: p.StepCall(0, number, NIL),
+    "change": lambda number: machine.Change(p.Set(0, number, "lasting", NIL)),
+    "reset": lambda number: machine.Reset(number, number, f"id{number}", False, NIL),
+    "named reset": lambda number: machine.Reset(number, number, f"id{number}", True, NIL),
+    "fork": lambda number: machine.Fork([]),
+}
+MISHAPS = ["none"] * 4 + ["dies idle", "dies in the call", "refused", "cancelled before", "cancelled after", "closed"]
+kinds = st.fixed_dictionaries(dict.fromkeys(("replayable", "prebuilt", "reuse_worker", "renewable"), st.booleans()))
+scripts = st.lists(st.tuples(st.sampled_from(list(GOALS)), st.lists(st.sampled_from(MISHAPS), max_size=3)), max_size=25)
+
+
+def carry_out(session, world, goal, mishaps):
+    """Return the goal's result or error, or None if it was cancelled."""
+    action = session.start(goal)
+    for mishap in [*mishaps, *["none"] * 50]:
+        if isinstance(action, p.Answer | p.Grant | p.Grants | isolate.IsolateError):
+            assert session.closed or session.state in AT_REST
+            return action
+        assert not session.closed, "a closed session sent something"
+        if mishap == "cancelled before":
+            return None
+        if mishap == "refused" and not isinstance(action, p.Claim):
+            event = Refused(isolate.AtCapacity("Full."))
+        elif mishap == "dies in the call" and isinstance(action, p.Call) and world.worker.alive:
+            world.worker.alive, event = False, p.Gone(DEATH, in_call=True)
+        else:
+            world.worker.alive &= mishap != "dies idle"
+            event = world.respond(action)
+        if mishap == "cancelled after":
+            return None
+        session.closed = session.closed or ("Closed." if mishap == "closed" else None)
+        action = session.handle(event)
+    raise AssertionError("the goal never ended")
+
+
+@settings(max_examples=600)
+@given(kinds, scripts)
+def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(chosen, script):
+    session, world = Machine("0" * 24, p.Recipe("a:b")), World(chosen)
+    session.start(machine.Open(1))
+    session.handle(world.respond(p.Begin("", None, 1)))
+    answered, changes = [], set()  # the steps of this episode, and the lasting changes, by their numbers
+    for number, (name, mishaps) in enumerate(script, 2):
+        before = session.last, session.episode_id
+        result = carry_out(session, world, GOALS[name](number), mishaps)
+        calls = world.worker.calls
+        if session.closed:
+            assert result is None or isinstance(result, isolate.EpisodeOver)
+        elif isinstance(result, isolate.AtCapacity) and session.state == "idle" and len(mishaps) == 1:
+            assert (session.last, session.episode_id) == before
+        elif isinstance(result, isolate.IsolateError):
+            changes = set() if "is lost" in str(result) else changes
+        elif result is not None:
+            assert changes <= {call.timeout for call in calls if isinstance(call, p.Set)}, "a change vanished silently"
+            if name == "change":
+                changes.add(number)
+            elif name.endswith("reset"):
+                answered = []
+                assert (calls[-1].seed, session.episode_id) == (number, f"id{number}")
+                if not any(isinstance(call, p.Reset) for call in calls[:-1]):
+                    assert chosen["prebuilt"] or world.worker.built_under == number
+                else:
+                    assert chosen["reuse_worker"] or session.past.changed, "an earlier episode was kept"
+            elif name == "step":
+                answered.append(number)
+                last_reset = max(at for at, call in enumerate(calls) if isinstance(call, p.Reset))
+                executed = [call.timeout for call in calls[last_reset:] if type(call) is p.StepCall]
+                assert set(answered) <= set(executed) and len(set(executed)) == len(executed) == result.index
+    if not session.closed:
+        results = [carry_out(session, world, GOALS["reset"](100), []) for _ in range(2)]
+        assert isinstance(results[-1], p.Stepped), "reset doesn't always work"
+
+
+def test_every_state_that_waits_can_be_refused_and_cancelled():
+    for state, moves in MOVES.items():
+        assert state in AT_REST or {Refused, machine.Cancel} <= moves.keys()
+        assert state not in AT_REST or {machine.Reset, p.StepCall, machine.Fork} <= moves.keys()

@@ -1,0 +1,168 @@
+import contextlib
+import copy
+import random
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import isolate
+from tests.support import kill, play, tiny
+
+BOX = spaces.Box(-1, 1, (2,))
+SPACES = [
+    *(BOX, spaces.Discrete(3, start=-1), spaces.MultiBinary([2, 2]), spaces.MultiDiscrete([2, 3]), spaces.Text(5)),
+    *(spaces.Tuple([BOX, spaces.Discrete(2)]), spaces.Sequence(BOX), spaces.Sequence(BOX, stack=True)),
+    *(
+        spaces.Graph(BOX, spaces.Discrete(2)),
+        spaces.OneOf([BOX, spaces.Discrete(2)]),
+        spaces.Dict(a=BOX, b=spaces.Discrete(4)),
+    ),
+]
+
+
+class Mirror(gymnasium.Env):
+    def __init__(self, index=-1):
+        self.observation_space = self.action_space = SPACES[index]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return action, 1.0, bool(self.np_random.random() < 0.2), False, {"luck": self.np_random.random()}
+
+
+gymnasium.register("Mirror-v0", Mirror)
+gymnasium.register("DryLake-v0", gymnasium.spec("FrozenLake-v1").entry_point, kwargs={"is_slippery": False})
+
+
+def same(one, other):
+    if isinstance(one, np.ndarray) and one.dtype == object:
+        return all(map(same, one, other))
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
+    return all(map(same, one, other)) if isinstance(one, tuple) else data_equivalence(one, other, exact=True)
+
+
+@pytest.mark.parametrize("index", range(len(SPACES)), ids=[type(space).__name__ for space in SPACES])
+def test_every_standard_space_crosses(client, index):
+    with client.open(isolate.Spec("python:tests.integrations.test_gym:Mirror", {"index": index})) as session:
+        session.reset(1)
+        assert session.get("action_space") == SPACES[index]
+        action = SPACES[index].sample()
+        assert same(session.step(action).observation, action)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "Mirror-v0"])
+def test_gymnasiums_checker_passes(runtime, name):
+    with isolate.gym.make(name, runtime=runtime) as env:
+        check_env(env, skip_render_check=True)
+        assert env.spec.id == name
+
+
+def test_render_and_attributes_reach_the_worker(runtime):
+    with isolate.gym.make("CartPole-v1", render_mode="rgb_array", runtime=runtime) as env:
+        plain = gymnasium.make("CartPole-v1", render_mode="rgb_array")
+        for each in (env, plain):
+            gymnasium.wrappers.RecordEpisodeStatistics(each).set_wrapper_attr("gravity", 30.0)
+            each.reset(seed=1), each.step(1)
+        assert same(env.step(1), plain.step(1)) and same(env.render(), plain.render())
+        assert env.get_wrapper_attr("gravity") == 30.0 and not env.has_wrapper_attr("nothing")
+
+
+def test_unseeded_resets_continue_the_seeded_stream_across_a_kill_and_a_fork(runtime):
+    with isolate.gym.make("CartPole-v1", runtime=runtime) as env, gymnasium.make("CartPole-v1") as plain:
+        for seed in (3, None, None, 3, None):
+            assert same(env.reset(seed=seed), plain.reset(seed=seed))
+            kill(env.session.pid)
+        assert same(env.session.fork()[0].step(1).observation, plain.step(1)[0])
+
+
+def test_a_reused_buffer_doesnt_change_what_was_kept(runtime):
+    with runtime.open(tiny("Buffer")) as session:
+        assert len({step[1][0] for step in play(session, 1, [0, 0])}) == 3
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "Mirror-v0"])
+def test_make_vec_equals_sync_vector_env_even_with_a_worker_killed(runtime, name, mode):
+    ours = isolate.gym.make_vec(name, 3, autoreset_mode=mode, runtime=runtime, max_episode_steps=15)
+    theirs = SyncVectorEnv([lambda: gymnasium.make(name, max_episode_steps=15)] * 3, autoreset_mode=mode)
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    for seed in (5, [9, None, 7], None):
+        assert same(ours.reset(seed=seed), theirs.reset(seed=seed))
+        for index in range(40):
+            if index == 20:
+                kill(ours.sessions[1].pid)
+            actions = ours.action_space.sample()
+            result = ours.step(actions)
+            assert same(result, theirs.step(actions))
+            if mode is AutoresetMode.DISABLED and (mask := result[2] | result[3]).any():
+                assert same(ours.reset(options={"reset_mask": mask}), theirs.reset(options={"reset_mask": mask}))
+    ours.close()
+
+
+def test_vector_wrappers_and_attributes_work(runtime):
+    def wrapped(envs):
+        envs.set_attr("gravity", [5.0, 20.0])
+        wrappers = gymnasium.wrappers.vector
+        envs = wrappers.NormalizeObservation(wrappers.ClipReward(wrappers.RecordEpisodeStatistics(envs), 0, 0.5))
+        envs.reset(seed=1)
+        steps = [envs.step(np.array([1, 0]))[:4] for _ in range(30)]
+        return tuple(steps), envs.unwrapped.get_attr("gravity"), envs.unwrapped.call("get_wrapper_attr", "length")
+
+    def make():
+        return gymnasium.make("CartPole-v1")
+
+    assert same(wrapped(isolate.gym.make_vec(make, 2, runtime=runtime)), wrapped(SyncVectorEnv([make] * 2)))
+
+
+def test_unwrapped_is_the_environment_in_the_worker_and_a_copy_is_a_fork(runtime):
+    def meddle(env):
+        env.unwrapped.force_mag, env.notes = 100.0, []
+        env.notes.append(1)
+        assert env.notes == [1]
+        env.reset(seed=0)
+        twin = copy.deepcopy(env)
+        return twin.step(1), env.step(0), env.unwrapped.tau, hasattr(env.unwrapped, "nothing"), twin.unwrapped.force_mag
+
+    with isolate.gym.make("CartPole-v1", runtime=runtime) as env:
+        assert same(meddle(env), meddle(gymnasium.make("CartPole-v1")))
+
+
+@pytest.mark.parametrize("id", ["DryLake-v0", "DryLake", isolate.Spec("gym:DryLake-v0")])
+def test_an_id_that_the_host_registered_is_found(runtime, id):
+    with isolate.gym.make(id, runtime=runtime) as env:
+        assert env.unwrapped.P == gymnasium.make("DryLake-v0").unwrapped.P
+
+
+def test_make_vec_takes_gymnasiums_own_arguments(runtime):
+    def played(make_vec, **more):
+        wrappers = [gymnasium.wrappers.TimeAwareObservation]
+        envs = make_vec("CartPole-v1", np.int64(2), wrappers=wrappers, vectorization_mode="sync", **more)
+        return envs.reset(seed=3), envs.step(np.array([0, 1])), envs.np_random_seed, envs.spec.id
+
+    assert same(played(isolate.gym.make_vec, runtime=runtime), played(gymnasium.make_vec))
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_vector_goes_on_after_being_interrupted_at_any_moment(runtime):
+    envs, rng = isolate.gym.make_vec("CartPole-v1", 4, runtime=runtime, max_episode_steps=3), random.Random(0)
+    envs.reset(seed=0)
+    earlier = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        for _ in range(150):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_PROF, rng.uniform(0.001, 0.003))
+                for _ in range(1000):
+                    envs.step([0] * 4)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)
+    assert same(envs.reset(seed=1), gymnasium.make_vec("CartPole-v1", 4, "sync").reset(seed=1))

@@ -1,0 +1,179 @@
+"""Makes what would come from the operating system's entropy follow the seed.
+
+A generator that is made with no seed gets one from the episode's. Each is labelled by the module that made it and
+its turn there, so that no other module's generators can shift it. One that is older than the episode, as one made
+at import is, is seeded again under its label.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import random
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy.random
+from numpy.random import BitGenerator, SeedSequence
+from xxhash import xxh3_64_intdigest
+
+from .modules import replace_everywhere
+
+Phase = Literal["import", "build", "reset"]
+
+_OURS = 0x15_01A7E  # the top bits of the entropy that we hand out. Below them come a label and the seed proper
+_PLUMBING = frozenset({__name__, "random", "secrets", "os"})
+
+_urandom = os.urandom
+_seed_random, _set_state = random.Random.seed, random.Random.setstate
+
+_seed, _phase = 0, "import"
+_turns: dict[str, int] = {}  # by module
+_python: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()  # each one's label
+_frozen: list[BitGenerator] = []  # numpy's can't be held weakly, so they are looked for, and these can't be found
+_any_numpy = False  # is there one to look for?
+_forking_ourselves = False
+_child_seed = 0
+
+
+def real_seed() -> int:
+    return int.from_bytes(_urandom(8))
+
+
+def take_over_generators() -> None:
+    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+        with contextlib.suppress(TypeError):  # a subclass with no hash can't be seeded again
+            if a is None:
+                a = _issue()
+                if self is not vars(random)["_inst"]:
+                    _python[self] = _label_in(a)
+            elif _python:
+                _python.pop(self, None)
+        _seed_random(self, a, version)
+
+    def setstate(self: random.Random, state: Any) -> None:
+        if _python and self.__hash__ is not None:
+            _python.pop(self, None)
+        _set_state(self, state)
+
+    def randbits(bits: int) -> int:
+        global _any_numpy
+        if sys._getframe(1).f_globals.get("__name__") == "numpy.random._pickle":
+            return 0  # a copy, whose state is about to be set
+        _any_numpy = True
+        return _issue()
+
+    class TrulyRandom(random.Random):
+        def seed(self, a: Any = None, version: int = 2) -> None:
+            _seed_random(self, a, version)
+
+    vars(tempfile).update(_Random=TrulyRandom, _name_sequence=None)  # sessions with one seed need other names
+    random.Random.seed, random.Random.setstate = seed, setstate  # type: ignore[method-assign]
+    vars(random)["seed"] = vars(random)["_inst"].seed
+    vars(numpy.random.bit_generator)["randbits"] = randbits
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+
+
+def take_over_urandom() -> None:
+    """For `seed_entropy`. `uuid4`, `secrets` and `SystemRandom` all draw on this."""
+
+    def urandom(size: int, flags: int = 0, /) -> bytes:
+        stream = random.Random.__new__(random.Random)
+        _seed_random(stream, _issue())
+        return stream.randbytes(size)
+
+    for original in filter(None, (_urandom, getattr(os, "getrandom", None))):
+        replace_everywhere(original, urandom)
+
+
+def follow(seed: int, phase: Phase) -> None:
+    global _seed, _phase
+    _seed, _phase = seed, phase
+    _turns.clear()
+    if _python:
+        for generator, label in list(_python.items()):
+            _seed_random(generator, _again(label))
+    if _any_numpy or _frozen:
+        for bits in {*_frozen, *_numpy_generators()}:
+            if is_ours(bits):  # the environment may have seeded it since
+                old: Any = bits.seed_seq
+                type(bits).__init__(bits, SeedSequence(_again(_label_in(old.entropy)), spawn_key=old.spawn_key))
+
+
+def before_freeze() -> None:
+    _frozen.extend(_numpy_generators())
+
+
+def states() -> tuple[Any, ...]:
+    """Return something that changes with each draw from a generator of ours, and each new one."""
+    of_numpy = sorted(repr(bits.state) for bits in (*_frozen, *_numpy_generators()))
+    return sorted(_turns.items()), sorted(hash(generator.getstate()[1]) for generator in _python), of_numpy
+
+
+def is_ours(generator: random.Random | BitGenerator) -> bool:
+    """Was it made with no seed, and never given one?"""
+    if isinstance(generator, random.Random):
+        return generator.__hash__ is not None and generator in _python
+    seeds: Any = generator.seed_seq
+    if type(getattr(seeds, "entropy", None)) is not int or seeds.entropy >> 96 != _OURS:
+        return False
+    state: Any = generator.state["state"]  # drawing leaves PCG's increment alone, and setting a state doesn't
+    return "inc" not in state or state["inc"] == type(generator)(seeds).state["state"]["inc"]
+
+
+@contextlib.contextmanager
+def forking_ourselves() -> Iterator[None]:
+    """A fork of ours goes on with the same streams. One of the environment's gets streams of its own."""
+    global _forking_ourselves
+    _forking_ourselves = True
+    try:
+        yield
+    finally:
+        _forking_ourselves = False
+
+
+def _numpy_generators() -> list[BitGenerator]:
+    global _any_numpy
+    kinds = set(BitGenerator.__subclasses__())
+    found = [each for each in gc.get_objects() if type(each) in kinds and is_ours(each)] if _any_numpy else []
+    _any_numpy = bool(found)
+    return found
+
+
+def _issue() -> int:
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _PLUMBING:
+        frame = frame.f_back
+    module = str(frame.f_globals.get("__name__"))
+    _turns[module] = turn = _turns.get(module, 0) + 1
+    label = f"{_phase}/{module}/{turn}"
+    return _entropy(xxh3_64_intdigest(label.encode()) >> 32, f"{_seed}/{label}")
+
+
+def _again(label: int) -> int:
+    return _entropy(label, f"{_seed}/{_phase}/{label}")
+
+
+def _entropy(label: int, source: str) -> int:
+    return _OURS << 96 | label << 64 | xxh3_64_intdigest(source.encode())
+
+
+def _label_in(entropy: int) -> int:
+    return entropy >> 64 & 0xFFFFFFFF
+
+
+def _before_fork() -> None:
+    global _child_seed
+    if not _forking_ourselves:
+        _child_seed = _issue()
+
+
+def _in_child() -> None:
+    global _seed
+    if not _forking_ourselves:
+        _seed = _child_seed
+        _seed_random(vars(random)["_inst"], _seed)  # CPython has just seeded it from the operating system

@@ -1,0 +1,75 @@
+"""Two questions about an environment's own state: has a call changed it, and does it seed a generator itself?"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import random
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.random import Generator, RandomState
+
+from isolate._journal import digest
+
+from . import entropy, modules
+
+_DATA = (dict, list, set, tuple, str, bytes, int, float, type(None))
+
+
+def state_of(env: Any) -> int | None:
+    """Return a digest of the object, and of the data in its classes and their modules. None if it can't be read."""
+
+    class Reader(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if value is tuple:
+                return NotImplemented
+            if isinstance(value, type):
+                spaces: list[Any] = [vars(kind) for kind in value.__mro__ if modules.is_users_own(kind.__module__)]
+                spaces += [
+                    each.__globals__ for space in spaces for each in space.values() if type(each) is types.FunctionType
+                ][:1]
+                data = [(name, item) for space in spaces for name, item in space.items() if _is_data(name, item)]
+                return tuple, ((id(value),),), data
+            if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+                return tuple, ((getattr(value, "__qualname__", ""), id(getattr(value, "__code__", None))),)
+            if type(getattr(value, "__dict__", None)) is dict and not isinstance(value, (*_DATA, random.Random)):
+                return tuple, ((type(value),),), vars(value)  # not `__getstate__`, which may leave things out
+            return NotImplemented
+
+    try:
+        Reader(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(env)
+    except Exception:
+        return None
+    return digest(buffer.getbuffer())
+
+
+def own_generators(env: Any) -> tuple[str, bytes] | None:
+    """Return the name of a generator that the environment has seeded itself, and the states of all that it has."""
+    found: dict[str, tuple[Any, bytes]] = {}
+    for name, value in _attributes(env):
+        if isinstance(value, Generator | RandomState):
+            value = value.bit_generator if isinstance(value, Generator) else value._bit_generator
+            found[name] = value, pickle.dumps(value.state)
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            found[name] = value, pickle.dumps(value.getstate())
+    name = next((name for name, (generator, _) in found.items() if not entropy.is_ours(generator)), "")
+    return (name, b"".join(state for _, state in found.values())) if name else None
+
+
+def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
+    """Yield those of the innermost layer, of its parts, of its class and of that one's module."""
+    for _ in range(64):
+        if (inner := getattr(env, "__dict__", {}).get("env")) is None:
+            break
+        env = inner
+    held = getattr(env, "__dict__", {}).items()
+    parts = [value for name, value in held if not (name.endswith("_space") or isinstance(value, types.ModuleType))]
+    for owner in (env, *parts, type(env), sys.modules.get(type(env).__module__)):
+        yield from list(getattr(owner, "__dict__", {}).items())
+
+
+def _is_data(name: str, value: Any) -> bool:
+    return isinstance(value, _DATA) and not name.startswith("__")

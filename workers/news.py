@@ -1,0 +1,92 @@
+"""Gathers what an environment logs and warns of, to go to the host with the next answer."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from typing import Any
+
+from isolate._protocol.failures import as_unicode
+from isolate._protocol.messages import Levels, Logged, News, Warned
+from isolate._values.classes import dotted
+
+MOST_PER_CALL = 200
+_LONGEST = 8 << 10
+
+#: None while there is nothing to tell, which is all that a quiet step looks at.
+waiting: News | None = None
+_dropped = 0
+_levels: Levels = {"": logging.WARNING}
+_own_levels: dict[str, int] = {}  # of the loggers that we have lowered to the host's
+
+
+def listen() -> None:
+    """Adding a handler would disable the environment's own `basicConfig`, so listen ahead of the handlers."""
+    call_handlers, show = logging.Logger.callHandlers, warnings.showwarning
+
+    def overhear(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno >= _host_level(record.name) and _has_room():
+            with contextlib.suppress(Exception):  # the handlers report a message that can't be formatted
+                trace = record.exc_info and _short(logging.Formatter().formatException(record.exc_info))
+                text, file = _short(record.getMessage()), _short(record.pathname)
+                pending().logged.append(
+                    Logged(_short(record.name), record.levelno, text, file, record.lineno, trace or None)
+                )
+        call_handlers(logger, record)
+
+    def showwarning(message: Any, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:
+        if _has_room():
+            kinds = [dotted(kind) for kind in category.__mro__[:-1]]
+            pending().warned.append(Warned(kinds, _short(str(message)), _short(filename), lineno))
+        show(message, category, filename, lineno, *more)
+
+    logging.Logger.callHandlers = overhear  # type: ignore[method-assign, assignment]
+    warnings.showwarning = showwarning  # type: ignore[assignment]
+
+
+def set_levels(levels: Levels) -> None:
+    """Let through whatever the host would log. The environment's own handlers still get what it asked for."""
+    global _levels
+    if levels and levels != _levels:
+        _levels = levels
+        while _own_levels:
+            name, level = _own_levels.popitem()
+            logging.getLogger(name).setLevel(level)
+        for name, level in sorted(levels.items()):
+            if level < (logger := logging.getLogger(name)).getEffectiveLevel():
+                _own_levels[name] = logger.level
+                logger.setLevel(level)
+
+
+def pending() -> News:
+    global waiting
+    waiting = waiting or News()
+    return waiting
+
+
+def take() -> News | None:
+    global waiting, _dropped
+    news, waiting = waiting, None
+    if news is not None and _dropped:
+        text = f"{_dropped} more log records and warnings were dropped: one call may bring {MOST_PER_CALL}."
+        news.logged.append(Logged("isolate", logging.WARNING, text))
+    _dropped = 0
+    return news
+
+
+def _has_room() -> bool:
+    global _dropped
+    full = waiting is not None and len(waiting.logged) + len(waiting.warned) >= MOST_PER_CALL
+    _dropped += full
+    return not full
+
+
+def _host_level(name: str) -> int:
+    while name and name not in _levels:
+        name = name.rpartition(".")[0]
+    return _levels.get(name, logging.WARNING)
+
+
+def _short(text: str) -> str:
+    return as_unicode(text if len(text) <= _LONGEST else f"{text[:_LONGEST]} [...]")
