@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, open_object, wait
+from isolate._protocol.messages import SPECIAL_METHODS
 from isolate._spec import Spec
 from isolate._values.classes import name_of
 from isolate._values.exceptions import original
@@ -18,8 +19,6 @@ from isolate.errors import ConfigError, EnvError, SpecError
 
 T = TypeVar("T")
 Forward = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-
-_SPECIAL = ("__call__", "__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__bool__")
 
 
 def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: Any) -> type[T]:
@@ -30,7 +29,7 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     if not isinstance(cls, type):
         raise SpecError(f"isolated() takes a class, not a {type(cls).__name__}.")
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
-    for name, method in methods_of(cls, _SPECIAL):
+    for name, method in methods_of(cls, SPECIAL_METHODS):
         forward = (
             functools.partial(_reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
         )

@@ -184,7 +184,7 @@ class _Audit:
 
         if self._note_fault(run):
             return
-        vary("unreachable", "it differs between workers that start alike", {})
+        vary("unreachable", "it differs between workers that start alike, as process ids and addresses may", {})
         vary("unreachable", "it depends on the addresses of objects", {"shuffle_heap": 1}, {"shuffle_heap": 2})
         if "unreachable" in self._findings:
             return  # with no steady run to compare with, nothing else can be told apart

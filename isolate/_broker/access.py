@@ -15,6 +15,7 @@ from isolate._broker.store import Store
 from isolate._files.settings import NamedSpec, Settings
 from isolate._protocol.messages import (
     SEEDING,
+    SPECIAL_METHODS,
     AnyCall,
     Get,
     Invoke,
@@ -112,7 +113,8 @@ class Access:
             raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
         if isinstance(call, Get | Set | Invoke):
             verb, patterns = self._reach[type(call)]
-            if any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
+            special = isinstance(call, Invoke) and call.path in SPECIAL_METHODS
+            if not special and any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
                 raise NotAllowed(f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore.")
             if not _matches(call.path, patterns):
                 raise NotAllowed(f"A TCP client can't {verb} {call.path!r}. The operator may add it to allow_{verb}.")

@@ -56,7 +56,7 @@ class Newsreader:
                 )
         for warning in news.warned:
             warnings.warn_explicit(
-                printable(warning.text), _category(warning), warning.file, warning.line, None, _warned
+                printable(warning.text), _category(warning), warning.file, warning.line, registry=_warned
             )
 
     def _advise(self, advice: str) -> None:

@@ -22,6 +22,7 @@ from isolate._journal.records import (
     decode,
     digest,
 )
+from isolate._system.shortage import shortage
 from isolate.errors import JournalError
 
 _PREAMBLES = [MAGIC + b"%d\n" % version for version in range(VERSION, 0, -1)]
@@ -51,7 +52,8 @@ class Reader:
                 self.path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)
             )
         except OSError as error:
-            raise JournalError(f"The journal {self.path!r} can't be opened: {error.strerror}.") from None
+            unopened = JournalError(f"The journal {self.path!r} can't be opened: {error.strerror}.")
+            raise shortage(error) or unopened from None
         try:
             self._check_preamble()
             header = next(self._records(), None)

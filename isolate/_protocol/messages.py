@@ -17,6 +17,8 @@ from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Episode
 VERSION = 1
 MAX_MESSAGE = 600 << 20  # an observation and an info at the codec's limit, and room to spare
 MAX_EPISODE_ID = 1024
+#: What an isolated object passes on although its name starts with an underscore.
+SPECIAL_METHODS = ("__call__", "__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__bool__")
 MAX_PENDING = 1024  # a session makes one call at a time, but asks where it stands after each that it cancels
 TOO_MANY_PENDING = "This session has cancelled too many calls while its worker is busy. Wait, and call again."
 ID_IN_USE = "Another session has this id. Choose another, or attach() to that episode."

@@ -164,6 +164,7 @@ class Supervisor:
             raise out_of(FILES)
         if len(self.children) >= status_table.SLOTS:
             raise out_of(PROCESSES)
+        self.mend_folders()
         slot = heapq.heappop(self._free) if self._free else self._slots
         self._slots = max(self._slots, slot + 1)
         serial = next(self._serial) % (MARKS - 1) + 1
