@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from datetime import datetime
 from pathlib import Path
 
@@ -285,3 +286,53 @@ class CRand(Base):
     def observe(self, action=None):
         libc = ctypes.CDLL(None)
         return libc.rand(), libc.random()
+
+
+class Evaluates(Base):
+    """Each observation is what its expression gives. `setup` runs in the constructor."""
+
+    def __init__(self, show="0", setup=""):
+        self.show, self.names = show, {**globals(), "self": self}
+        exec(setup, self.names)
+
+    def observe(self, action=None):
+        return eval(self.show if action in (None, "go", "end") else action, self.names)
+
+
+class Repl:
+    """A tool that runs code."""
+
+    def __init__(self, greeting="ready", /, **names):
+        self.greeting, self._names = greeting, {"fault": fault, "time": time, "os": os, **names}
+
+    def reset(self, seed=None, **row):
+        """Begin again."""
+        if row.get("fault"):
+            fault(row["fault"])
+        self.secret, self.reward = random.random(), 0.5
+        return self.greeting
+
+    def run(self, code: str) -> str:
+        """Run Python.
+
+        Args:
+            code: What to run.
+        """
+        exec(code, self._names)
+        return repr(self._names.get("x"))
+
+    async def later(self, folder: str) -> float:
+        """Wait for another instance, and draw.
+
+        Args:
+            folder: Where they meet.
+        """
+        Path(folder, str(os.getpid())).touch()
+        while len(os.listdir(folder)) < 2:
+            await asyncio.sleep(0.005)
+        return random.random()
+
+    def get_reward(self) -> float:
+        if self._names.get("x") == "crash the grader":
+            fault("segfault")
+        return 1.0

@@ -27,6 +27,21 @@ def tiny(name, kwargs=None, **options):
     return isolate.Spec(f"python:tests.envs:{name}", kwargs or {}, **options)
 
 
+def evaluates(show="0", setup="", **options):
+    return tiny("Evaluates", {"show": show, "setup": setup}, **options)
+
+
+def observed(session, seed, steps=2):
+    return [step[1] for step in play(session, seed, ["go"] * steps)]
+
+
+def module(folder, monkeypatch, source):
+    """Write a module whose class `Env` is a target, and return that."""
+    (folder / "written.py").write_text(f"from tests.envs import *\n{textwrap.dedent(source)}")
+    monkeypatch.syspath_prepend(folder)
+    return "python:written:Env"
+
+
 def wait_until(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -47,7 +47,12 @@ def guest(served, folder):
 
 @pytest.mark.parametrize(
     "env",
-    ["textarena:Bandit-v0", "gym:CartPole-v1", "echo", tiny("Draws", {"kind": 1}, step_timeout=5, memory_limit=10**8)],
+    [
+        "textarena:Bandit-v0",
+        pytest.param("gym:CartPole-v1", marks=pytest.mark.full),
+        "echo",
+        tiny("Draws", {"kind": 1}, step_timeout=5, memory_limit=10**8),
+    ],
 )
 def test_what_the_operator_names_can_be_opened(guest, env):
     with guest.open(env) as session:
@@ -95,6 +100,7 @@ def test_reaching_in_is_held_to_the_lists(guest):
         assert session.step("go").index == 1
 
 
+@pytest.mark.full
 def test_the_integrations_need_no_more_than_the_defaults(guest):
     env = isolate.textarena.make("Bandit-v0", runtime=guest)
     env.reset(1, seed=1)
@@ -144,6 +150,7 @@ def test_a_wrong_key_gets_its_likely_cause_and_a_new_one_needs_no_restart(served
     assert (folder / "keys" / "ours.key").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.full
 def test_an_operator_sees_whose_episode_it_is(guest, served):
     with guest.open("gym:CartPole-v1") as session:
         session.reset(1, "named")

@@ -95,6 +95,7 @@ def a_relay(flags):
             up.clear(), stop.set(), thread.join()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("network", [two_namespaces, a_relay] if os.geteuid() == 0 and namespaces_work() else [a_relay])
 def test_the_trajectory_is_unchanged(tmp_path, network):
     assert command("keygen", cwd=tmp_path).returncode == 0

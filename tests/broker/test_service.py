@@ -157,9 +157,15 @@ def test_sigterm_lets_a_step_finish_and_doesnt_wait_for_a_hung_one(tmp_path):
             assert isinstance(steps[1].exception(), isolate.BrokerUnavailable)
 
 
+def as_from_a_terminal():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup it is ignored, and a broker rightly leaves it so
+
+
 def test_a_log_that_nobody_reads_stops_neither_sessions_nor_the_exit(short_tmp):
     address = f"ipc://{short_tmp}/broker"
-    with started("-m", "isolate", "serve", "--bind", address, stderr=subprocess.PIPE) as broker:
+    with started(
+        "-m", "isolate", "serve", "--bind", address, stderr=subprocess.PIPE, preexec_fn=as_from_a_terminal
+    ) as broker:
         broker.stdout.readline()
         with isolate.connect(address) as client, client.open(tiny("Echo", reuse_worker=True)) as session:
             for _ in range(200):  # three times what a pipe holds

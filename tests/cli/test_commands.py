@@ -16,6 +16,7 @@ from tests.support import ROOT, command, needs_namespaces, play, tiny
 (FIXTURE,) = (ROOT / "tests" / "fixtures" / "state-v1" / "journals").iterdir()
 
 
+@pytest.mark.full
 def test_run_shows_agreement_and_reads_actions_as_people_save_them(tmp_path):
     (tmp_path / "clean").write_text("1\n0\n")
     (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf 1 \r\n\r\n0\r\n\r\n")
@@ -46,6 +47,7 @@ def test_run_says_no_when_sessions_differ_and_why_it_cant_run():
     assert missing.returncode == 2 and "'none' can't be read" in missing.stderr and "Traceback" not in missing.stderr
 
 
+@pytest.mark.full
 @needs_namespaces
 def test_run_with_no_network_says_how_to_get_missing_data(tmp_path):
     words = offline(sys.executable, "-m", "isolate", "run", "textarena:SpellingBee-v0")
@@ -55,6 +57,7 @@ def test_run_with_no_network_says_how_to_get_missing_data(tmp_path):
     assert done.returncode == 2 and "python -m nltk.downloader words" in done.stderr
 
 
+@pytest.mark.full
 def test_with_the_data_present_no_network_call_is_made(runtime, tmp_path):
     with runtime.open("textarena:SpellingBee-v0"):  # which fetches the data, on a machine that lacks it
         pass
@@ -68,6 +71,7 @@ def test_with_the_data_present_no_network_call_is_made(runtime, tmp_path):
         assert "Spelling Bee" in session.reset().observation
 
 
+@pytest.mark.full
 def test_check_has_three_exit_codes_and_takes_patterns():
     assert command("check", "python:tests.envs:Clock", "--steps", 2).returncode == 1
     assert command("check", "python:tests.envs:Nothing").returncode == 2

@@ -35,6 +35,7 @@ def test_nothing_stays_when_the_host_ends(short_tmp, signum):
         wait_until(lambda: all(map(ended, pids)) and not os.listdir(short_tmp))
 
 
+@pytest.mark.full
 def test_a_host_that_closes_nothing_exits_in_silence():
     source = """
         import gc, isolate

@@ -125,6 +125,7 @@ def test_a_failed_write_leaves_the_episode_at_its_last_good_step(client):
         assert seen(session.step("go")) == undisturbed[2]
 
 
+@pytest.mark.full
 @needs_namespaces
 def test_a_full_disk_fails_the_call_before_it_is_executed(tmp_path):
     source = """if True:
@@ -190,6 +191,7 @@ def test_the_state_folder_of_format_1_opens(tmp_path):
         assert session.get("taken") == [None, "go", ["text", 1.5, {2: (3,)}]]
 
 
+@pytest.mark.full
 def test_every_trajectory_survives_random_kills():
     result = chaos(kills=40, seed=1)
     assert result["wrong"] == 0 and result["episodes"] >= 32

@@ -301,6 +301,7 @@ def test_the_asyncio_client_does_the_same(client, tmp_path):
     asyncio.run(main())
 
 
+@pytest.mark.full
 def test_the_integrations_take_any_client(client):
     envs = isolate.gym.make_vec("CartPole-v1", 2, runtime=client)
     assert envs.reset(seed=1)[0].shape == envs.step([0, 1])[0].shape == (2, 4)

@@ -1,4 +1,4 @@
-"""Formats 1 and 2, byte for byte. Journals hold these bytes and digests of them, so a change here needs a new format."""
+"""Formats 1 and 2, byte for byte. Journals hold these bytes and their digests, so a change needs a new format."""
 
 import collections
 import http

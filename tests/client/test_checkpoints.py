@@ -1,0 +1,78 @@
+"""A checkpoint takes over when its worker dies."""
+
+import pytest
+
+import isolate
+from tests.envs import FAULTS
+from tests.support import ended, evaluates, family, kill, play, seen, tiny, wait_until
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind != "raise"])
+def test_with_one_for_each_call_a_fault_is_undone_and_nothing_is_executed_again(client, tmp_path, kind):
+    effects = tmp_path / "effects"
+    with client.open(tiny("Draws", checkpoint=1)) as session, client.open(tiny("Draws")) as undisturbed:
+        play(undisturbed, 1, ["go"]), play(session, 1, [("note", str(effects))])
+        for _ in range(2):
+            with pytest.raises((isolate.WorkerDied, isolate.StepTimeout), match="stands at step 1"):
+                session.step(kind, timeout=0.3 if kind == "hang" else None)
+        assert seen(session.step("go")) == seen(undisturbed.step("go")) and effects.read_text() == "x"
+
+
+def test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal(client, tmp_path):
+    effects = tmp_path / "effects"
+    with client.open(tiny("Draws", checkpoint=5, replayable=True)) as session:
+        undisturbed = play(session, 1, ["go"] * 13)
+        play(session, 1, [("note", str(effects))] * 11)
+        kill(session.pid)
+        assert seen(session.step("go")) == undisturbed[12] and len(effects.read_text()) == 11 + 2
+        for pid in family(session.pid)[::-1]:  # with its checkpoint gone too, the whole journal is replayed
+            kill(pid)
+        assert seen(session.step("go")) == undisturbed[13]
+
+
+def test_by_default_one_is_made_once_a_replay_would_be_slow(runtime, tmp_path):
+    for checkpoint, executed in ((None, "x"), (0, "xx")):
+        effects = tmp_path / executed
+        with runtime.open(tiny("Draws", replayable=True, checkpoint=checkpoint)) as session:
+            play(session, 1, [("note", str(effects)), ("sleep", 0.45)])
+            kill(session.pid)
+            assert session.step("go").index == 3 and effects.read_text() == executed
+
+
+def test_one_from_before_a_renewal_is_not_used_after_it(runtime):
+    with runtime.open(tiny("Draws", replayable=True, renew=True)) as session:
+        undisturbed = play(session, 2, ["go"] * 3)
+        play(session, 1, [("sleep", 0.45)]), play(session, 2, ["go"] * 2)
+        kill(session.pid)
+        assert seen(session.step("go")) == undisturbed[3]
+
+
+def test_they_count_against_capacity_and_end_with_their_session_and_need_no_journal():
+    with isolate.Runtime(max_sessions=3, capacity_wait=0, journal=False) as runtime:
+        with runtime.open(tiny("Draws", checkpoint=1)) as session:
+            play(session, 1, ["go"] * 3), kill(session.pid)
+            assert session.step("go").index == 4
+            with pytest.raises(isolate.AtCapacity, match="a checkpoint counts"):
+                runtime.open(tiny("Draws", checkpoint=1))
+            pids = wait_until(lambda: len(found := family(session.pid)) == 2 and found)
+        wait_until(lambda: all(map(ended, pids)))
+        assert len([runtime.open(tiny("Draws")) for _ in range(3)]) == 3
+
+
+def test_one_that_nobody_asked_for_gives_way_to_a_session():
+    with (
+        isolate.Runtime(max_sessions=2, capacity_wait=0) as runtime,
+        runtime.open(tiny("Draws", replayable=True)) as one,
+    ):
+        play(one, 1, [("sleep", 0.45)])
+        assert len(family(one.pid)) == 2 and runtime.open(tiny("Draws")).reset().index == 0
+
+
+def test_they_are_refused_with_the_reason_where_a_fork_is_unsafe(client, caplog):
+    with pytest.raises(isolate.SpecError, match="can't have a checkpoint: it runs threads"):
+        client.open(tiny("Holding", {"what": "thread"}, checkpoint=1))
+    with client.open(evaluates(checkpoint=1)) as session:
+        play(session, 1, ["setattr(self, 'file', open(os.__file__))"])
+        assert "holds open files" in caplog.text
+        with pytest.raises(isolate.WorkerDied, match="isn't replayable"):  # the last one is a call behind
+            session.step("fault('segfault')")

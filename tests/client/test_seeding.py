@@ -1,0 +1,119 @@
+"""Every generator follows the seed."""
+
+import ctypes
+import random
+
+import numpy as np
+import pytest
+
+import isolate
+from tests.support import evaluates, kill, module, observed, play, script, tiny
+
+UNSEEDED = """
+    KINDS = [random.Random, np.random.RandomState, np.random.default_rng]
+    make = lambda: [kind() for kind in KINDS for _ in range(2)]
+    AT_IMPORT = [*make(), *np.random.default_rng().spawn(2)]
+    class Env(Base):
+        on_the_class = make()
+        def __init__(self):
+            self.constructed = make()
+        def observe(self, action=None):
+            return [each.random() for each in (*AT_IMPORT, *self.on_the_class, *self.constructed, *make())]
+"""
+
+
+def assert_follows_the_seed(session):
+    """Two seeds differ in every draw, and one repeats: in another episode, after a recovery and in a fork."""
+    one, other = np.array(observed(session, 0)), np.array(observed(session, 1))
+    assert len({*one.flat, *other.flat}) == 2 * one.size
+    observed(session, 0, steps=1)
+    with session.fork()[0] as fork:
+        kill(session.pid)
+        assert [each.step("go").observation for each in (session, fork)] == [one[2].tolist()] * 2
+    return one
+
+
+def test_generators_made_with_no_seed(runtime, tmp_path, monkeypatch):
+    target = module(tmp_path, monkeypatch, UNSEEDED)
+    with runtime.open(isolate.Spec(target, replayable=True)) as session:
+        first = assert_follows_the_seed(session)
+    for option in ("reuse_worker", "prebuild", "renew"):
+        with runtime.open(isolate.Spec(target, **{option: True})) as session:
+            assert [np.array_equal(observed(session, seed), first) for seed in (1, 0, 0)] == [False, True, True]
+    with runtime.open(isolate.Spec(target, environ={"ANOTHER": "interpreter"})) as session:
+        assert np.array_equal(observed(session, 0), first)
+
+
+def test_cs_generators(client):
+    libc = ctypes.CDLL(None)
+    libc.srand(5)
+    with client.open(evaluates("[ctypes.CDLL(None).rand(), ctypes.CDLL(None).random()]", replayable=True)) as session:
+        assert_follows_the_seed(session)
+        assert session.reset(5).observation == [libc.rand(), libc.random()]
+
+
+def test_a_generator_that_the_environment_seeds_keeps_that_seed(runtime):
+    setup = """if True:
+        own = [random.Random(7), np.random.RandomState(7), np.random.default_rng(7)]
+        later = [random.Random(), np.random.RandomState(), np.random.default_rng()]
+        later[0].seed(7), later[1].seed(7)
+        later[2].bit_generator.state = own[2].bit_generator.state
+        own += later + __import__('copy').deepcopy(own)
+    """
+    expected = [random.Random(7).random(), np.random.RandomState(7).random(), np.random.default_rng(7).random()]
+    with runtime.open(evaluates("[each.random() for each in own]", setup)) as session:
+        assert session.reset(1).observation == session.reset(2).observation == expected * 3
+
+
+def test_a_seed_with_no_effect_is_warned_of_once_and_no_other_is(runtime, caplog):
+    for spec in (
+        evaluates("self.rng.random()", "self.rng = random.Random(3407)"),
+        evaluates("self.rng.random(), random.random()", "self.rng = random.Random(3407)"),
+        tiny("Seeded"),
+        tiny("Constant"),
+    ):
+        with runtime.open(spec) as session:
+            for seed in (1, 1, 2, 3):
+                session.reset(seed)
+    (warning,) = caplog.messages
+    assert "`rng`" in warning and "reuse_worker=True" in warning
+
+
+def test_sessions_with_no_seed_differ_from_construction_on_and_a_set_doesnt_keep_that(client):
+    with client.open(tiny("DrawingConstructor")) as one, client.open(tiny("DrawingConstructor")) as other:
+        assert one.get("level") != other.get("level")
+        for session in (one, other):
+            session.set("note", "kept")
+            assert session.reset(1).observation["extra"] == random.Random(1).random()
+            assert session.get("note") == "kept"
+
+
+def test_temporary_names_stay_random_and_an_environments_own_forks_differ(runtime):
+    setup = """def in_a_child():
+        reader, writer = os.pipe()
+        if not (pid := os.fork()):
+            os.write(writer, repr((random.Random().random(), random.random())).encode()), os._exit(0)
+        return os.waitpid(pid, 0) and os.read(reader, 99)"""
+    with runtime.open(evaluates("os.path.basename(tempfile.mktemp()), in_a_child(), in_a_child()", setup)) as session:
+        one, again = (session.reset(1).observation for _ in range(2))
+    assert one[0] != again[0] and one[1:] == again[1:] and one[1] != one[2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("when", ["early", "late"])
+def test_torchs_generator(runtime, tmp_path, monkeypatch, when):
+    source = f"""
+        {"import torch" if when == "early" else ""}
+        class Env(Base):
+            def observe(self, action=None):
+                return __import__("torch").rand(2).tolist()
+    """
+    with runtime.open(isolate.Spec(module(tmp_path, monkeypatch, source), replayable=True)) as session:
+        first = assert_follows_the_seed(session)[0].tolist()
+    with script("import torch; torch.manual_seed(0); print(torch.rand(2).tolist())") as plain:
+        assert plain.stdout.read() == f"{first}\n"
+
+
+def test_isolate_itself_imports_no_torch(runtime):
+    with runtime.open(evaluates("'torch' in sys.modules")) as session:
+        assert play(session, 1, [])[0][1] is False

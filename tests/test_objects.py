@@ -1,0 +1,140 @@
+"""`isolated`: any class, with a process for each instance."""
+
+import asyncio
+import copy
+import gc
+import inspect
+import json
+import random
+
+import pytest
+
+import isolate
+from tests.envs import Repl
+from tests.support import ended, kill, script, wait_until
+
+
+class Picky(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+        self.code = code
+
+
+class Shelf:
+    """It has no reset."""
+
+    def __init__(self):
+        self.items = [random.random()]
+
+    def __len__(self):
+        return len(self.items)
+
+    @property
+    def top(self):
+        return self.items[-1]
+
+    @staticmethod
+    def double(number: int) -> int:
+        return 2 * number
+
+    def close(self):
+        self.items.append("closed")
+
+    def complain(self):
+        raise Picky(code=7)
+
+
+def public(cls):
+    return {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_")}
+
+
+def test_it_is_a_class_with_the_originals_methods_and_no_other_public_name():
+    Isolated = isolate.isolated(Repl)
+    assert public(Isolated).keys() == public(Repl).keys() and inspect.signature(Isolated) == inspect.signature(Repl)
+    for describe in (inspect.signature, inspect.getdoc, inspect.iscoroutinefunction, inspect.get_annotations):
+        assert list(map(describe, public(Isolated).values())) == list(map(describe, public(Repl).values()))
+    for wrong, said in (({"step_timout": 1}, "step_timout"), ({"checkpoint": -1}, "checkpoint")):
+        with pytest.raises(isolate.SpecError, match=said):
+            isolate.isolated(Repl, **wrong)
+
+
+def test_an_instance_is_seeded_forked_recovered_and_closed_when_dropped(client):
+    tools = isolate.isolated(Repl, runtime=client, replayable=True)("hello", x=5)
+    assert tools.run("x += 1") == "6" and tools.reset(seed=1) == "hello" and tools.secret == random.Random(1).random()
+    tools.greeting = "changed"
+    twin = copy.deepcopy(tools)
+    kill(isolate.session_of(tools).pid)
+    assert [twin.run("x += 2"), tools.run("pass"), twin.greeting, tools.greeting] == ["7", "5", "changed", "changed"]
+    assert not hasattr(tools, "nothing") and tools.reset() == "hello"
+    pid = isolate.session_of(tools).pid
+    del tools
+    gc.collect()
+    wait_until(lambda: ended(pid))
+
+
+def test_a_class_with_no_reset_works_and_its_instances_differ(client):
+    Isolated = isolate.isolated(Shelf, runtime=client)
+    one, other = Isolated(), Isolated()
+    assert one.top != other.top and one.double(4) == 8 and copy.deepcopy(one).top == one.top
+    one.close()
+    assert (len(one), one.top) == (2, "closed")
+
+
+def test_what_a_method_raises_has_its_own_type_and_text(client):
+    tools = isolate.isolated(Repl, runtime=client)()
+    for code, kind in (
+        ("{}['key']", KeyError),
+        ("open('/none')", FileNotFoundError),
+        ("raise KeyboardInterrupt", KeyboardInterrupt),
+        ("import json; json.loads('{')", json.JSONDecodeError),
+        ("1 +", SyntaxError),
+    ):
+        with pytest.raises(kind) as ours:
+            tools.run(code)
+        with pytest.raises(kind) as theirs:
+            Repl().run(code)
+        assert str(ours.value) == str(theirs.value) and not isinstance(ours.value, isolate.IsolateError)
+    with pytest.raises(Picky, match=r"^code 7$") as raised:
+        isolate.isolated(Shelf, runtime=client)().complain()
+    assert raised.value.code == 7 and type(raised.value) is Picky and "in complain" in str(raised.value.__cause__)
+    with pytest.raises(ValueError, match=r"^local$"):
+        tools.run("class Unknown(ValueError): pass\nraise Unknown('local')")
+    with pytest.raises(isolate.WorkerDied, match="code 3"):
+        tools.run("raise SystemExit(3)")
+
+
+def test_async_methods_run_side_by_side_and_survive_a_fork(runtime, tmp_path):
+    async def main():
+        one = isolate.isolated(Repl, runtime=runtime, checkpoint=1)()
+        one.reset(seed=1)
+        for name in "ab":
+            (folder := tmp_path / name).mkdir()
+            drawn = await asyncio.gather(one.later(str(folder)), copy.deepcopy(one).later(str(folder)))
+            assert drawn[0] == drawn[1]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("kind", ["hang", "segfault", "sys.exit"])
+def test_a_repl_comes_back_with_its_variables_as_they_were(runtime, kind):
+    repl = isolate.isolated(Repl, runtime=runtime, checkpoint=1, step_timeout=1)()
+    before = repl.run("x = time.time_ns()")
+    with pytest.raises(isolate.IsolateError):
+        repl.run(f"x = 0; fault({kind!r})")
+    assert repl.run("pass") == before
+
+
+def test_a_script_may_decorate_its_own_class_and_catch_its_own_exception():
+    source = """
+        import isolate
+        class Refused(Exception): pass
+        @isolate.isolated
+        class Door:
+            def open(self): raise Refused("locked")
+        try:
+            Door().open()
+        except Refused as error:
+            print(error)
+    """
+    with script(source) as host:
+        assert host.stdout.read() == "locked\n"
