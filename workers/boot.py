@@ -23,7 +23,7 @@ if __name__ == "__main__":
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
         sys.exit(f"isolate's workers need more packages: {sys.executable} -m pip install {' '.join(missing)}")
     here = Path(__file__).resolve().parent
-    load("isolate", here.parent / "isolate")
+    load("isolate", here.parent if here.name == "_workers" else here.parent / "isolate")  # a wheel, or a checkout
     load("_isolate_workers", here)
     role, *arguments = sys.argv[1:]
     del sys.argv[1:]

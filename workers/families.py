@@ -116,7 +116,7 @@ def near(name: str, known: Iterable[str]) -> str:
 @functools.cache
 def _points(group: str) -> dict[str, EntryPoint]:
     """Other packages' entry points come first, so that their subclasses are asked before ours."""
-    points = {point.name: point for point in entry_points(group=group) if not point.value.startswith("isolate.")}
+    points = {point.name: point for point in entry_points(group=group)}
     for name, value in _OWN[group].items():
         points.setdefault(name, EntryPoint(name, value, group))
     return points

@@ -51,7 +51,7 @@ from isolate._protocol.supervisor_messages import (
 )
 from isolate._system import system
 from isolate._system.shortage import shortage
-from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
+from isolate.errors import EpisodeTaken, IsolateError, JournalError, ProtocolError
 from isolate.plugins import Adapter
 
 from . import buffers, journaling, news, seeding
@@ -370,11 +370,11 @@ class Worker:
         """Build the environment and execute its journal. A checkpoint has built it, and executed the start."""
         self._process.rest()
         start = None
-        if not self._forked:
-            self._journal = journaling.take_over(replay)
-        elif self._journal is not None:
+        if self._journal is not None:
             start = self._journal.size
             journaling.resume(replay, self._journal, self._executor.seq)
+        elif not self._forked or (replay.holder.journals and replay.seq != 0):  # a checkpoint may predate the journal
+            self._journal = journaling.take_over(replay)
         if self._journal is not None:
             with journal.Reader(self._journal.path, start) as reader:
                 if not self._forked:
@@ -386,6 +386,8 @@ class Worker:
                 news.take()  # the host has heard all that before
                 self._start_counting()
                 self._checkpoint_in -= _REPLAY_SECONDS if self._forked else monotonic() - started
+        if replay.seq not in (None, self._executor.seq):
+            raise JournalError(f"Only {self._executor.seq} of its {replay.seq} calls could be recovered. Call reset().")
         self._recorder = journaling.Recorder() if replay.holder.record else None
         self._change_holder(replay.episode_id, note=False)
 

@@ -70,7 +70,7 @@ class Provisioning:
         checkpoint, worker = entry.checkpoint, entry.worker
         if checkpoint is None or worker is None or checkpoint.renewals != worker.cells[RENEWALS]:
             return None
-        if seq is not None and (checkpoint.seq > seq or (checkpoint.seq < seq and not replayable)):
+        if checkpoint.seq != seq and (not replayable or (seq is not None and checkpoint.seq > seq)):
             return None
         worker.kill()
         await asyncio.wait([worker.ended], timeout=CLOSE_TIMEOUT)  # the checkpoint is to write to the same file

@@ -1,6 +1,10 @@
 """A checkpoint takes over when its worker dies."""
 
+import dataclasses
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import isolate
 from tests.envs import FAULTS
@@ -76,3 +80,63 @@ def test_they_are_refused_with_the_reason_where_a_fork_is_unsafe(client, caplog)
         assert "holds open files" in caplog.text
         with pytest.raises(isolate.WorkerDied, match="isn't replayable"):  # the last one is a call behind
             session.step("fault('segfault')")
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("every", [2, 3, 1000])
+def test_a_checkpoint_of_any_age_recovers_to_the_last_step(runtime, every, seed):
+    with runtime.open(tiny("Draws", replayable=True, checkpoint=every)) as session:
+        session.reset(seed)
+        for _ in range(4):
+            twin = session.fork()[0]
+            kill(session.pid)
+            assert seen(session.step("go")) == seen(twin.step("go"))
+            twin.close()
+
+
+def test_attaching_never_has_a_checkpoint_repeat_calls_that_arent_replayable(runtime, tmp_path):
+    effects = tmp_path / "effects"
+    with runtime.open(tiny("Draws", checkpoint=5)) as session:
+        play(session, 1, [("note", str(effects))])
+        once = effects.read_text()
+        kill(session.pid)
+        with pytest.raises(isolate.NotReplayable):
+            runtime.attach(session.episode_id)
+    assert effects.read_text() == once
+
+
+@settings(max_examples=15)
+@given(
+    st.fixed_dictionaries(
+        {
+            "checkpoint": st.sampled_from([0, 1, 2, 5]),
+            "renew": st.booleans(),
+            "reuse_worker": st.booleans(),
+            "prebuild": st.booleans(),
+        }
+    ),
+    st.lists(
+        st.tuples(st.sampled_from(["reset", "step", "step", "call", "set", "fork", "attach"]), st.booleans()),
+        min_size=4,
+        max_size=12,
+    ),
+)
+def test_no_order_of_kills_changes_an_episode(runtime, options, moves):
+    def played(spec, disturbed):
+        session, results = runtime.open(spec), []
+        session.reset(1)
+        for number, (move, killed) in enumerate(moves):
+            if killed and disturbed:
+                kill(session.pid)
+            if move in ("fork", "attach") and disturbed:
+                earlier, session = session, session.fork()[0] if move == "fork" else runtime.attach(session.episode_id)
+                earlier.close()
+            elif move in ("reset", "step"):
+                results.append(seen(session.reset(number) if move == "reset" else session.step("go")))
+            elif move in ("call", "set"):
+                results.append(session.call("roll", 1000) if move == "call" else session.set("bonus", number))
+        with session:
+            return [*results, seen(session.step("go"))]
+
+    spec = tiny("Draws", replayable=True, **options)
+    assert played(spec, True) == played(dataclasses.replace(spec, checkpoint=0), False)
