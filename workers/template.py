@@ -17,7 +17,7 @@ from isolate._protocol.supervisor_messages import Boot, ForkProcess, Load, Prebu
 from isolate._system import system
 from isolate.errors import IsolateError
 
-from . import buffers, entropy, families, modules, news
+from . import buffers, entropy, families, heap, modules, news
 from .builder import Builder
 from .process import Process
 from .worker import Worker
@@ -83,6 +83,7 @@ def _freeze(process: Process, report: Report) -> None:
     buffers.find()
     buffers.flush()
     entropy.before_freeze()
+    heap.fill_holes()
     gc.freeze()  # or each fork's first collection would copy every page
     process.rest()
     if isinstance(report, Ready):

@@ -21,7 +21,7 @@ from isolate._journal import Executed
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
 from isolate._protocol.framing import Frames, frame
-from isolate._protocol.messages import Get, Renew, Reset, StepCall, UnseededReset, decode_call
+from isolate._protocol.messages import Get, Locate, Renew, Reset, SetLevels, StepCall, UnseededReset, decode_call
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
@@ -138,10 +138,10 @@ class Worker:
     def _answer(self, peer: socket.socket, call: Any, raw: memoryview) -> None:
         executor, cells, kind = self._executor, self._process.cells, type(call)
         deadline = 0.0
-        if kind is p.SetLevels:
+        if kind is SetLevels:
             news.set_levels(call.levels)
             return
-        if kind is p.Locate:
+        if kind is Locate:
             reply = frame(self._position())
         elif call.seq == executor.seq + 1 or kind is Get or (kind is Renew and raw != self._asked):
             started = monotonic()
@@ -165,9 +165,9 @@ class Worker:
         executor, holder, kind, writer = self._executor, self._holder, type(call), self._journal
         try:
             argument = executor.argument(call)
-            if kind is Get:
-                return frame(replace(executor.execute(call, None)[0], news=news.take()))
             if kind is not StepCall:
+                if kind is Get:
+                    return frame(replace(executor.execute(call, None)[0], news=news.take()))
                 if kind is Renew and not self._renew(call):
                     return frame(p.Declined(executor.seq))
                 writer = self._file_journal(peer, call, len(raw))

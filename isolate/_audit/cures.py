@@ -43,7 +43,7 @@ class Cures:
 
     def explain(self) -> tuple[str, str | None]:
         """Return why it varies, and the cure if there is one."""
-        for changes, cause in _CURES:
+        for changes, cause in () if self._depends_on_addresses() else _CURES:
             spec = self._trials.spec
             needed = {name: value for name, value in changes.items() if bool(getattr(spec, name)) != bool(value)}
             if needed and self.cured_by(needed):
@@ -66,6 +66,18 @@ class Cures:
                 if (written := baseline.call("written")) or "error" not in run[-1]:
                     return next(iter(written), None)
         return None
+
+    def _depends_on_addresses(self) -> bool:
+        """Two workers may lay their objects out alike by chance, and then any cure would seem to work."""
+        runs = []
+        for layout in (1, 2):
+            conditions = Conditions(self._seed, (self._seed,) * 3, (self._seed,) * 3, shuffle_heap=layout)
+            try:
+                with self._trials.baseline(conditions, seed_entropy=True, clock=_CLOCK, private_cwd=True) as baseline:
+                    runs.append(self._trials.play(baseline, conditions, first_episode(self._actions), None))
+            except IsolateError:
+                return False
+        return parting(*runs) is not None
 
     def _play(self, against: Run | None, **changes: Any) -> Run:
         with self._trials.open(**changes) as session:

@@ -61,7 +61,8 @@ class SessionChannel:
 
     def send(self, call: p.AnyCall) -> None:
         """Raises `OSError` if the worker has gone or is silent, as does `receive`. `explain` says what that means."""
-        (self._socket or self._connect(BlockingSocket)).send(self._framed(call, self._buffer), call.timeout)
+        data = frame(call, self._buffer) if levels() is self._levels else self._framed(call)
+        (self._socket or self._connect(BlockingSocket)).send(data, call.timeout)
 
     def receive(self, call: p.AnyCall) -> p.AnyAnswer:
         if (worker := self._socket) is None:  # another thread has closed it
@@ -124,9 +125,9 @@ class SessionChannel:
         self._socket = worker = kind(self._path)
         return worker
 
-    def _framed(self, call: p.AnyCall, buffer: bytearray | None = None) -> bytearray:
+    def _framed(self, call: p.AnyCall) -> bytearray:
         if (now := levels()) is self._levels:
-            return frame(call, buffer)
+            return frame(call)
         self._levels = now
         return frame(p.SetLevels(0, None, now)) + frame(call)
 

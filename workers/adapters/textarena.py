@@ -116,7 +116,7 @@ class TextArenaAdapter(Adapter):
         env, mover = self.env, self._player
         self._logged = len(getattr(self._innermost.state, "logs", ()))
         done, step_info = env.step(action)
-        _, observation = self._observe()
+        observation = self._observe()[1]
         info: dict[str, Any] = {**step_info, "player_id": self._player} if step_info else {"player_id": self._player}
         if not done:
             return observation, 0.0, False, False, info
@@ -166,10 +166,12 @@ class TextArenaAdapter(Adapter):
     def _observe(self) -> tuple[int, Any]:
         """Look at the game: after each move, and again after the caller has changed it."""
         state = self._innermost.state
-        with contextlib.suppress(AttributeError, LookupError):  # a user's own game may keep no such thing
+        try:  # noqa: SIM105 (contextlib.suppress costs a twentieth of a step)
             self._taken = state.observations[state.current_player_id]
-        self._player, observation = self.env.get_observation()
-        return self._player, observation
+        except (AttributeError, LookupError):
+            pass  # a user's own game may keep no such thing
+        self._player, _ = seen = self.env.get_observation()
+        return seen  # type: ignore[no-any-return]
 
     def _plain_state(self) -> dict[str, Any]:
         return _plain(vars(self.env.state))
