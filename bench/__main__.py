@@ -40,7 +40,7 @@ def main() -> None:
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
     for part in parts:
-        results = _measure(options, ray=part == "ray")
+        results = {"machine": _machine(), **(_on_ray if part == "ray" else _on_one_machine)(options)}
         if not options.work:
             options.out.mkdir(parents=True, exist_ok=True)
             (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -50,33 +50,64 @@ def main() -> None:
         print(report.write(options.out))
 
 
-def _measure(options: argparse.Namespace, *, ray: bool) -> dict[str, Any]:
-    from bench import costs, throughput
+def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
+    from bench import costs, features
     from bench.rig import Rig
-    from bench.work import WORKS
 
-    scale, few, many = (0.02, 1, 2) if options.quick else (1.0, 3, 64)
-    cells = [(name, count) for name in options.work or WORKS for count in options.sessions]
-    if options.quick:  # each peer takes seconds over each Wordle that it builds
-        cells = [(name, 1 if name == "wordle" else 2) for name in options.work or WORKS]
-    results: dict[str, Any] = {"machine": _machine(), "throughput": []}
-    if not options.work and not ray:
+    scale, results = _scale(options), {}
+    if not options.work:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         results["floors"] = json.loads(floors.stdout)
+        results["features"] = features.renewal(scale) | features.objects(scale) | features.runs(scale)
         results["lifecycle"] = costs.lifecycle(scale) | costs.crowd(int(2000 * scale))
     with Rig() as rig:
-        if not options.work and not ray:
-            results["opening"], results["tail"] = costs.opening(rig, few, many), costs.tail(rig, 5 * scale)
-        for name, count in cells[:1] if ray and options.quick else cells:
-            if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
-                repeats = 1 if options.quick else 15 if count == 16 and not ray else 5  # the targets are set at 16
-                for row in throughput.measure(rig, name, count, chosen, repeats, scale):
-                    line = "{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row)
-                    print(line, file=sys.stderr)
-                    results["throughput"].append(row)
-        if not options.work and ray:
-            results["opening"] = costs.opening_on_ray(rig, few, many)
+        if not options.work:
+            results["opening"], results["tail"] = costs.opening(rig, *_counts(options)), costs.tail(rig, 5 * scale)
+        return {**results, "throughput": _throughput(rig, options, _cells(options), ray=False)}
+
+
+def _on_ray(options: argparse.Namespace) -> dict[str, Any]:
+    from bench import costs, features
+    from bench.rig import Rig
+
+    with Rig() as rig:
+        results: dict[str, Any] = {
+            "throughput": _throughput(rig, options, _cells(options)[: options.quick or None], ray=True)
+        }
+        if not options.work:
+            results["opening"] = costs.opening_on_ray(rig, *_counts(options))
+            results["method"] = features.method_on_ray(_scale(options))
     return results
+
+
+def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], *, ray: bool) -> list[Any]:
+    from bench import throughput
+
+    rows = []
+    for name, count in cells:
+        if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
+            repeats = 1 if options.quick else 15 if count == 16 and not ray else 5  # the targets are set at 16
+            for row in throughput.measure(rig, name, count, chosen, repeats, _scale(options)):
+                print("{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr)
+                rows.append(row)
+    return rows
+
+
+def _cells(options: argparse.Namespace) -> list[tuple[str, int]]:
+    from bench.work import WORKS
+
+    if options.quick:  # each peer takes seconds over each Wordle that it builds
+        return [(name, 1 if name == "wordle" else 2) for name in options.work or WORKS]
+    return [(name, count) for name in options.work or WORKS for count in options.sessions]
+
+
+def _scale(options: argparse.Namespace) -> float:
+    return 0.02 if options.quick else 1.0
+
+
+def _counts(options: argparse.Namespace) -> tuple[int, int]:
+    """How many sessions to open of a slow peer, and of isolate."""
+    return (1, 2) if options.quick else (3, 64)
 
 
 def _fetch_word_lists() -> None:

@@ -1,4 +1,4 @@
-"""Kills workers, templates and the broker at random moments, and compares each episode with an undisturbed one.
+"""Kills workers, templates and the broker at random, applies a container's limits, and checks each episode.
 
 python -m bench.chaos --kills 1000
 """
@@ -11,6 +11,7 @@ import contextlib
 import json
 import logging
 import random
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,13 +20,16 @@ from typing import Any
 import psutil
 
 import isolate
+from bench.pressures import PRESSURES
 
 SESSIONS = 32
+SCARCE = "python:bench.pressures:Scarce"
 GAMES = {
     "textarena:Bandit-v0": ["[red]", "[blue]"] * 10,
     "textarena:2048-v0": ["[up]", "[left]", "[down]", "[right]"] * 8,
     "textarena:PigDice-v0": ["[roll]", "[roll]", "[hold]"] * 10,
     "textarena:Blackjack-v0": ["[hit]", "[stand]"] * 10,
+    SCARCE: ["go"] * 10,
 }
 
 
@@ -37,6 +41,9 @@ def episode(session: isolate.Session, target: str, seed: int, deaths: collection
                 return step
             except isolate.WorkerDied:
                 deaths["reported"] += 1
+            except isolate.AtCapacity:
+                deaths["refused"] += 1
+                time.sleep(0.05)
         raise RuntimeError("a call never got through")
 
     steps = [insist(session.reset, seed)]
@@ -51,8 +58,17 @@ def chaos(kills: int, seed: int) -> dict[str, Any]:
     killed: collections.Counter[str] = collections.Counter()
     deaths: collections.Counter[str] = collections.Counter()
     work = [(list(GAMES)[number % len(GAMES)], number) for number in range(SESSIONS)]
-    with isolate.Runtime() as runtime, ThreadPoolExecutor(SESSIONS) as pool:
-        sessions = [runtime.open(target) for target, _ in work]
+    pressed: collections.Counter[str] = collections.Counter()
+    with (
+        tempfile.TemporaryDirectory() as state,
+        isolate.Runtime(state, keep_bytes=1 << 20) as runtime,
+        ThreadPoolExecutor(SESSIONS) as pool,
+    ):
+        # The games are renewed. A third of the sessions have checkpoints.
+        sessions = [
+            runtime.open(isolate.Spec(target, replayable=True, checkpoint=None if number % 3 else 7))
+            for target, number in work
+        ]
         undisturbed = [episode(session, *job, deaths) for session, job in zip(sessions, work, strict=True)]
 
         def keep_playing(number: int) -> list[bool]:
@@ -75,11 +91,18 @@ def chaos(kills: int, seed: int) -> dict[str, Any]:
                         victim = ancestors[broker] if kind == "broker" else rng.choice(ancestors[:broker])
                     victim.kill()
                     killed[kind] += 1
+                    if killed.total() % 8 == 0:
+                        name = list(PRESSURES)[pressed.total() % len(PRESSURES)]
+                        pressed[name] += 1
+                        with PRESSURES[name](runtime):
+                            time.sleep(0.1)
         finally:
             finished.set()
         verdicts = [verdict for player in players for verdict in player.result()]
     return {
         "kills": dict(killed),
+        "pressures": dict(pressed),
+        "refusals": deaths["refused"],
         "episodes": len(verdicts),
         "wrong": verdicts.count(False),
         "deaths_in_a_call": deaths["reported"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import statistics
 import threading
@@ -141,24 +142,26 @@ def lifecycle(scale: float) -> dict[str, float]:
     with isolate.Runtime() as runtime:
         rows["open the first game (Bandit)"], _ = clock(_opener(runtime, BANDIT))
         rows["open a second game (Nim)"], _ = clock(_opener(runtime, "textarena:Nim-v0"))
-        raw = isolate.Spec("textarena:Wordle-v0-raw")
+        raw = isolate.Spec("textarena:Wordle-v0-raw", renew=False, checkpoint=0)
         session = _opener(runtime, raw)()
-        rows["sustained Wordle reset"] = clock(lambda: [session.reset(seed) for seed in range(count)])[0] / count
+        rows["sustained Wordle reset, with a new process"] = (
+            clock(lambda: [session.reset(seed) for seed in range(count)])[0] / count
+        )
         rows["open and reset a Wordle"] = clock(lambda: [_opener(runtime, raw)() for _ in range(count)])[0] / count
         session.set("state.error_allowance", 10**6)
         for steps in (3, int(1000 * scale)):
             while session.last.index < steps:
                 session.step("[crane]")
             rows[f"fork a Wordle at step {steps}"] = clock(lambda: [session.fork() for _ in range(count)])[0] / count
-        rows["replay that Wordle"] = _replay(session)
+        rows["replay that Wordle"] = time_recovery(session)
         game = Game("Wordle-v0-raw")
         game.reset(1), game.step("[crane]")
         rows["copy.deepcopy of a Wordle"], _ = clock(copy.deepcopy, game)
-        session = _opener(runtime, BANDIT)()
+        session = _opener(runtime, dataclasses.replace(BANDIT, checkpoint=0))()
         for steps in (int(1000 * scale), int(10_000 * scale)):
             while session.last.index < steps:
                 session.step("[red]")
-            rows[f"replay {steps} Bandit steps"] = statistics.median(_replay(session) for _ in range(3))
+            rows[f"replay {steps} Bandit steps"] = statistics.median(time_recovery(session) for _ in range(3))
         session = _opener(runtime, "gym:Pendulum-v1")()
         session.set("_max_episode_steps", 10**9)
         sizes = []
@@ -170,9 +173,9 @@ def lifecycle(scale: float) -> dict[str, float]:
     return rows | _journal_cost(scale)
 
 
-def _replay(session: isolate.Session) -> float:
+def time_recovery(session: isolate.Session, path: str = "state.turn") -> float:
     os.kill(session.pid, 9)
-    return clock(session.get, "state.turn")[0]
+    return clock(session.get, path)[0]
 
 
 def _journal_cost(scale: float) -> dict[str, float]:

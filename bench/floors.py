@@ -15,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from bench.work import WORKS
+from bench.work import WORKS, fork_and_wait
 from isolate._system import system
 
 
@@ -72,12 +72,6 @@ def _over_zeromq(count: int, rounds: int) -> float:
     return seconds
 
 
-def _fork() -> None:
-    if not (pid := os.fork()):
-        os._exit(0)
-    os.waitpid(pid, 0)
-
-
 def main(scale: float) -> dict[str, float]:
     rounds, floors = int(3000 * scale), {}
     for count in (1, 16):
@@ -86,7 +80,7 @@ def main(scale: float) -> dict[str, float]:
     wordle = WORKS["wordle"].plain()
     gc.freeze()
     system.use_huge_pages()  # both as a template does
-    floors["fork, exit and wait of a process that holds Wordle"] = timed(_fork, int(30 * scale))
+    floors["fork, exit and wait of a process that holds Wordle"] = timed(fork_and_wait, int(30 * scale))
     floors["wordle: its own step"] = (
         timed(lambda: [wordle.reset(0), *map(wordle.step, WORKS["wordle"].actions)], 20) / 6
     )

@@ -12,6 +12,7 @@ _COLOURS = {
     "isolate on Ray": "#5fb4e5",
     "lock": "#d1495b",
     "AsyncVectorEnv": "#edae49",
+    "SyncVectorEnv": "#7a7a7a",
     "OpenEnv": "#66a182",
     "Ray actors": "#8d6a9f",
 }

@@ -25,6 +25,8 @@ def _time(seconds: float) -> str:
 
 
 def _figure(name: str, value: float) -> tuple[str, str]:
+    if name.endswith("(count)"):
+        return name.removesuffix(" (count)"), f"{value:.0f}"
     if name.endswith("(bytes)"):
         return name.removesuffix(" (bytes)"), f"{value / 1024:,.0f} KiB"
     return (name.removesuffix(" (ratio)"), f"{value:.2f}") if name.endswith("(ratio)") else (name, _time(value))
@@ -70,6 +72,8 @@ def _local_targets(part: Part) -> list[Target]:
     first, last, _ = starting("open a Bandit")
     crowd, few = (statistics.median(_repeats(part, "bandit", "isolate", count)) for count in (2000, 256))
     return [
+        *(_ahead(part, game, "isolate", "lock", 1) for game in ("wordle", "tictactoe", "connectfour")),
+        *_feature_targets(part["features"]),
         _ahead(part, "bandit", "isolate", "lock", 1),
         _ahead(part, "bandit", "isolate", "AsyncVectorEnv", 2),
         _ahead(part, "bandit", "isolate, asyncio", "OpenEnv", 4),
@@ -88,7 +92,7 @@ def _local_targets(part: Part) -> list[Target]:
         _lighter(part, "bytes", "lock", "isolate", 8),
         _lighter(part, "bytes", "OpenEnv", "OpenEnv on isolate", 10),
         ("memory of one more Wordle: 3 MiB over isolate", (3 << 20) / max(part["opening"]["isolate"]["bytes"], 1), 1),
-        ("a bare fork over a sustained Wordle reset", bare_fork / life["sustained Wordle reset"], 1 / 1.5),
+        ("a bare fork over a Wordle reset with renew=False", bare_fork / starting("sustained Wordle")[0], 1 / 1.5),
         (
             "opening a Wordle over forking one, at the slower step",
             life["open and reset a Wordle"] / max(starting("fork a")),
@@ -103,8 +107,42 @@ def _local_targets(part: Part) -> list[Target]:
     ]
 
 
+def _feature_targets(figures: dict[str, float]) -> list[Target]:
+    def starting(prefix: str) -> list[float]:
+        return [value for name, value in figures.items() if name.startswith(prefix)]
+
+    (same, new), (early, late) = starting("open and reset"), starting("one more Wordle")
+    (method, managed), (saved,), (fork,) = (
+        starting("a method call through"),
+        starting("a method call with"),
+        starting("a bare fork"),
+    )
+    (recorded, unrecorded), (few, many) = starting("a Wordle episode"), starting("ls of")
+    recoveries, exports = starting("recovery"), starting("peak memory")
+    return [
+        ("TextArena games that keep their worker", starting("TextArena games that keep")[0], 75),
+        ("time to open and reset: the same kwargs over new ones", same / new, 0.5),
+        ("memory of one more Wordle after 1,000 episodes: 4 MiB over isolate", (4 << 20) / max(early, 1), 1),
+        ("memory of one more Wordle: after 1,000 episodes over after 3,000", early / max(late, 1), 0.9),
+        ("time of a step over that of a method call through isolated", figures["a step"] / method, 1 / 1.2),
+        ("time of a method call: a multiprocessing manager over isolated", managed / method, 1),
+        ("a bare fork over a call with checkpoint=1", fork / saved, 1 / 1.5),
+        ("recovery after 100,000 steps, by default: a second over isolate", 1 / recoveries[1], 1),
+        ("recovery with checkpoint=1000: at step 1,000 over at step 100,000", recoveries[2] / recoveries[3], 0.5),
+        ("whole Wordle episodes a second: recorded over not", unrecorded / recorded, 0.85),
+        ("time of ls: 10,000 episodes over 100,000", few / many, 1 / 12),
+        ("time for 100,000 episodes: a bare read over ls", starting("a bare read")[1] / many, 0.5),
+        ("peak memory of export: 10,000 episodes over 100,000", exports[0] / exports[1], 0.8),
+    ]
+
+
 def _ray_targets(part: Part) -> list[Target]:
     return [
+        (
+            "time of a method call: a Ray actor over isolated",
+            part["method"]["a Ray actor"] / part["method"]["isolated"],
+            1,
+        ),
         _ahead(part, "bandit", "isolate on Ray", "Ray actors", 5),
         _lighter(part, "seconds", "Ray actors", "isolate on Ray", 50),
         _lighter(part, "bytes", "Ray actors", "isolate on Ray", 20),
@@ -137,6 +175,9 @@ def _local_sections(part: Part, folder: Path) -> dict[str, str]:
         + f"\n\nOpenEnv on isolate held {part['opening']['OpenEnv on isolate']['sessions']} working sessions at once."
         "\n\n![Tail latency, open time and memory](costs.png)",
         "Resets, forks and replays": _table(["what", "cost"], (_figure(*item) for item in part["lifecycle"].items())),
+        "Renewal, objects, checkpoints and runs": _table(
+            ["what", "figure"], (_figure(*item) for item in part["features"].items())
+        ),
         "Floors": _table(["what", "time"], (_figure(*item) for item in part["floors"].items())),
     }
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +61,7 @@ def through(client: isolate.Client, name: str, count: int) -> Iterator[Play]:
         sessions = list(pool.map(client.open, [work.spec] * count))
         yield lockstep(
             name,
-            lambda seed: pool.map(lambda number: sessions[number].reset(seed + number).observation, range(count)),
+            lambda seed: [step.observation for step in client.reset_many(zip(sessions, itertools.count(seed)))],
             lambda action: [step.observation for step in client.step_many([(each, action) for each in sessions])],
         )
         list(pool.map(isolate.Session.close, sessions))
@@ -110,6 +111,20 @@ def async_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
     yield from vectorised(
         name, gymnasium.vector.AsyncVectorEnv([make] * count, shared_memory=bool(work.gym_id), context="fork")
     )
+
+
+def sync_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
+    work = WORKS[name]
+    yield from vectorised(name, gymnasium.make_vec(work.gym_id, count, "sync", **work.spec.kwargs))
+
+
+def env_pool(rig: Rig, name: str, count: int) -> Iterator[Play]:
+    """EnvPool has a CartPole of its own, in C++ and with other random streams."""
+    import envpool
+    import numpy as np
+
+    envs = envpool.make_gymnasium(WORKS[name].gym_id, num_envs=count)
+    yield lockstep(name, lambda seed: envs.reset()[0], lambda action: envs.step(np.full(count, action))[0])
 
 
 def over_openenv(rig: Rig, server: Server, name: str, count: int) -> Iterator[Play]:
@@ -180,6 +195,8 @@ RUNNERS: dict[str, Callable[[Rig, str, int], Iterator[Play]]] = {
     "OpenEnv on isolate": lambda rig, *cell: over_openenv(rig, rig.backed, *cell),
     "lock": lock,
     "AsyncVectorEnv": async_vector,
+    "SyncVectorEnv": sync_vector,
+    "EnvPool": env_pool,
     "OpenEnv": lambda rig, *cell: over_openenv(rig, rig.stock, *cell),
     "Ray actors": ray_actors,
     "all cores": all_cores,

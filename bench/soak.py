@@ -30,13 +30,14 @@ class Coin:
 
 
 def _client(address: str, count: int, episodes: int) -> int:
-    """Keep `count` sessions live, play episodes on them in turn, and return the number of wrong results."""
+    """Keep `count` sessions live, every other one renewed, and play on them in turn. Count the wrong results."""
     with isolate.connect(address, timeout=60) as client:
-        sessions, wrong = [client.open(_TARGET) for _ in range(count)], 0
+        specs = [isolate.Spec(_TARGET, renew=bool(number % 2)) for number in range(count)]
+        sessions, wrong = list(map(client.open, specs)), 0
         for number in range(episodes):
             if number % 50 == 49:
                 sessions[number % count].close()
-                sessions[number % count] = client.open(_TARGET)
+                sessions[number % count] = client.open(specs[number % count])
             session = sessions[number % count]
             wrong += [session.reset(number).observation, session.step(1).observation, session.step(2).index] != [
                 number,

@@ -18,13 +18,17 @@ _CHECKED = 4  # sessions whose trajectories are compared with the reference's
 
 def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     """A peer is left out where its sessions would take minutes to open, or more memory than there is."""
+    if WORKS[name].players > 1:
+        return ["isolate", "lock", "AsyncVectorEnv"] if count == 16 and not ray else []
     if ray:
-        return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count <= 16 else []
+        return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count == 16 else []
     chosen = ["isolate"]
     if count <= 16 or (count <= 256 and name != "wordle"):
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
     if count > 256 and name not in ("bandit", "cartpole"):
         return []
+    if name == "cartpole" and count <= 256:
+        chosen += ["SyncVectorEnv", "EnvPool"]
     if count == 16:
         extras = {
             "bandit": ["isolate, asyncio", "isolate, TCP", "OpenEnv on isolate"],

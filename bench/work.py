@@ -14,6 +14,8 @@ import isolate
 
 _LOCK = threading.Lock()
 _GUESSES = ("[crane]", "[moist]", "[fuzzy]", "[glyph]", "[wreck]", "[bumpy]")  # none is ever the answer
+_DRAW = tuple(f"[{cell}]" for cell in (4, 0, 8, 2, 1, 7, 3, 5, 6))
+_COLUMNS = tuple(f"[col {column}]" for column in (0, 1, 2, 3, 4, 5, 6, 0, 1, 0, 1, 0, 1, 2, 1))  # the last one wins
 
 
 class Game:
@@ -115,6 +117,31 @@ class Actor:
         return os.getpid()
 
 
+class Counter:
+    """The least that a step, or a method, can do."""
+
+    count = 0
+
+    def reset(self, seed: int | None = None) -> tuple[int, dict[str, Any]]:
+        return 0, {}
+
+    def step(self, amount: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        return self.add(amount), 0.0, False, False, {}
+
+    def add(self, amount: int) -> int:
+        self.count += amount
+        return self.count
+
+    def fork(self) -> None:
+        fork_and_wait()
+
+
+def fork_and_wait() -> None:
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
 #: A reset carries a number that is added to the session's own, to make its seed.
 Op = tuple[str, Any]
 
@@ -126,6 +153,7 @@ class Work:
     steps: int  # in one repeat, over all sessions
     gist: Callable[[Any], Any] = lambda observation: observation  # what is compared of an observation
     episodic: bool = False  # the resets are part of the work
+    players: int = 1
 
     @property
     def gym_id(self) -> str | None:
@@ -136,7 +164,7 @@ class Work:
         """Build it in this process. `right` adds the seeding that only a reference has."""
         family, _, name = str(self.spec.target).partition(":")
         if family == "textarena":
-            return Game(name, **self.spec.kwargs)
+            return Game(name, self.players, **self.spec.kwargs)
         if family == "python":
             return Autoreset(Burn())
         import gymnasium
@@ -158,7 +186,9 @@ WORKS = {
         8000,
         lambda seen: seen[-1][1],
     ),
-    "wordle": Work(isolate.Spec("textarena:Wordle-v0"), _GUESSES, 480, episodic=True),
+    "wordle": Work(isolate.Spec("textarena:Wordle-v0"), _GUESSES, 4800, episodic=True),
+    "tictactoe": Work(isolate.Spec("textarena:TicTacToe-v0"), _DRAW, 7200, episodic=True, players=2),
+    "connectfour": Work(isolate.Spec("textarena:ConnectFour-v0"), _COLUMNS, 7200, episodic=True, players=2),
     "5 ms": Work(isolate.Spec("python:bench.work:Burn"), (0,), 192),
     "cartpole": Work(
         isolate.Spec("gym:CartPole-v1", {"disable_env_checker": True}),
