@@ -1,7 +1,9 @@
+import datetime  # noqa: F401 (a cure is evaluated as it is written)
+
 import pytest
 
 import isolate
-from tests.support import tiny
+from tests.support import evaluates, tiny
 
 
 @pytest.mark.parametrize(
@@ -19,7 +21,8 @@ from tests.support import tiny
         ("Day", {"unreachable"}, False, False, "reads the clock"),
         ("Weekday", {"unreachable"}, False, False, "reads the clock"),
         ("Year", {"unreachable"}, False, False, "reads the clock"),
-        ("Entropy", {"unreachable"}, False, False, "takes OS entropy"),
+        ("Entropy", {"other-generator"}, False, True, "made with no seed"),
+        ("Uuid", {"unreachable"}, False, False, "takes OS entropy"),
         ("Addresses", {"unreachable"}, False, False, "addresses"),
         ("Hangs", {"hang"}, False, False, "deadline"),
     ],
@@ -32,6 +35,7 @@ def test_each_cause_is_told_from_the_others(runtime, name, causes, alone, isolat
         assert (report.findings[0].step, report.findings[0].field) == (0, "observation['extra']")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("target", "causes"),
     [
@@ -43,7 +47,7 @@ def test_each_cause_is_told_from_the_others(runtime, name, causes, alone, isolat
     ],
 )
 def test_real_environments_get_their_causes(runtime, target, causes):
-    report = isolate.check(target, seeds=[0], runtime=runtime)
+    report = isolate.check(target, seeds=[0], steps=60, runtime=runtime)
     assert (report.causes, report.alone, report.isolated) == (causes, False, True)
 
 
@@ -53,9 +57,44 @@ def test_it_warns_of_a_pass_that_proves_little_and_advises_only_what_is_safe(run
         for name in ("Constant", "History", "DrawingConstructor")
     }
     assert "proves little" in reports["Constant"].warnings[0]
-    assert [report.advice for report in reports.values()] == [("prebuild", "reuse_worker"), ("prebuild",), ()]
+    assert [report.advice for report in reports.values()] == [
+        ("prebuild", "reuse_worker", "renew"),
+        ("prebuild",),
+        ("renew",),
+    ]
 
 
+@pytest.mark.full
 def test_there_is_no_verdict_if_no_step_could_be_played(runtime):
     with pytest.raises(isolate.ConfigError, match=r"AssertionError at the action 'left': .*invalid"):
         isolate.check("gym:CartPole-v1", seeds=[0], actions=["left"], runtime=runtime)
+
+
+@pytest.mark.parametrize(
+    ("show", "cure"),
+    [
+        ("str(uuid.uuid4())", "seed_entropy=True"),
+        ("datetime.now().year", "clock=datetime.datetime(2020, 1, 1, 0, 0)"),
+        ("time.perf_counter()", None),
+    ],
+)
+def test_a_verdict_names_a_cure_only_if_that_was_seen_to_work(runtime, show, cure):
+    report = isolate.check(evaluates(show), [0], actions=["go"], runtime=runtime)
+    assert [finding.cure for finding in report.findings] == [cure] and not report
+    if cure:
+        assert isolate.check(eval(f"evaluates(show, {cure})"), [0], actions=["go"], runtime=runtime)
+
+
+@pytest.mark.parametrize("write", ["open('level.out', 'w').close()", "os.system('touch level.out')"])
+def test_a_file_in_the_working_directory_is_noticed(runtime, tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    (finding,) = isolate.check(evaluates(write), [0], actions=["go"], runtime=runtime).findings
+    assert (finding.cause, finding.cure) == ("shared-files", "private_cwd=True") and "level.out" in finding.detail
+
+
+@pytest.mark.parametrize(("late", "repeats"), [("0", True), ("os.urandom(8)", False)])
+def test_it_plays_through_an_end_and_a_second_episode(runtime, late, repeats):
+    spec = evaluates(f"{late} if next(count) > 102 else 0", "count = __import__('itertools').count()")
+    report = isolate.check(spec, [0], actions=["go"] * 99 + ["end"], runtime=runtime)
+    assert (report.isolated, report.steps, report.episodes) == (repeats, 100, 2)
+    assert isolate.check(spec, [0], steps=50, actions=["go"] * 99 + ["end"], runtime=runtime).episodes == 0

@@ -49,11 +49,14 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, sour
     (site,) = (tmp_path / "venv").glob("lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run(python, "-c", "import isolate; print(isolate.__file__)", cwd=tmp_path).startswith(str(site))
-    assert (site / "isolate" / "py.typed").exists()
+    assert (site / "isolate" / "py.typed").exists() and not (site / "workers").exists()
     output = run(
         python.with_name("isolate"), "run", "textarena:SpellingBee-v0", "--sessions", 8, "--seed", 123, cwd=tmp_path
     )
     assert "All 8 sessions agree" in output
+    (site / "isolate-0.9.0.dist-info").mkdir()
+    clash = subprocess.run([python.with_name("isolate"), "--help"], env={}, capture_output=True, text=True)
+    assert clash.returncode == 2 and "PyPI's `isolate` is another project" in clash.stderr
 
 
 def test_an_environment_runs_from_another_virtualenv_with_the_newest_gymnasium(runtime, tmp_path):
@@ -96,6 +99,9 @@ def test_a_package_adds_a_family_and_a_seed_channel_by_entry_point(runtime, tmp_
         assert session.reset(1234).observation == 0.9664535356921388
 
 
-@pytest.mark.parametrize(("name", "said"), [("group_rollouts", "8 rollouts"), ("tree_search", "rewards")])
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("group_rollouts", "8 rollouts"), ("tree_search", "rewards"), ("surviving_repl", "StepTimeout, and still x = ")],
+)
 def test_an_example_runs(name, said):
     assert said in run(sys.executable, ROOT / "examples" / f"{name}.py")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fastapi import HTTPException
 from fastmcp import FastMCP
 from openenv.core.env_server.http_server import create_app
 from openenv.core.env_server.interfaces import Environment
@@ -110,6 +111,38 @@ class Tools(MCPEnvironment):
     @property
     def state(self):
         return State(episode_id="fixed", step_count=self.total)
+
+
+class Particular(Plain):
+    """It has an MCP server and no client, a web page, and exceptions that the server treats specially."""
+
+    def __init__(self):
+        super().__init__()
+        self.mcp_server = FastMCP("tools")
+
+        @self.mcp_server.tool
+        def add(amount: int) -> int:
+            return amount + 1
+
+    def reset(self, greeting="hello"):
+        if greeting == "hi":
+            raise HTTPException(404, "no such greeting")
+        return Heard(text=greeting)
+
+    def step(self, action: Say) -> Heard:
+        return Heard(pair=action.text) if action.text == "raise" else super().step(action)
+
+    def list_tasks(self, split):
+        raise HTTPException(418, "no such split")
+
+    def render_web(self, observation):
+        return f"<b>{self.state.step_count}</b>"
+
+    def web_actions(self, observation):
+        return [("again", {"text": "again"})]
+
+    def message_to_action(self, message):
+        return Say(text=message["content"])
 
 
 class Unruly(Plain):

@@ -21,6 +21,7 @@ SEEDS_MATTER = [
 ]
 # These two loop for ever once invalid moves have put their last player out, so they get valid ones.
 SCRIPTS = {"MarketEntryGame-v0": ["[E]"] * 12, "PublicGoodsGame-v0": ["[15]"] * 12}
+SLOW = ("Sokoban", "Sudoku", "RushHour", "LogicPuzzle")  # to reset
 VARIANTS = [*SEEDS_MATTER, "IteratedStagHunt-v0-randomized", "Blackjack-v0-train"]
 SHORTEST = {name.partition("-")[0]: name for name in sorted(ENV_REGISTRY, key=len, reverse=True)}
 GAMES = sorted({*(name for game, name in SHORTEST.items() if game not in CALL_AN_LLM + BROKEN), *VARIANTS})
@@ -57,6 +58,39 @@ def test_an_episode_beside_another_session_equals_the_plain_script(runtime, name
     assert plain.stdout.splitlines()[-1:] == [repr(trajectory)], plain.stderr
     if name in SEEDS_MATTER:
         assert other != trajectory
+
+
+def long_play(session, seed, actions):
+    """Play the actions, and add to them up to sixty. Return what was seen."""
+    step, given = session.reset(seed), bool(actions)
+    seen = [step.observation]
+    session.set("state.error_allowance", 10**6)  # or the built-in policy would lose most games at once
+    while not step.done and step.index < (len(actions) if given else 60):
+        actions += [] if given else [session.get("@suggest")]
+        try:
+            step = session.step(actions[step.index])
+        except (isolate.EnvError, isolate.StepTimeout) as error:
+            return [*seen, type(error).__name__, getattr(error, "raised", None)]
+        seen.append((step.observation, step.reward, step.info))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in GAMES if sys.version_info >= (3, 12) or not name.startswith(NEED_3_12)]
+)
+def test_a_renewed_episode_equals_a_new_process_after_long_play(runtime, name):
+    seeds = (
+        [0, 0, 1, 1, 0] if name.startswith(SLOW) else [0, 0, 1, 1, 2, 2, 3, 3, 0, 2, 1, 3, 1, 0, 3, 2, 0]
+    )  # each pair
+    actions = {seed: list(SCRIPTS.get(name, ())) for seed in seeds}
+    with runtime.open(isolate.Spec(f"textarena:{name}", renew=False)) as session:
+        new = {seed: long_play(session, seed, actions[seed]) for seed in actions}
+    with runtime.open(f"textarena:{name}") as session:
+        pids = set()
+        for seed in seeds:
+            assert long_play(session, seed, actions[seed]) == new[seed]
+            pids.add(session.pid)
+    assert len(pids) == 1
 
 
 @pytest.mark.parametrize("game", BROKEN)

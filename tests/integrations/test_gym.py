@@ -1,7 +1,9 @@
 import contextlib
 import copy
+import multiprocessing
 import random
 import signal
+import time
 
 import gymnasium
 import numpy as np
@@ -11,6 +13,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import isolate
+from tests.envs import fault
 from tests.support import kill, play, tiny
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -36,6 +39,27 @@ class Mirror(gymnasium.Env):
 
     def step(self, action):
         return action, 1.0, bool(self.np_random.random() < 0.2), False, {"luck": self.np_random.random()}
+
+
+class Fragile(gymnasium.Env):
+    """It shows how many steps it has taken. Action 1 is a segfault, 2 raises, and 3 takes its time."""
+
+    observation_space, action_space, bonus = spaces.Discrete(99), spaces.Discrete(4), 0
+
+    def reset(self, *, seed=None, options=None):
+        self.count, self.resets = self.bonus, getattr(self, "resets", 0) + 1
+        return self.count, {"seed": str(seed), "resets": self.resets}
+
+    def step(self, action):
+        time.sleep(60) if action == 3 else fault([None, "segfault", "raise"][action])
+        self.count += 1
+        return self.count, 1.0, False, False, {}
+
+    def action_masks(self):
+        return [self.count > 0]
+
+    def raise_bonus(self):
+        self.bonus += 5
 
 
 gymnasium.register("Mirror-v0", Mirror)
@@ -166,3 +190,73 @@ def test_a_vector_goes_on_after_being_interrupted_at_any_moment(runtime):
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, earlier)
     assert same(envs.reset(seed=1), gymnasium.make_vec("CartPole-v1", 4, "sync").reset(seed=1))
+
+
+def test_a_list_of_functions_is_a_vector_whose_own_seeding_an_unseeded_reset_leaves(runtime):
+    def make(rank):
+        def thunk():
+            env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("Pendulum-v1", g=rank, max_episode_steps=3))
+            env.reset(seed=rank)
+            return env
+
+        return thunk
+
+    ours, theirs = isolate.gym.make_vec([make(1), make(2)], runtime=runtime), SyncVectorEnv([make(1), make(2)])
+    assert same(ours.reset(), theirs.reset())
+    for index in range(9):
+        if index == 6:  # after an episode's statistics, with their duration
+            kill(ours.sessions[0].pid)
+        ours.step_async(actions := ours.action_space.sample())
+        assert same(ours.step_wait()[:4], theirs.step(actions)[:4])
+    assert isolate.gym.make(Fragile, runtime=runtime).reset()[1]["seed"] == "None"
+
+
+def test_spaces_must_agree_and_calls_take_turns(runtime):
+    with pytest.raises(RuntimeError, match="Environment 1 has the action space"):
+        isolate.gym.make_vec([lambda: Mirror(0), lambda: Mirror(1)], runtime=runtime)
+    envs = isolate.gym.make_vec([Fragile], runtime=runtime, shared_memory=False)
+    envs.reset()
+    with pytest.raises(gymnasium.error.NoAsyncCallError):
+        envs.step_wait()
+    with pytest.raises(ValueError, match="asked to") as raised:
+        envs.step([2])
+    assert isinstance(raised.value, isolate.EnvError)
+    envs.step_async([3])
+    with pytest.raises(gymnasium.error.AlreadyPendingCallError):
+        envs.reset()
+    with pytest.raises(multiprocessing.TimeoutError):
+        envs.step_wait(0.01)
+    envs.close()
+    with pytest.raises(gymnasium.error.ClosedEnvironmentError):
+        envs.reset()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(("action", "said"), [(1, "SIGSEGV"), (2, "asked to"), (3, "deadline")])
+def test_a_fault_may_truncate_one_episode_while_the_batch_goes_on(runtime, mode, action, said):
+    spec = isolate.Spec(Fragile, step_timeout=0.5 if action == 3 else 60, replayable=action != 3)
+    envs = isolate.gym.make_vec(spec, 2, autoreset_mode=mode, on_fault="truncate", runtime=runtime)
+    envs.reset(seed=0), envs.step([0, 0])
+    observations, rewards, terminated, truncated, infos = envs.step([action, 0])
+    assert (rewards.tolist(), terminated.tolist(), truncated.tolist()) == ([0, 1], [False] * 2, [True, False])
+    assert said in infos["isolate_fault"][0] and infos["_isolate_fault"].tolist() == [True, False]
+    assert observations.tolist() == [0 if mode is AutoresetMode.SAME_STEP else 1, 2]
+    if mode is AutoresetMode.SAME_STEP:
+        assert infos["final_obs"][0] == 1
+    if mode is AutoresetMode.DISABLED:
+        envs.reset(options={"reset_mask": truncated})
+    assert envs.step([0, 0])[0].tolist() == [0 if mode is AutoresetMode.NEXT_STEP else 1, 3]
+
+
+def test_only_a_method_that_changes_something_changes_what_a_seeded_reset_gives(runtime, caplog):
+    with isolate.gym.make(Fragile, runtime=runtime) as env:
+        first = env.reset(seed=1)
+        assert env.action_masks() == [False] and env.reset(seed=1) == first and not caplog.messages
+        env.raise_bonus()
+        assert env.reset(seed=1)[0] == 5 and "raise_bonus() changed" in caplog.text
+
+
+@pytest.mark.parametrize("make", ["env", "parallel_env"])
+def test_pettingzoo_is_refused_at_open(runtime, make):
+    with pytest.raises(isolate.SpecError, match=r"PettingZoo.*isolate\.isolated"):
+        runtime.open(f"python:pettingzoo.classic.rps.rps:{make}")

@@ -8,9 +8,11 @@ import threading
 import urllib.error
 import urllib.request
 
+import gradio
 import psutil
 import pytest
 import uvicorn
+from fastapi.testclient import TestClient
 from openenv.core.env_server.http_server import create_app
 from openenv.core.generic_client import GenericEnvClient
 from openenv.core.mcp_client import MCPToolClient
@@ -77,7 +79,7 @@ def every_route(url, name, actions):
     posts = [("reset", {"seed": 1, "greeting": "hi"}), ("step", {"action": actions[0], "timeout_s": 5})]
     posts += [*(("mcp", call) for call in calls), *((f"{name}/{path}", body) for path, body in tasks)]
     replies += [http(f"{url}/{path}", body) for path, body in posts]
-    messages = [{"type": "state"}, {"type": "reset", "data": {"greeting": "hi", "unknown": 1}}]
+    messages = [{"type": "state"}, {"type": "reset", "data": {"greeting": "hey", "unknown": 1}}]
     messages += [message for action in actions for message in ({"type": "step", "data": action}, {"type": "state"})]
     messages += [*({"type": "mcp", "data": call} for call in calls), {"type": "state"}]
     with connect(url.replace("http", "ws") + "/ws", proxy=None) as socket:
@@ -87,7 +89,7 @@ def every_route(url, name, actions):
     return without_ours(replies)
 
 
-@pytest.mark.parametrize("cls", [envs.Plain, envs.Async, envs.Tools])
+@pytest.mark.parametrize("cls", [envs.Plain, envs.Async, envs.Tools, envs.Particular])
 def test_every_route_replies_as_it_does_without_isolate(cls):
     actions = [{"text": text} for text in ("one", "raise", "end", "after the end")]
     if cls is envs.Tools:
@@ -102,6 +104,26 @@ def test_every_route_replies_as_it_does_without_isolate(cls):
             with MCPToolClient(base_url=ours).sync() as tools:
                 assert [tool.name for tool in tools.list_tools()] == ["add"]
                 assert [tools.call_tool("add", amount=2) for _ in range(2)] == [{"total": 2}, {"total": 4}]
+
+
+def test_the_web_interface_is_stock(runtime, monkeypatch):
+    def use(wrap):
+        pages = []
+
+        def build(manager, *_):
+            pages.append(manager.env)
+            return gradio.Blocks()
+
+        with TestClient(create_app(wrap(envs.Particular), envs.Say, envs.Heard, gradio_builder=build)) as web:
+            seen = [web.post("/web/reset").json(), web.post("/web/step", json={"message": {"content": "hi"}}).json()]
+            seen += pages[0].render_web({}), pages[0].web_actions({}), pages[0].close()
+            seen.append(web.post("/web/reset").json())
+        with TestClient(create_app(wrap(envs.Tools), envs.CallToolAction, envs.CallToolObservation)) as web:
+            assert "Add to the total" in web.get("/web/config").text
+        return without_ours(seen)
+
+    monkeypatch.setenv("ENABLE_WEB_INTERFACE", "true")
+    assert use(lambda cls: isolate.openenv.isolated(cls, runtime=runtime)) == use(lambda cls: cls)
 
 
 def test_wordle_repeats_by_seed_and_carries_its_id_and_signals(runtime):

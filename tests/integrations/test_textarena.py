@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 import textarena
@@ -92,8 +93,64 @@ def test_a_users_own_game_gets_its_log_written(runtime, tmp_path):
     assert (tmp_path / "log").read_text() == "built"
 
 
+@pytest.mark.full
 def test_a_lock_that_swaps_random_isnt_enough_and_isolate_is(runtime):
     sessions = [runtime.open("textarena:SpellingBee-v0") for _ in range(4)]
     under_lock = {Locked(lambda: Game("SpellingBee-v0", players=2)).reset(123) for _ in range(4)}
     assert len(under_lock) > 1
     assert len({session.reset(123).observation for session in sessions}) == 1
+
+
+def test_a_game_that_the_host_registered_opens(runtime):
+    wrappers = [textarena.wrappers.LLMObservationWrapper]
+    textarena.register("Mine-v0", "textarena.envs.Nim.env:NimEnv", wrappers, piles=[1, 2])
+    assert loop(isolate.textarena.make("Mine-v0", runtime=runtime), ["[0 1]"]) == loop(
+        textarena.make("Mine-v0"), ["[0 1]"]
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in textarena.wrappers.__all__ if "Catan" not in name])
+def test_two_episodes_and_a_copy_under_each_of_textarenas_wrappers_are_stock(runtime, name, capsys):
+    def use(env):
+        sized = {"ClipWordsActionWrapper": [5], "ClipCharactersActionWrapper": [9]}
+        env = getattr(textarena.wrappers, name)(env, *sized.get(name, []))
+        seen = [loop(env, ["[0]", "[3]", "[1]"]), loop(env, ["[4]"])]
+        env.reset(num_players=2, seed=1), env.get_observation(), env.step("[8]")
+        if not name.startswith(("Clip", "SimpleRender")):  # TextArena can't copy those
+            twin = copy.deepcopy(env)
+            seen += twin.get_observation(), twin.step("[0]"), twin.get_observation()
+        return seen, env.get_observation(), capsys.readouterr().out
+
+    assert use(isolate.textarena.make("TicTacToe-v0-raw", runtime=runtime)) == use(textarena.make("TicTacToe-v0-raw"))
+
+
+@pytest.mark.parametrize("name", ["TicTacToe-v0", "TicTacToe-v0-raw", "TicTacToe-v0-train"])
+def test_its_layers_its_unread_messages_and_its_attributes_after_close_are_stock(runtime, name):
+    def look(env):
+        env.reset(num_players=2, seed=1)
+        seen = [copy.deepcopy(env.state.observations), env.get_observation(), copy.deepcopy(env.state.observations)]
+        env.step("[4]")
+        layer = env
+        while isinstance(layer, textarena.Wrapper):
+            seen.append(
+                [layer.is_wrapped_with(getattr(textarena.wrappers, each)) for each in textarena.wrappers.__all__]
+            )
+            layer = layer.env
+        assert isinstance(layer, textarena.Env) and not hasattr(layer, "env")
+        return seen, env.close(), env.state.observations, env.cell_mapping, layer.state.turn, layer.env_id
+
+    assert look(isolate.textarena.make(name, runtime=runtime)) == look(textarena.make(name))
+
+
+def test_wrapping_twice_is_refused_as_it_is_in_stock(runtime):
+    (wrapper,) = {type(textarena.make("TicTacToe-v0-train"))}
+    with pytest.raises(ValueError, match="already wrapped"):
+        wrapper(isolate.textarena.make("TicTacToe-v0-train", runtime=runtime))
+
+
+def test_the_choice_from_a_list_follows_the_hosts_seed(runtime):
+    def chosen(make, **more):
+        random.seed(3)
+        return [make(["Nim-v0", "TicTacToe-v0"], **more).env_id for _ in range(5)]
+
+    assert chosen(isolate.textarena.make, runtime=runtime) == chosen(textarena.make)
