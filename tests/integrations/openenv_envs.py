@@ -148,7 +148,8 @@ class Particular(Plain):
 class Unruly(Plain):
     def step(self, action: Say) -> Heard:
         if action.text == "leak":
-            self.leaked = [bytearray(1 << 20) for _ in range(1024)]
+            # Untouched, since a busy virtual machine can take longer than the step's limit to supply the pages.
+            self.leaked = [bytes(8 << 20) for _ in range(128)]
         if action.text == "simulator":
             seed = str(random.randrange(10**9))
             source = "import sys, time; print(sys.argv[1], flush=True); time.sleep(600)"
