@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--part", choices=PARTS, help="measure only this, and keep the other's figures in --out")
     parser.add_argument("--work", nargs="+", help="measure only the throughput of these, and write nothing")
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
+    parser.add_argument("--repeats", type=int, default=15, help="at 16 sessions, where the targets are set")
     options = parser.parse_args()
     parts = [options.part] if options.part else PARTS
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
@@ -86,7 +87,7 @@ def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, in
     rows = []
     for name, count in cells:
         if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
-            repeats = 1 if options.quick else 15 if count == 16 and not ray else 5  # the targets are set at 16
+            repeats = 1 if options.quick else options.repeats if count == 16 and not ray else 5
             for row in throughput.measure(rig, name, count, chosen, repeats, _scale(options)):
                 print("{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr)
                 rows.append(row)

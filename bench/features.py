@@ -119,20 +119,21 @@ def runs(scale: float) -> dict[str, float]:
             for name, seconds in interleaved(calls, max(1, int(15 * scale)), 21).items():
                 rows[f"a Wordle episode {name} recording"] = seconds / 16
         with isolate.Runtime(run := f"{folder}/run", record=True) as runtime:
-            group, played = [runtime.open(WORKS["wordle"].spec) for _ in range(10)], 0
-            for size in (int(10_000 * scale), int(100_000 * scale)):
-                _play(runtime, group, (size - played) // 10)
-                played = size
-                commands = {
-                    f"ls of {size:,} episodes": lambda: _run("-m", "isolate", "ls", run),
-                    f"a bare read of {size:,} journals": lambda: _run("-c", _BARE_READ, f"{run}/journals"),
-                }
-                rows |= interleaved(commands, 1, 3 if scale == 1 else 1)
-                out = Path(folder, f"{size}.jsonl")
-                rows[f"peak memory to export {size:,} episodes (bytes)"] = _run(
-                    "-m", "isolate", "export", run, "--out", out
-                )
-                out.unlink()
+            _play(runtime, [runtime.open(WORKS["wordle"].spec) for _ in range(10)], int(1000 * scale))
+        played = list(Path(run, "journals").glob("*.journal"))
+        for copies in (0, 9):  # the larger run is ten copies of the smaller
+            for copy, path in itertools.product(range(copies), played):
+                shutil.copyfile(path, path.with_stem(f"{path.stem}-{copy}"))
+            size, out = len(played) * (1 + copies), Path(folder, "run.jsonl")
+            commands = {
+                f"ls of {size:,} episodes": lambda: _run("-m", "isolate", "ls", run),
+                f"a bare read of {size:,} journals": lambda: _run("-c", _BARE_READ, f"{run}/journals"),
+            }
+            rows |= interleaved(commands, 1, 3 if scale == 1 else 1)
+            rows[f"peak memory to export {size:,} episodes (bytes)"] = _run(
+                "-m", "isolate", "export", run, "--out", out
+            )
+            out.unlink()
     return rows
 
 

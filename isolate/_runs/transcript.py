@@ -18,8 +18,6 @@ from isolate.errors import IsolateError
 #: An isolated object's episode ends when this is called, with its result for a reward, as in TRL.
 REWARD_METHOD = "get_reward"
 
-Calls = list[journal.Executed | journal.Fatal]
-
 
 class Turn(Struct):
     """A reset, whose `action` is None, or a step. A method call of an isolated object counts as a step."""
