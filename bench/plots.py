@@ -19,17 +19,14 @@ _COLOURS = {
 
 
 def throughput(rows: list[dict[str, Any]], path: Path) -> None:
-    works = list(dict.fromkeys(row["work"] for row in rows))
-    figure = Figure((15, 3.6), layout="constrained")
-    for axes, work in zip(figure.subplots(1, len(works), squeeze=False)[0], works, strict=True):
-        for runner, colour in _COLOURS.items():
-            if line := [row for row in rows if (row["work"], row["runner"]) == (work, runner)]:
-                counts, medians = [row["sessions"] for row in line], [row["median"] for row in line]
-                spread = [[row["median"] - row["low"] for row in line], [row["high"] - row["median"] for row in line]]
-                axes.errorbar(counts, medians, spread, marker="o", color=colour, label=runner)
-        axes.set(title=work, xscale="log", xlabel="sessions", ylim=(0, None))
-    figure.supylabel("steps a second")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right")
+    """Draw each work's runners, at the number of sessions that is nearest to 16."""
+    count = min((row["sessions"] for row in rows), key=lambda count: abs(count - 16))
+    works = list(dict.fromkeys(row["work"] for row in rows if row["sessions"] == count))
+    figure = Figure((15, 3 * (lines := (len(works) + 3) // 4)), layout="constrained")
+    for number, work in enumerate(works):
+        bars = {row["runner"]: row["median"] for row in rows if (row["work"], row["sessions"]) == (work, count)}
+        _bars(figure.add_subplot(lines, 4, number + 1), work, bars, "{:,.0f}")
+    figure.suptitle(f"steps a second, with {count} sessions")
     figure.savefig(path, dpi=80)
 
 
@@ -41,8 +38,12 @@ def costs(tail: dict[str, float], opening: dict[str, dict[str, float]], path: Pa
         "memory of one more Wordle (MiB)": {name: row["bytes"] / 2**20 for name, row in opening.items()},
     }
     for axes, (title, bars) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        colours = [_COLOURS.get(name, _COLOURS["isolate"]) for name in bars]
-        axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="{:,.1f}", padding=3)
-        axes.set(title=title, xlim=(0, 1.25 * max(bars.values())))
-        axes.invert_yaxis()
+        _bars(axes, title, bars, "{:,.1f}")
     figure.savefig(path, dpi=80)
+
+
+def _bars(axes: Any, title: str, bars: dict[str, float], form: str) -> None:
+    colours = [_COLOURS.get(name, _COLOURS["isolate"]) for name in bars]
+    axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt=form, padding=3)
+    axes.set(title=title, xlim=(0, 1.3 * max(bars.values())), xticks=[])
+    axes.invert_yaxis()

@@ -168,7 +168,7 @@ def _local_sections(part: Part, folder: Path) -> dict[str, str]:
     costs = ((*row, _time(part["tail"][row[0]])) for row in _openings(part))
     return {
         "Targets": _verdicts(_local_targets(part)),
-        "Steps a second, by sessions": f"{_rates(part['throughput'])}\n\n![Steps a second by sessions](throughput.png)",
+        "Steps a second, by sessions": f"{_rates(part['throughput'])}\n\n![Steps a second](throughput.png)",
         "Opening, memory and tail latency": _table(
             ["runner", "open one more Wordle", "its memory", "p99 beside Sokoban"], costs
         )
