@@ -6,6 +6,8 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -200,3 +202,21 @@ def test_tags_are_json_and_need_an_episode_and_a_recording_needs_a_folder(client
                 session.tag(step=wrong)
     with pytest.raises(isolate.ConfigError, match="state_dir"):
         isolate.Runtime(record=True)
+
+
+def test_a_transcript_has_the_call_that_crashed_and_the_commands_count_steps_alike(tmp_path):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        tools = isolate.isolated(Repl, runtime=runtime, checkpoint=1)()
+        tools.reset(seed=1)
+        for code in ("1/0", "os._exit(3)", "x = 1", "x = 2"):
+            with contextlib.suppress(ZeroDivisionError, isolate.WorkerDied):
+                tools.run(code)
+    (episode,) = isolate.read_run(tmp_path)
+    turns = [(turn.action["args"], bool(turn.error)) for turn in list(episode.transcript())[1:]]
+    assert turns == [(["1/0"], True), (["os._exit(3)"], True), (["x = 1"], False), (["x = 2"], False)]
+    shown, replayed = (
+        subprocess.check_output([sys.executable, "-m", "isolate", *words], text=True)
+        for words in (["show", tmp_path, episode.episode_id], ["replay", episode.journal, "--force", "--until", "1"])
+    )
+    assert episode.steps == 2 and "step 1: action={'args': ['x = 1']" in shown
+    assert "Verified: 1 steps" in replayed and "x = 1" in replayed and "x = 2" not in replayed

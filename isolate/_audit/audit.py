@@ -115,7 +115,7 @@ class _Audit:
 
     def _find_shared_files(self, cures: Cures) -> None:
         if name := cures.file_written(self._pinned()):
-            cured = cures.cured_by({"private_cwd": True})
+            cured = cures.cured_by({"private_cwd": True}) or "private_cwd" in (cures.explain()[1] or "")
             inputs = "" if cured else ". An empty one didn't cure that: give private_cwd a folder of the files it reads"
             detail = f"it writes {name!r} in the working directory, which all sessions share{inputs}"
             self._find("shared-files", detail, (0, "file"), "private_cwd=True" if cured else None)
@@ -232,7 +232,7 @@ class _Audit:
         candidates = {
             "prebuild": facts.get("forkable") and not facts["drew"] and not facts["prebuilt_by_default"],
             "reuse_worker": not found & {"residue", "constructor", "hang"},
-            "renew": "hang" not in found,
+            "renew": "hang" not in found and not facts["prebuilt_by_default"],  # those are renewed already, or can't be
         }
         advice = []
         for option in (name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)):

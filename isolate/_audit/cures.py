@@ -12,13 +12,15 @@ from isolate.errors import IsolateError
 _CLOCK = datetime.datetime(2020, 1, 1)
 _SHIFT = datetime.timedelta(days=1402, seconds=20_011)  # to another year, month, weekday, hour, minute and second
 _NO_CURE = "it differs with every seed pinned: addresses, files, a monotonic clock, the process id or threads"
+_FILES = "it reads what it wrote to the working directory"
 _CURES: list[tuple[dict[str, Any], str]] = [
     ({"seed_entropy": True}, "it takes OS entropy"),
     ({"clock": _CLOCK}, "it reads the clock"),
     ({"seed_entropy": True, "clock": _CLOCK}, "it takes OS entropy, and it reads the clock"),
     ({"renew": False, "reuse_worker": False}, "a worker that is kept has something left of earlier episodes"),
-    ({"private_cwd": True}, "it reads what it wrote to the working directory"),
+    ({"private_cwd": True}, _FILES),
 ]
+_CURES += [({**changes, "private_cwd": True}, f"{cause}, and {_FILES}") for changes, cause in _CURES[:3]]
 
 
 class Cures:

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -17,6 +17,7 @@ from isolate._client.lowlevel import Runtime
 from isolate._protocol import messages as p
 from isolate._protocol.failures import printable
 from isolate._runs import replaying
+from isolate._runs.transcript import is_step
 from isolate._system import worker_environ
 from isolate._values import inert
 from isolate.errors import ConfigError, NotReplayable
@@ -36,15 +37,17 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
     path = os.path.abspath(path)
     with journal.Reader(path) as reader:
         header, records = reader.header, list(reader)
+    if reader.cut_short:
+        print("isolate: The journal ends in the middle of a record. It is replayed up to there.", file=sys.stderr)
     if not header.replayable and not force:
         raise NotReplayable(
             f"{header.recipe.target} isn't replayable, as its steps may have outside effects, so nothing was "
             "executed. Pass --force to execute them again."
         )
-    calls = list(_calls(records, until))
+    calls = list(_calls(records, until, header.recipe.target.startswith("object:")))
     recipe = replaying.recipe_for(path, header)
     if debug:
-        if until is not None and until > (recorded := sum(isinstance(call, p.StepCall) for call, _ in calls)):
+        if until is not None and until > (recorded := calls[-1].steps if calls else 0):
             raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
         if not calls:
             raise ConfigError("The journal has no call to debug.")
@@ -60,7 +63,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         ]
         os.execvpe(python, command, worker_environ.variables(recipe))
 
-    resets = [call for call, _ in calls if isinstance(call, p.Reset)]
+    resets = [each.call for each in calls if isinstance(each.call, p.Reset)]
     # A fork's own id comes after the reset that it shares with its parent.
     named: list[p.Reset | journal.NewHolder] = [
         *resets,
@@ -72,14 +75,14 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         print(printable("{target}, episode {episode_id!r}, seed {seed}".format_map(about)))
     entries, story = [], Story()
     with Runtime(journal=False) as runtime:
-        results = replaying.results(runtime, path, header, [call for call, _ in calls])
-        for (call, _), result in zip(calls, results, strict=False):
-            entry = _asked(call) | result
+        results = replaying.results(runtime, path, header, [each.call for each in calls])
+        for each, result in zip(calls, results, strict=False):
+            entry = _asked(each.call) | result
             entries.append(entry if as_data else {"call": entry["call"], "problem": entry.get("problem")})
             if not as_data and (not str(entry.get("path")).startswith("@") or "problem" in entry):
                 story.tell(_title(entry), {"observation": entry.get("value"), **entry})
     problem = entries[-1].get("problem") if entries else None
-    steps = sum(entry["call"] == "step" for entry in entries)
+    steps = calls[len(entries) - 1].steps if entries else 0
     if as_data:
         terminal.print_json(
             {**about, "verified": problem is None, "steps": steps, "problem": problem, "calls": entries}
@@ -88,22 +91,25 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         print(f"\n{printable(problem)}")
     else:
         print(f"\nVerified: {steps} steps are as the journal has them.")
-        if calls and (fatal := calls[-1][1]):
+        if calls and (fatal := calls[-1].fatal):
             print(f"In the last call the original worker {fatal}. That didn't happen again.")
     sys.exit(0 if problem is None else 1)
 
 
-def _calls(records: list[journal.Record], until: int | None) -> Iterator[tuple[p.AnyCall, str | None]]:
-    """Yield each call up to step `until`, with how it killed the worker, if it did."""
+class _Call(NamedTuple):
+    call: p.AnyCall
+    steps: int  # so far
+    fatal: str | None  # how it killed the worker
+
+
+def _calls(records: list[journal.Record], until: int | None, is_object: bool) -> Iterator[_Call]:
+    """Yield each call up to step `until`."""
     steps = 0
     for record in records:
         if isinstance(record, journal.Executed | journal.Fatal):
-            call = record.call
-            yield call, record.reason if isinstance(record, journal.Fatal) else None
-            steps += isinstance(call, p.StepCall) and not (
-                isinstance(record, journal.Executed) and isinstance(record.outcome, str)
-            )
-            if steps == until and isinstance(call, p.StepCall | p.Reset):
+            steps += is_step(record, is_object)
+            yield _Call(record.call, steps, getattr(record, "reason", None))
+            if steps == until and (steps or isinstance(record.call, p.Reset)):
                 return
 
 

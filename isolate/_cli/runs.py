@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import itertools
 import json
 import logging
 import math
@@ -65,9 +66,10 @@ def show(folder: str, episode_id: str) -> None:
         episode = Run(folder, _report).find(episode_id)
     facts = dict(zip(_COLUMNS, _row(episode), strict=True)) | {"parent": terminal.one_line(episode.parent or "")}
     print("\n".join(f"{name}: {text}" for name, text in facts.items() if text not in ("", "-")))
-    story = Story()
+    story, steps = Story(), itertools.count(1)
     for index, turn in enumerate(episode.transcript()):
-        story.tell(f"step {index}: action={short.repr(turn.action)}" if index else "reset", asdict(turn))
+        name = "failed" if turn.error or not index else f"step {next(steps)}"
+        story.tell(f"{name}: action={short.repr(turn.action)}" if index else "reset", asdict(turn))
     if episode.note:
         print(f"\n{printable(episode.note)}")
     for crash in episode.crashes:
@@ -109,7 +111,7 @@ def _chosen(
         if (now := time.monotonic()) > shown_at + 0.2:
             show(f"{count:,} episodes read")
             shown_at = now
-        if outcome and episode.outcome not in outcome:
+        if outcome and episode.outcome not in outcome and not (episode.crashes and "crashed" in outcome):
             continue
         if target and not (target == episode.target or fnmatch.fnmatchcase(episode.target, target)):
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -41,6 +42,7 @@ class StoredEpisode(Struct):
     reward: float | None = None
     outcome: Literal["done", "unfinished", "crashed"] = "unfinished"
     crashes: tuple[Crash, ...] = ()
+    fatal_calls: tuple[tuple[int, journal.Fatal], ...] = ()  # each with the number of calls before it
     note: str | None = None  # why `transcript` had only the actions
 
     def transcript(self) -> Iterator[transcript.Turn]:
@@ -50,7 +52,7 @@ class StoredEpisode(Struct):
             self.note = note
             log.warning("Episode %r: %s", self.episode_id, printable(note))
 
-        return transcript.turns(self.journal, self.calls, on_note)
+        return transcript.turns(self.journal, self.calls, self.fatal_calls, on_note)
 
 
 def read_run(state_dir: str | os.PathLike[str]) -> Iterator[StoredEpisode]:
@@ -64,7 +66,7 @@ class Run:
         if not os.path.isdir(os.path.join(root, "journals")):
             problem = "has no `journals` folder" if os.path.isdir(root) else "is not a folder"
             raise ConfigError(f"{os.fspath(state_dir)!r} {problem}. Name the folder that was the run's state_dir.")
-        self._on_damage = on_damage or (lambda problem: log.warning("%s", printable(problem)))
+        self._on_damage = functools.cache(on_damage or (lambda problem: log.warning("%s", printable(problem))))
 
     def __iter__(self) -> Iterator[StoredEpisode]:
         """Yield the episodes in any order, reading each file once."""
@@ -84,7 +86,7 @@ class Run:
         for episodes in (self._with_crashes(iter([likely]), orphans=False), self):
             if found := [each for each in episodes if each.episode_id == episode_id]:
                 return max(found, key=lambda each: each.started)
-        raise UnknownEpisode(f"{self._root!r} has no episode {episode_id!r}. `isolate ls` lists them.")
+        raise UnknownEpisode(f"{self._root!r} has no episode {episode_id!r} that can be read. `isolate ls` lists them.")
 
     def _paths(self, folder: str) -> Iterator[str]:
         try:
@@ -153,7 +155,7 @@ def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
         if episode is None:
             continue
         if isinstance(record, journal.Fatal):
-            episode.outcome = "crashed"
+            episode.outcome, episode.fatal_calls = "crashed", ((calls - 1, record),)
             episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
         elif isinstance(outcome := record.outcome, tuple):
             episode.steps += kind is p.StepCall
@@ -163,9 +165,9 @@ def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
                 episode.reward = (episode.reward or 0.0) + transcript.as_number(inert.decode(record.seen.reward))
         elif isinstance(call, p.Tag):
             episode.tags |= inert.decode(call.tags)
-        elif is_object and isinstance(call, p.Invoke) and call.path != transcript.REWARD_METHOD:
+        elif transcript.is_step(record, is_object):
             episode.steps += 1
-        elif is_object and isinstance(call, p.Invoke) and isinstance(outcome, int):
+        elif is_object and isinstance(call, p.Invoke) and isinstance(outcome, int):  # so it is the reward
             episode.outcome = "done"
             if record.seen is not None:
                 episode.reward = transcript.as_number(inert.decode(b"".join(record.seen.pieces)))  # type: ignore[arg-type]
@@ -181,6 +183,7 @@ def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
         if not timed or copy.started == episode.started:
             copies.remove(copy)
             episode.crashes += copy.crashes
+            episode.fatal_calls += copy.fatal_calls
             episode.outcome = "done" if episode.outcome == "done" else "crashed"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -32,7 +33,10 @@ def results(client: Client, path: str, header: journal.Header, calls: Iterable[p
                     wait(baseline, Driver.invoke, "open_journal", (path,), None, recipe.reset_timeout)
                 result = wait(baseline, Driver.invoke, "replay_next", (), None, call.timeout)
             except (WorkerDied, StepTimeout) as death:
-                how, output = str(death).partition(" Call reset()")[0], getattr(death, "stderr", "").strip()
+                how, output = (
+                    re.split(" (?:The episode isn't|Call reset)", str(death))[0],
+                    getattr(death, "stderr", "").strip(),
+                )
                 result = {"problem": f"{how}\n{output}\nAdd --pdb to debug this call.".replace("\n\n", "\n")}
             yield {name: inert.decode(value) if name in _VALUES else value for name, value in result.items()}
             if "problem" in result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,19 +42,30 @@ def as_number(reward: Any) -> float:
     return 0.0
 
 
-def turns(path: str, own: range, on_note: Callable[[str], None]) -> Iterator[Turn]:
-    """Yield the turns among these calls of a journal. `on_note` is told why, if they can have only their actions."""
+def is_step(record: journal.Executed | journal.Fatal, is_object: bool) -> bool:
+    """Does this call count as one? One that raised doesn't."""
+    call = record.call
+    counts = isinstance(call, p.StepCall) or (is_object and isinstance(call, p.Invoke) and call.path != REWARD_METHOD)
+    return counts and not isinstance(getattr(record, "outcome", None), str)
+
+
+def turns(
+    path: str, own: range, fatal: Sequence[tuple[int, journal.Fatal]], on_note: Callable[[str], None]
+) -> Iterator[Turn]:
+    """Yield the turns among these calls of a journal, with each `fatal` one after so many calls.
+
+    `on_note` is told why, if they can have only their actions.
+    """
     with journal.Reader(path) as reader:
         header = reader.header
-        records = (record for record in reader if isinstance(record, journal.Executed | journal.Fatal))
-        calls = list(itertools.islice(records, own.stop))
-    executed = [record for record in calls if isinstance(record, journal.Executed)]
+        executed = list(itertools.islice((each for each in reader if isinstance(each, journal.Executed)), own.stop))
     recorded = all(record.seen is not None for record in executed)
     results = _recorded(executed) if recorded else _replayed(path, header, executed, on_note)
+    calls: list[tuple[int, journal.Executed | journal.Fatal]] = [*fatal, *enumerate(executed)]
     with contextlib.closing(results):  # type: ignore[type-var]
-        for number, record in enumerate(calls):
+        for number, record in sorted(calls, key=lambda call: call[0]):
             result = next(results, {}) if isinstance(record, journal.Executed) else {}
-            if number in own and (turn := _turn(record, result, header.recipe.target.startswith("object:"))):
+            if number >= own.start and (turn := _turn(record, result, header.recipe.target.startswith("object:"))):
                 yield turn
 
 
