@@ -31,7 +31,7 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
     for name, method in methods_of(cls, SPECIAL_METHODS):
         forward = (
-            functools.partial(_reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
+            functools.partial(reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
         )
         members[name] = stand_in(method, forward, awaited=inspect.iscoroutinefunction(method))
     return named_after(cls, _Isolated, members)  # type: ignore[no-any-return]
@@ -53,9 +53,10 @@ def spec_with(target: Any, fields: dict[str, Any]) -> Spec:
 def methods_of(cls: type, special: tuple[str, ...] = ()) -> Iterator[tuple[str, Callable[..., Any]]]:
     """Yield the public methods, each as a function whose first parameter is the instance."""
     for name in dir(cls):
-        if (not name.startswith("_") or name in special) and inspect.isroutine(method := getattr(cls, name, None)):
-            static = isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod)
-            yield name, _with_self(method) if static else method
+        method, member = getattr(cls, name, None), inspect.getattr_static(cls, name, None)
+        public = not name.startswith("_") or name in special
+        if public and inspect.isroutine(method) and not isinstance(member, functools.cached_property):
+            yield name, _with_self(method) if isinstance(member, staticmethod | classmethod) else method  # type: ignore[arg-type]
 
 
 def stand_in(method: Callable[..., Any], forward: Forward, *, awaited: bool) -> Callable[..., Any]:
@@ -135,12 +136,16 @@ def _call(name: str, obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, An
     return _wait(_started(obj), Driver.invoke, name, args, kwargs)
 
 
-def _reset(signature: inspect.Signature, obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def reset(
+    signature: inspect.Signature, obj: Any, args: tuple[Any, ...], kwargs: dict[str, Any], otherwise: int | None = None
+) -> Any:
+    """Reset under the seed among the arguments, or `otherwise`, or else a new one."""
     seed, parameters = kwargs.get("seed"), signature.parameters
     if "seed" in parameters:
         seed = signature.bind(obj, *args, **kwargs).arguments.get("seed")
     elif not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         kwargs = {name: value for name, value in kwargs.items() if name != "seed"}  # which is then ours alone
+    seed = otherwise if seed is None else seed
     return _wait(obj._isolate_session, Driver.reset, seed, None, {"args": args, "kwargs": kwargs}).observation
 
 

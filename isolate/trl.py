@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from isolate._client.lowlevel import BaseClient, Session, client_of, driver_of
-from isolate._objects import isolated, methods_of, named_after, session_of, spec_with, stand_in
+from isolate._objects import isolated, methods_of, named_after, reset, session_of, spec_with, stand_in
 from isolate._spec import Spec
 from isolate.errors import EncodeError, EpisodeOver, IsolateError, ReplayDiverged, SpecError, StepTimeout, WorkerDied
 
@@ -127,7 +127,7 @@ class _Rollout:
         except _FAULTS as fault:
             self._note(fault, can_go_on=False)
             return ENVIRONMENT_FAILED
-        vars(self)["_row"] = row
+        vars(self).update(_row=row, _seed=driver_of(_session(self._env)).seed)
         return first
 
     def _reward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -144,7 +144,10 @@ class _Rollout:
     def _as_after_reset(self) -> Any:
         if self._row is not None:
             with contextlib.suppress(*_FAULTS):
-                _blocking((env := type(self)._build()).reset)(**self._row)
+                if isinstance(env := type(self)._build(), TextArenaGame):
+                    env.reset(**{**self._row, "seed": self._seed})
+                else:
+                    reset(inspect.signature(type(env).reset), env, (), self._row, self._seed)
                 return env
         return type(self)._build()
 

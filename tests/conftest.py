@@ -19,10 +19,10 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = os.environ["RAY_USAGE_STATS_ENABLED"] =
 for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
     os.environ.pop(name, None)
 
-# These import what the core tests do without. In any other file, such a test has the mark `full`.
+# These are slow, or import what the core tests do without. In any other file, such a test has the mark `full`.
 FULL = [
     "test_ray", "test_trl", "test_bench", "test_openenv", "test_games", "test_sb3", "test_install", "test_nethack",
-    "test_gym", "test_libraries", "test_sandboxes", "test_nodes", "test_docs", "test_unity",
+    "test_gym", "test_libraries", "test_sandboxes", "test_nodes", "test_docs", "test_unity", "test_service",
 ]  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import isolate
 from tests.support import evaluates, tiny
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "causes", "alone", "isolated", "detail"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import gc
 import inspect
 import json
@@ -138,3 +139,27 @@ def test_a_script_may_decorate_its_own_class_and_catch_its_own_exception():
     """
     with script(source) as host:
         assert host.stdout.read() == "locked\n"
+
+
+def test_after_a_reset_that_couldnt_build_it_an_object_refuses_calls(runtime, tmp_path):
+    class Fussy:
+        def __init__(self):
+            assert not (tmp_path / "refuse").exists()
+
+        def reset(self, seed):
+            self.count = 100
+
+        @functools.cached_property
+        def solved(self):
+            return False
+
+    fussy = isolate.isolated(Fussy, runtime=runtime)()
+    fussy.reset(1)
+    assert fussy.solved is False
+    (tmp_path / "refuse").touch()
+    with pytest.raises(isolate.SpecError):
+        fussy.reset(2)
+    (tmp_path / "refuse").unlink()
+    with pytest.raises(isolate.EpisodeOver):
+        fussy.count = 1
+    assert fussy.reset(2) is None and fussy.count == 100

@@ -133,8 +133,10 @@ class Builder:
 
     def _keep(self, adapter: Adapter) -> None:
         self.prebuilt = adapter
-        if self._wants_renewal():
-            self._modules = ModuleState(names) if (names := self._known_modules()) else None
+        if self._wants_renewal() and (
+            names := self._known_modules()
+        ):  # a pickle of any other object may differ from it
+            self._modules = ModuleState(names)
             self._snapshot = Snapshot.of(adapter.env, self._modules)
 
     def _wants_renewal(self) -> bool:

@@ -95,8 +95,7 @@ def _put_back(owner: Any, saved: Any) -> None:
 class Snapshot:
     """A pickle of a new environment, less what its copies can share."""
 
-    def __init__(self, env: Any, modules: ModuleState | None) -> None:
-        """With no `modules` nothing is known of the environment, so all that it could change is copied."""
+    def __init__(self, env: Any, modules: ModuleState) -> None:
         self._modules = modules
         self._shared: list[Any] = []
         self._sets: list[Any] = []  # a copy of one might be walked in another order, so they are shared and checked
@@ -118,7 +117,7 @@ class Snapshot:
         self._unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": self._shared.__getitem__})
 
     @classmethod
-    def of(cls, env: Any, modules: ModuleState | None) -> Snapshot | None:
+    def of(cls, env: Any, modules: ModuleState) -> Snapshot | None:
         """Return None if it can't be copied."""
         try:
             snapshot = cls(env, modules)
@@ -135,13 +134,11 @@ class Snapshot:
 
     def _share(self, value: Any) -> int | None:
         if isinstance(value, types.FunctionType):
-            if value.__closure__ and not (self._modules and id(value) in self._modules.owned):
+            if value.__closure__ and id(value) not in self._modules.owned:
                 raise TypeError("a closure would go on reaching into the first instance")
         elif isinstance(value, _CONSTANT) or any(value is each for each in _GLOBAL_GENERATORS):
             pass
-        elif self._modules is None or not (
-            hasattr(value, "__dict__") or isinstance(value, (*_CONTAINERS, frozenset, tuple))
-        ):
+        elif not (hasattr(value, "__dict__") or isinstance(value, (*_CONTAINERS, frozenset, tuple))):
             return None
         elif id(value) not in self._modules.owned and not isinstance(value, frozenset):
             if isinstance(value, (*_CONTAINERS, tuple)) and len(value) >= TABLE:

@@ -25,6 +25,7 @@ from isolate._protocol.messages import Get, Locate, Renew, Reset, SetLevels, Ste
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
+    CALLS,
     CONDEMNED,
     DEADLINE,
     EPISODES,
@@ -143,7 +144,7 @@ class Worker:
             return
         if kind is Locate:
             reply = frame(self._position())
-        elif call.seq == executor.seq + 1 or kind is Get or (kind is Renew and raw != self._asked):
+        elif call.seq == executor.seq + 1 or kind is Get or kind is Renew:
             started = monotonic()
             cells[IN_CALL] = 1.0
             cells[LIMIT] = timeout = call.timeout or 0.0
@@ -191,7 +192,7 @@ class Worker:
             if holder.shared:
                 self._check_still_ours(peer)
         self._asked, cells = raw, self._process.cells
-        cells[STEPS], cells[OVER] = executor.index, not executor.running
+        cells[CALLS], cells[STEPS], cells[OVER] = executor.seq, executor.index, not executor.running
         self._checkpoint_in -= (seconds := monotonic() - started)
         if executor.seq == self._checkpoint_seq or self._checkpoint_in < 0:
             self._ask_for_checkpoint()

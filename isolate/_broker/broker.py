@@ -342,7 +342,10 @@ class Broker:
             )
             if command := await self._store.keep_crash(path, size, fatal):
                 advice = f"\nTo reproduce it: {command}"
-        return p.Gone(death.failure(advice=advice), death.in_call)
+        # A call that was executed, and whose answer was lost, is sent again only if it may be repeated.
+        asked, replayable = p.decode_call(call), entry.traits is not None and entry.traits.replayable
+        executed = not isinstance(asked, p.Renew) and 0 < asked.seq == worker.cells[status_table.CALLS]
+        return p.Gone(death.failure(advice=advice), death.in_call or (executed and not replayable))
 
     async def _list_episodes(self, peer: Peer, request: p.ListEpisodes) -> p.Listing:
         if request.episode_id is None:

@@ -118,12 +118,13 @@ class Provisioning:
         worker, recipe = entry.worker, entry.recipe
         assert worker is not None and recipe is not None
         self._sessions.admit_checkpoint(entry, asked=bool(recipe.checkpoint))
+        renewals = worker.cells[RENEWALS]  # before the fork, so that a later episode can't pass for this one
         process, born = self._supervisor.fork(worker)
         try:
             report = await born
             if isinstance(report, Ready) and entry.worker is worker:
                 self._sessions.admit_checkpoint(entry, asked=bool(recipe.checkpoint))  # it may have had to give way
-                earlier, entry.checkpoint = entry.checkpoint, Checkpoint(process, seq, worker.cells[RENEWALS])
+                earlier, entry.checkpoint = entry.checkpoint, Checkpoint(process, seq, renewals)
                 if earlier is not None:
                     earlier.process.retire(gently=False)
                 return

@@ -353,7 +353,8 @@ class Machine:
             return self._died(failure, _NOT_REPLAYABLE)
         self.state = "lost"
         if blame:
-            where = f"step {self.last.index}" if self.last else "its last good call"
+            stepping = self.last is not None and not isinstance(self._call, p.Invoke)
+            where = f"step {self.last.index}" if stepping and self.last else "its last good call"
             return error_of(
                 failure or _VANISHED, self.episode_id, f"The session stands at {where}: call again, or reset()."
             )
@@ -398,7 +399,7 @@ class Machine:
 
     def _begin_cancelled(self, event: object) -> Action:
         if self.past.was_reset:
-            self.past, self._setup = Past(), []
+            self._end(EpisodeOver, "Its last reset didn't finish. Call reset().")
         self.last, self.past.running, self.state = None, False, "empty"
         return self.refusal()
 

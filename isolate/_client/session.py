@@ -87,6 +87,10 @@ class Driver:
         return self._machine.recipe.target
 
     @property
+    def replayable(self) -> bool:
+        return self._machine.traits.replayable
+
+    @property
     def seedable(self) -> bool:
         return self._machine.traits.seedable
 

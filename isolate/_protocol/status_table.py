@@ -24,6 +24,7 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
     CONDEMNED,  # the deadline for which the supervisor is about to kill the process
     IN_CALL,
     JOURNAL_SIZE,  # up to the last call that was answered
+    CALLS,  # the number of the last that was executed, whose answer may not have left
     STEPS,
     OVER,
     OUT_OF_MEMORY,
@@ -31,7 +32,7 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
     RENEWALS,
     BEGAN,  # when the latest did, on the monotonic clock
     STEP_TIMES,
-) = range(12)
+) = range(13)
 RESET_TIMES = STEP_TIMES + len(BUCKETS) + 1
 WIDTH = RESET_TIMES + len(BUCKETS) + 1
 

@@ -136,6 +136,8 @@ def dump_pickle(value: Any, in_worker: bool = False) -> bytes:
                 raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
             if _derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):
                 return _borrow_memory, (part.name,)
+            if type(part) is functools.cached_property:  # before Python 3.12 it holds a lock
+                return functools.cached_property, (part.func,), {"attrname": part.attrname}
             # A class made inside a function would get a random id, and a replay's digest would differ.
             if in_worker and isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
                 ids[part] = f"{dotted(part)}/{len(ids)}"

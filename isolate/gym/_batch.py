@@ -112,7 +112,8 @@ class Batch:
             again = {
                 place: at
                 for place, at in enumerate(chosen)
-                if isinstance(answers[place], WorkerDied | EpisodeOver) and drivers[at].running
+                if isinstance(answers[place], WorkerDied | EpisodeOver if drivers[at].replayable else EpisodeOver)
+                and drivers[at].running
             }
             for place, at in again.items():
                 self.finished[at] |= isinstance(answers[place], EpisodeOver)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isolate
+from isolate._client.channel import SessionChannel
 from tests.envs import FAULTS
 from tests.support import ended, evaluates, family, kill, play, seen, tiny, wait_until
 
@@ -103,6 +104,22 @@ def test_attaching_never_has_a_checkpoint_repeat_calls_that_arent_replayable(run
         with pytest.raises(isolate.NotReplayable):
             runtime.attach(session.episode_id)
     assert effects.read_text() == once
+
+
+def test_a_call_whose_answer_was_lost_isnt_repeated_unless_replayable(tmp_path, monkeypatch):
+    effects, receive = tmp_path / "effects", SessionChannel.receive
+
+    def kill_and_receive(channel, call):
+        wait_until(lambda: effects.exists() and runtime.episodes()[-1].state == "idle")
+        kill(session.pid), monkeypatch.undo()
+        return receive(channel, call)
+
+    with isolate.Runtime() as runtime, runtime.open(evaluates(checkpoint=1)) as session:
+        session.reset(1)
+        monkeypatch.setattr(SessionChannel, "receive", kill_and_receive)
+        with pytest.raises(isolate.WorkerDied):
+            session.step(f"open({str(effects)!r}, 'a').write('x') and bytes(20 << 20)")
+        assert session.step("go").index == 1 and effects.read_text() == "x"
 
 
 @settings(max_examples=15)

@@ -81,9 +81,21 @@ def test_renewal_on_the_users_word_builds_under_each_seed_and_stops_at_a_thread(
         assert observed(session, 2) != first == observed(session, 1) and session.pid == pid
         session.step("threading.Thread(target=time.sleep, args=(600,), daemon=True).start()")
         assert observed(session, 1) == first and session.pid != pid
-    with client.open(tiny("Draws", renew=True, prebuild=True)) as session:
-        pid = play(session, 1, ["go"]) and session.pid
-        assert session.reset(1) and session.get("taken") == [None] and session.pid == pid
+
+
+def test_a_prebuilt_environment_that_isnt_known_is_never_copied_by_a_pickle(runtime):
+    setup = "import numpy; self.grid = numpy.zeros((1, 1)); self.row = self.grid[0]; self.own = random.Random()"
+    show = "self.row.fill(2) or (self.grid.sum(), self.own.random())"
+    with runtime.open(evaluates(show, setup, renew=True, prebuild=True)) as session:
+        first, other, again = (session.reset(seed).observation for seed in (1, 2, 1))
+    assert first == again != other and first[0] == 2
+
+
+def test_a_renewal_that_is_repeated_is_executed_again(runtime, tmp_path):
+    with runtime.open(evaluates(f"open({str(tmp_path / 'level')!r}).read()", renew=True)) as session:
+        for text in "abc":
+            (tmp_path / "level").write_text(text)
+            assert session.reset(1, "same").observation == text
 
 
 def test_reset_many_answers_each_pair_in_order(client):

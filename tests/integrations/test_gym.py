@@ -260,3 +260,15 @@ def test_only_a_method_that_changes_something_changes_what_a_seeded_reset_gives(
 def test_pettingzoo_is_refused_at_open(runtime, make):
     with pytest.raises(isolate.SpecError, match=r"PettingZoo.*isolate\.isolated"):
         runtime.open(f"python:pettingzoo.classic.rps.rps:{make}")
+
+
+def test_a_reset_may_require_its_options_as_it_may_in_gymnasiums_vectors(runtime):
+    class Demanding(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed, options):
+            return int(options is None), {}
+
+    envs = isolate.gym.make_vec([Demanding], runtime=runtime)
+    assert envs.reset(seed=1)[0].tolist() == [1]
+    envs.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,7 +54,12 @@ class GymAdapter(Adapter):
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         if seed is not None and hasattr(self.env, "action_space"):
             self.env.action_space.seed(seed)
-        return super().reset(seed, episode_id, kwargs)
+        return super().reset(seed, episode_id, {"options": None, **kwargs} if self._takes_options else kwargs)
+
+    @functools.cached_property
+    def _takes_options(self) -> bool:
+        """Gymnasium's vectors always pass them, so an environment may have no default for them."""
+        return "options" in inspect.signature(self.env.reset).parameters
 
     def attribute(self, name: str) -> Any:
         return self.env if name == "outermost" else self.env.get_wrapper_attr(name)
