@@ -18,6 +18,7 @@ from bench.offline import offline
 
 # Ray comes last and apart, since an idle cluster takes a share of the processors.
 PARTS = ("local", "ray")
+ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
 
 
 def main() -> None:
@@ -73,7 +74,7 @@ def _on_ray(options: argparse.Namespace) -> dict[str, Any]:
 
     with Rig() as rig:
         results: dict[str, Any] = {
-            "throughput": _throughput(rig, options, _cells(options)[: options.quick or None], ray=True)
+            "throughput": _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], ray=True)
         }
         if not options.work:
             results["opening"] = costs.opening_on_ray(rig, *_counts(options))
@@ -98,7 +99,7 @@ def _cells(options: argparse.Namespace) -> list[tuple[str, int]]:
     from bench.work import WORKS
 
     if options.quick:  # each peer takes seconds over each Wordle that it builds
-        return [(name, 1 if name == "wordle" else 2) for name in options.work or WORKS]
+        return [(name, 2) for name in options.work or WORKS if name not in ("wordle", "connectfour")]
     return [(name, count) for name in options.work or WORKS for count in options.sessions]
 
 

@@ -21,7 +21,7 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
 
 # These are slow, or import what the core tests do without. In any other file, such a test has the mark `full`.
 FULL = [
-    "test_ray", "test_trl", "test_bench", "test_openenv", "test_games", "test_sb3", "test_install", "test_nethack",
+    "test_games", "test_ray", "test_bench", "test_openenv", "test_trl", "test_sb3", "test_install", "test_nethack",
     "test_gym", "test_libraries", "test_sandboxes", "test_nodes", "test_docs", "test_unity", "test_service",
 ]  # fmt: skip
 

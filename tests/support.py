@@ -16,6 +16,8 @@ import pytest
 
 import isolate
 from bench.offline import offline
+from isolate._system import system
+from isolate._system.linux import Linux
 
 ROOT = Path(__file__).resolve().parents[1]
 IN_CLUSTER = "ISOLATE_TEST_CLUSTER" in os.environ
@@ -55,6 +57,11 @@ def ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def gone(pid):
+    """Has it ended, and been collected? On the portable path an orphan is for init to collect, and some never do."""
+    return not psutil.pid_exists(pid) if isinstance(system, Linux) else ended(pid)
 
 
 def kill(pid):

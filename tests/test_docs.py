@@ -33,7 +33,8 @@ def test_the_example_for_stable_baselines_runs(tmp_path):
 
 
 @needs_namespaces
-def test_the_example_for_ray_runs(tmp_path):
+def test_the_example_for_ray_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # or Ray would look for the cluster of another test
     run_example("docs/scaling.md", tmp_path, command=offline)
 
 

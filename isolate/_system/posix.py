@@ -34,6 +34,8 @@ class Posix:
             return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
+        except OSError:  # there is no descriptor to look with
+            return not _exists(pid)
 
     def post_mortem(self, pid: int) -> tuple[int, int | None] | None:
         """Return the parent of a dead process that nobody has reaped, and its wait status if that can be read."""
@@ -41,7 +43,7 @@ class Posix:
 
         try:
             return psutil.Process(pid).ppid(), None
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return None
 
     # Leaving nothing behind
@@ -143,6 +145,14 @@ class Posix:
 def lower_limit(kind: int, limit: int) -> None:
     hard = resource.getrlimit(kind)[1]
     resource.setrlimit(kind, (min(limit, sys.maxsize if hard < 0 else hard), hard))
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _is_open(fd: int) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 import isolate
 from tests.envs import FAULTS
-from tests.support import CLIENTS, ended, kill, play, tiny, wait_until
+from tests.support import CLIENTS, ended, gone, kill, play, tiny, wait_until
 
 ENDINGS = {"segfault": (signal.SIGSEGV, None), "os._exit": (None, 7), "sys.exit": (None, 3), "oom-kill": (9, None)}
 
@@ -87,7 +87,7 @@ def test_a_workers_children_and_files_end_with_it(client, ending):
                 session.step(ending, timeout=0.3)
         else:
             getattr(session, ending)()
-        wait_until(lambda: not any(map(psutil.pid_exists, children)) and not os.path.exists(folder))
+        wait_until(lambda: all(map(gone, children)) and not os.path.exists(folder))
 
 
 def test_the_memory_limit_ends_a_worker_that_passes_it(client):

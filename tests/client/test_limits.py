@@ -9,7 +9,6 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import isolate
@@ -19,6 +18,7 @@ from tests.support import (
     Served,
     ended,
     evaluates,
+    gone,
     kill,
     needs_namespaces,
     play,
@@ -208,7 +208,7 @@ def test_a_daemon_lives_for_as_long_as_its_own_session_whatever_is_forked(runtim
         parent.reset()
         with parent.fork()[0] as fork:
             parents, forks = (each.step(DAEMON).observation for each in (parent, fork))
-        wait_until(lambda: not psutil.pid_exists(forks))  # so the supervisor has swept
+        wait_until(lambda: gone(forks))  # so the supervisor has swept
         assert not ended(parents)
     wait_until(lambda: ended(parents))
 

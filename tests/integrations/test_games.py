@@ -41,8 +41,16 @@ def record(session, neighbour, seed, given=None):
     return [*trajectory, *([(step.info["rewards"], step.info["game_info"])] if step.done else [])], actions
 
 
+@pytest.fixture(scope="module")
+def plain():
+    words = [sys.executable, Path(__file__).with_name("plain_script.py")]
+    environ = {**os.environ, "PYTHONHASHSEED": "0"}
+    with subprocess.Popen(words, env=environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script:
+        yield script
+
+
 @pytest.mark.parametrize("name", GAMES)
-def test_an_episode_beside_another_session_equals_the_plain_script(runtime, name):
+def test_an_episode_beside_another_session_equals_the_plain_script(runtime, plain, name):
     if sys.version_info < (3, 12) and name.partition("-")[0] in NEED_3_12:
         with pytest.raises(isolate.SpecError, match=r"needs Python 3\.12"):
             runtime.open(f"textarena:{name}")
@@ -50,12 +58,9 @@ def test_an_episode_beside_another_session_equals_the_plain_script(runtime, name
     with runtime.open(f"textarena:{name}") as session, runtime.open("textarena:Bandit-v0") as neighbour:
         other, _ = record(session, neighbour, 1, SCRIPTS.get(name))  # an earlier episode is to leave no trace
         trajectory, actions = record(session, neighbour, 2**32 + 5 if name == "Poker-v0" else 123, SCRIPTS.get(name))
-        arguments = [name, str(session.last.seed), str(session.get("state.num_players")), json.dumps(actions)]
-    words = [sys.executable, Path(__file__).with_name("plain_script.py"), *arguments]
-    plain = subprocess.run(
-        words, env={**os.environ, "PYTHONHASHSEED": "0"}, capture_output=True, text=True, timeout=200
-    )
-    assert plain.stdout.splitlines()[-1:] == [repr(trajectory)], plain.stderr
+        print(json.dumps([name, session.last.seed, session.get("state.num_players"), actions]), file=plain.stdin)
+    plain.stdin.flush()
+    assert plain.stdout.readline().rstrip("\n") == ascii(trajectory)
     if name in SEEDS_MATTER:
         assert other != trajectory
 
