@@ -25,13 +25,15 @@ def bystander(client):
 @pytest.mark.usefixtures("bystander")
 @pytest.mark.parametrize("kind", FAULTS)
 class TestAFault:
+    """A hang's limit also covers starting a template, which takes seconds on a busy machine."""
+
     @pytest.mark.parametrize(  # a guest over TCP may not send `environ`
         ("client", "moment"), [(CLIENTS[0], "import"), *((name, "construct") for name in CLIENTS)], indirect=["client"]
     )
     def test_while_building_is_a_spec_error(self, client, kind, moment):
         environ = {"FAULT_AT_IMPORT": kind} if moment == "import" else {}
         spec = tiny(
-            "Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=2 if kind == "hang" else 60
+            "Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=6 if kind == "hang" else 60
         )
         with pytest.raises(isolate.SpecError, match=f"last words before {kind}") as raised:
             client.open(spec)
@@ -39,7 +41,7 @@ class TestAFault:
 
     @pytest.mark.parametrize("moment", ["reset", "step"])
     def test_in_a_call_tells_the_caller_how(self, client, kind, moment):
-        spec = tiny("Draws", {"moment": moment, "kind": kind}, reset_timeout=2 if kind == "hang" else 60)
+        spec = tiny("Draws", {"moment": moment, "kind": kind}, reset_timeout=6 if kind == "hang" else 60)
         error = {"raise": isolate.EnvError, "hang": isolate.StepTimeout}.get(kind, isolate.WorkerDied)
         with client.open(spec) as session:
             with pytest.raises(error, match="'faulty'") as raised:
