@@ -143,7 +143,8 @@ class Builder:
         recipe = self.recipe
         if recipe.private_cwd or recipe.baseline is not None or seeding.rules == 1:
             return False
-        return bool(self._known_modules()) if recipe.renew is None else recipe.renew
+        # Looking for the modules walks `sys.modules`, which would have each worker copy megabytes of its template.
+        return bool(self._modules or self._known_modules()) if recipe.renew is None else recipe.renew
 
     def _known_modules(self) -> list[str]:
         """Return the modules whose state an episode may change, if renewal is known to equal a new process."""
