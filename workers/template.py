@@ -28,7 +28,10 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
         if signal.getsignal(signum) == signal.SIG_IGN:  # as under nohup. An episode isn't to depend on that
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
     process = Process(int(control), int(lifeline), int(table_fd), int(slot), int(mark), folder)
-    faulthandler.enable()
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(c_stack=False)  # which would crowd the environment's last words out of an error
+    else:
+        faulthandler.enable()
     news.listen()
     code = 1
     try:
