@@ -56,7 +56,7 @@ def methods_of(cls: type, special: tuple[str, ...] = ()) -> Iterator[tuple[str, 
         method, member = getattr(cls, name, None), inspect.getattr_static(cls, name, None)
         public = not name.startswith("_") or name in special
         if public and inspect.isroutine(method) and not isinstance(member, functools.cached_property):
-            yield name, _with_self(method) if isinstance(member, staticmethod | classmethod) else method  # type: ignore[arg-type]
+            yield name, _with_self(method) if isinstance(member, staticmethod | classmethod) else method
 
 
 def stand_in(method: Callable[..., Any], forward: Forward, *, awaited: bool) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from isolate import _journal as journal
+from isolate._journal import Fatal
 from isolate._protocol import messages as p
 from isolate._protocol.failures import printable
 from isolate._runs import transcript
@@ -42,7 +43,7 @@ class StoredEpisode(Struct):
     reward: float | None = None
     outcome: Literal["done", "unfinished", "crashed"] = "unfinished"
     crashes: tuple[Crash, ...] = ()
-    fatal_calls: tuple[tuple[int, journal.Fatal], ...] = ()  # each with the number of calls before it
+    fatal_calls: tuple[tuple[int, Fatal], ...] = ()  # each with the number of calls before it
     note: str | None = None  # why `transcript` had only the actions
 
     def transcript(self) -> Iterator[transcript.Turn]:
