@@ -332,18 +332,15 @@ class Broker:
         death = worker.death
         if death is None or worker.retired:
             return p.Gone()
-        advice = ""
+        asked, advice = p.decode_call(call), ""
         if death.in_call and entry.recipe is not None and entry.recipe.baseline is None:
             self._sessions.refresh(entry)
             path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
-            size, fatal = (
-                int(worker.cells[status_table.JOURNAL_SIZE]),
-                journal.Fatal(p.decode_call(call), death.summary()),
-            )
+            size, fatal = int(worker.cells[status_table.JOURNAL_SIZE]), journal.Fatal(asked, death.summary())
             if command := await self._store.keep_crash(path, size, fatal):
                 advice = f"\nTo reproduce it: {command}"
         # A call that was executed, and whose answer was lost, is sent again only if it may be repeated.
-        asked, replayable = p.decode_call(call), entry.traits is not None and entry.traits.replayable
+        replayable = entry.traits is not None and entry.traits.replayable
         executed = not isinstance(asked, p.Renew) and 0 < asked.seq == worker.cells[status_table.CALLS]
         return p.Gone(death.failure(advice=advice), death.in_call or (executed and not replayable))
 

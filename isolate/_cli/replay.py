@@ -44,7 +44,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             f"{header.recipe.target} isn't replayable, as its steps may have outside effects, so nothing was "
             "executed. Pass --force to execute them again."
         )
-    calls = list(_calls(records, until, header.recipe.target.startswith("object:")))
+    calls = list(_calls(records, until, header.is_object))
     recipe = replaying.recipe_for(path, header)
     if debug:
         if until is not None and until > (recorded := calls[-1].steps if calls else 0):

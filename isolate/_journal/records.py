@@ -43,6 +43,11 @@ class Header(Struct, tag=0, array_like=True):
     local: bool
     seeding: int = 1  # the rules that it was made under, and is replayed under
 
+    @property
+    def is_object(self) -> bool:
+        """Is it an isolated object's, whose method calls count as steps?"""
+        return self.recipe.target.startswith("object:")
+
 
 class Seen(Struct, array_like=True):
     """What a call gave, in a run that is recorded."""

@@ -131,7 +131,7 @@ def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
     recipe = reader.header.recipe
     episodes: list[StoredEpisode] = []
     episode: Any = None
-    name, resets, calls, is_object = "", 0, 0, recipe.target.startswith("object:")
+    name, resets, calls, is_object = "", 0, 0, reader.header.is_object
     for record in reader:
         if type(record) is journal.NewHolder:
             if episode is not None and record.episode_id not in ("", name):  # a fork, which has its parent's past

@@ -65,7 +65,7 @@ def turns(
     with contextlib.closing(results):  # type: ignore[type-var]
         for number, record in sorted(calls, key=lambda call: call[0]):
             result = next(results, {}) if isinstance(record, journal.Executed) else {}
-            if number >= own.start and (turn := _turn(record, result, header.recipe.target.startswith("object:"))):
+            if number >= own.start and (turn := _turn(record, result, header.is_object)):
                 yield turn
 
 
