@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -161,15 +162,29 @@ def test_keep_bytes_counts_the_blocks_on_disk(tmp_path):
     assert 25_000 < sum(path.stat().st_blocks * 512 for path in (tmp_path / "journals").iterdir()) <= 50_000
 
 
-def test_after_a_cleaner_the_runtime_can_be_reached_and_temporary_journals_are_written_again():
+def remove_whole(folder):
+    """It is moved away first, since the broker may be adding a file for its next worker."""
+    os.rename(folder, f"{folder}.gone")
+    shutil.rmtree(f"{folder}.gone", ignore_errors=True)
+
+
+def remove_all_but_the_busy_folder(folder):
+    for path in (Path(folder, "journals"), *Path(folder).glob("0/*/")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.mark.parametrize("clean", [remove_whole, remove_all_but_the_busy_folder])
+def test_after_a_cleaner_the_runtime_can_be_reached_and_its_folders_are_used_again(clean):
     with isolate.Runtime() as runtime, runtime.open(tiny("Draws", renew=True, replayable=True)) as session:
         session.reset(1)
-        shutil.rmtree(folder := os.path.dirname(runtime.address.removeprefix("ipc://")))
+        own = runtime.open(evaluates("os.environ['TMPDIR']"))
+        temporary = own.reset(1).observation
+        clean(folder := os.path.dirname(runtime.address.removeprefix("ipc://")))
         assert session.step("go").index == 1
-        wait_until(lambda: os.path.isdir(f"{folder}/journals"))
+        wait_until(lambda: os.path.isdir(f"{folder}/journals") and os.path.isdir(temporary))
         session.reset(1), kill(session.pid)
         with isolate.connect(runtime.address) as other, isolate.Runtime():  # which mustn't take it for abandoned
-            assert session.step("go").index == other.episodes()[0].steps == 1
+            assert session.step("go").index == max(each.steps for each in other.episodes()) == 1
     assert not os.path.exists(folder)
 
 

@@ -103,15 +103,14 @@ class Supervisor:
         return child, born
 
     def mend_folders(self) -> None:
-        """Make our folders again, if a cleaner of temporary files has removed them."""
-        if not (os.path.isdir(self._folder) and os.path.isdir(self._roots[-1])):
-            with contextlib.suppress(OSError):
-                for root in self._roots:
+        """Make our folders again, if a cleaner of temporary files has removed some or all of them."""
+        with contextlib.suppress(OSError):
+            for root in self._roots:
+                if not os.path.isdir(journals := os.path.join(root, "journals")):
                     os.makedirs(root, mode=0o700, exist_ok=True)
                     run_folder.lock(root)
-                    os.makedirs(os.path.join(root, "journals"), mode=0o700, exist_ok=True)
-                for folder in (self._folder, *(child.folder for child in self.children.values())):
-                    os.makedirs(folder, exist_ok=True)
+                    os.mkdir(journals, mode=0o700)
+            os.mkdir(self._folder)
 
     def files_left(self) -> int:
         try:
@@ -129,7 +128,7 @@ class Supervisor:
                 if child := self.children.get(slot):
                     self._enforce(child, deadline, now, stall if stall > _STALL else 0.0)
             if tick % 40 == 0:
-                self.mend_folders()
+                self._mend_own_folders()
                 self._sweep_soon()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
                 self._loop.run_in_executor(None, output.trim, [child.output_path for child in self.children.values()])
                 for child in list(self._polled):  # its control socket may have been left open by a process it started
@@ -145,6 +144,15 @@ class Supervisor:
             for child in list(self.children.values()):
                 child.kill()
             await asyncio.sleep(0.005)
+
+    def _mend_own_folders(self) -> None:
+        """Each process's temporary folder is mostly empty, so it is the first that a cleaner takes."""
+        self.mend_folders()
+        with contextlib.suppress(OSError):
+            there = set(os.listdir(self._folder))
+            for child in self.children.values():
+                if os.path.basename(child.folder) not in there:
+                    os.mkdir(child.folder)
 
     def _enforce(self, child: Child, deadline: float, now: float, stall: float) -> None:
         excused = stall + (child.excused[1] if child.excused[0] == deadline else 0.0)
