@@ -58,7 +58,8 @@ class Builder:
 
     @property
     def renewable(self) -> bool:
-        return self._wants_renewal() and (self._snapshot is not None or self.prebuilt is None)
+        wanted = self._may_renew() and (self.recipe.renew or not self.vouched_for)
+        return wanted and (self._snapshot is not None or self.prebuilt is None)
 
     def load(self) -> Callable[..., Any]:
         """Import what the environment needs, once, and return the function that builds it."""
@@ -81,7 +82,9 @@ class Builder:
             return "draws random numbers in its constructor"
         if not forkable(adapter.env):
             return "has a simulator that forks can't share"
-        self._keep(adapter)
+        self._keep(adapter, self._renewal_modules())
+        if self._snapshot is not None:
+            self._snapshot.gather_words()
         return None
 
     def build(self, seed: int) -> Adapter:
@@ -91,13 +94,13 @@ class Builder:
                 seeding.seed_all(seed, "build")
             return self.prebuilt
         self.load()
-        if not (self._wants_renewal() and (names := self._known_modules())):
+        if not (modules := self._renewal_modules()):
             seeding.seed_all(seed, "build")
             return self.construct()
-        self._modules = ModuleState(names)
+        self._modules = ModuleState(modules)
         adapter, drew = self._construct_under(seed)
         if not drew and self.recipe.prebuild is None:
-            self._keep(adapter)
+            self._keep(adapter, modules)
         return adapter
 
     def build_again(self, seed: int, *, reseeded: bool) -> Adapter | None:
@@ -131,26 +134,25 @@ class Builder:
         before = seeding.states()
         return self.construct(), seeding.states() != before
 
-    def _keep(self, adapter: Adapter) -> None:
+    def _keep(self, adapter: Adapter, modules: dict[str, bool]) -> None:
         self.prebuilt = adapter
-        if self._wants_renewal() and (
-            names := self._known_modules()
-        ):  # a pickle of any other object may differ from it
-            self._modules = ModuleState(names)
+        if modules:  # a pickle of any other object may differ from it
+            self._modules = ModuleState(modules)
             self._snapshot = Snapshot.of(adapter.env, self._modules)
 
-    def _wants_renewal(self) -> bool:
+    def _may_renew(self) -> bool:
         recipe = self.recipe
-        if recipe.private_cwd or recipe.baseline is not None or seeding.rules == 1:
-            return False
-        # Looking for the modules walks `sys.modules`, which would have each worker copy megabytes of its template.
-        return bool(self._modules or self._known_modules()) if recipe.renew is None else recipe.renew
+        return recipe.renew is not False and not recipe.private_cwd and recipe.baseline is None and seeding.rules > 1
 
-    def _known_modules(self) -> list[str]:
-        """Return the modules whose state an episode may change, if renewal is known to equal a new process."""
+    def _renewal_modules(self) -> dict[str, bool]:
+        """Return the modules whose state an episode may change, if renewal is known to equal a new process.
+
+        This walks `sys.modules`, which has a worker copy megabytes of its template, so a prebuilt one never asks.
+        """
         known = getattr(self.family, "_renewal_modules", None)
-        names = known(self.name) if known and self.recipe.factory is None else []
-        return names if names and all(is_plain(self._argument(*each)) for each in self.recipe.kwargs.items()) else []
+        modules = known(self.name) if known and self.recipe.factory is None and self._may_renew() else {}
+        plain = modules and all(is_plain(self._argument(*each)) for each in self.recipe.kwargs.items())
+        return modules if plain else {}
 
     def _argument(self, name: str, data: bytes) -> bytes:
         if name not in self.recipe.stored:

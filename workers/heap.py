@@ -9,6 +9,11 @@ _MOST = 50_000  # of one size, for an interpreter with another allocator
 _fillers: list[object] = []
 
 
+def keep(value: object) -> None:
+    """Hold on to something that is no longer needed, since freeing it would leave holes."""
+    _fillers.append(value)
+
+
 def fill_holes() -> None:
     """Use up the gaps that imports have left between objects.
 

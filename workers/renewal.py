@@ -10,15 +10,18 @@ import random
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy.random
+
+from . import heap
 
 #: A container of this many items is a table, such as a word list. Copies share it, and only its length is checked.
 TABLE = 512
 
 _CONTAINERS = (dict, list, set)
+_PYTHONS_OWN = ("__builtins__", "__all__", "__path__", "__annotations__")
 _CONSTANT = (type, types.ModuleType, re.Pattern, enum.Enum, str, bytes)
 _GLOBAL_GENERATORS = (vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"])
 
@@ -26,14 +29,17 @@ _GLOBAL_GENERATORS = (vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"])
 class ModuleState:
     """The globals, class attributes and default arguments of some modules, and what those hold."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = set(names)
+    def __init__(self, modules: Mapping[str, bool]) -> None:
+        """`modules` says of each whether its names may be assigned to. If not, only what they hold is compared."""
+        self._names = modules
         self.owned: dict[int, Any] = {}
         self._owners: list[Any] = []
         self._live: list[Any] = []  # each owner's items, as they change
         self._tables: list[Any] = []
-        for name in self._names:
-            self._note(vars(sys.modules[name]))
+        for name, assigned in modules.items():
+            names = vars(sys.modules[name])
+            self.owned[id(names)] = names
+            self._note_items(names, names, compared=assigned)
         self._saved = [items.copy() for items in self._live]
         self._lengths = list(map(len, self._tables))
 
@@ -55,14 +61,11 @@ class ModuleState:
         parts: Iterable[Any] = ()
         if isinstance(value, _CONTAINERS) and len(value) >= TABLE:
             self._tables.append(value)
-        elif isinstance(value, _CONTAINERS) or (self._is_ours(value) and isinstance(value, type)):
-            self._owners.append(value)
-            self._live.append(items := vars(value) if isinstance(value, type) else value)
-            parts = (
-                items
-                if isinstance(items, list | set)
-                else [item for key, item in items.items() if key != "__builtins__"]
-            )
+        elif isinstance(value, _CONTAINERS):
+            self._note_items(value, value, compared=True)
+        elif isinstance(value, type) and self._is_ours(value):
+            if not issubclass(value, enum.Enum):  # which refuses to be changed
+                self._note_items(value, vars(value), compared=self._names[value.__module__])
         elif isinstance(value, tuple):
             parts = value
         elif isinstance(value, staticmethod | classmethod):
@@ -73,6 +76,14 @@ class ModuleState:
             parts = [getattr(value, "__dict__", None)]
         for part in parts:
             self._note(part)
+
+    def _note_items(self, owner: Any, items: Any, *, compared: bool) -> None:
+        if compared:
+            self._owners.append(owner)
+            self._live.append(items)
+        for key, item in enumerate(items) if isinstance(items, list | set) else items.items():
+            if key not in _PYTHONS_OWN:
+                self._note(item)
 
     def _is_ours(self, value: Any) -> bool:
         return isinstance(value, type | types.FunctionType) and value.__module__ in self._names
@@ -125,6 +136,14 @@ class Snapshot:
         except Exception:
             return None
         return snapshot
+
+    def gather_words(self) -> None:
+        """Put each word list's strings side by side. Drawing a word writes its count, and so copies its page."""
+        heap.fill_holes()
+        for table in self._tables:
+            if type(table) is list and set(map(type, table)) == {str}:
+                heap.keep(table.copy())
+                table[:] = pickle.loads(pickle.dumps(table))
 
     def copy(self) -> Any:
         """Return a new environment, or None if an episode has changed something that copies share."""

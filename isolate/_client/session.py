@@ -467,6 +467,8 @@ def run_all(drivers: Sequence[Driver], goals: Sequence[Goal | IsolateError]) -> 
                 rest[at] = driver._carry_out(action)
     if rest:
         _finish(rest, results)
+    if sent:  # most answers are in by the time that this one is, so we are woken once and not for each
+        sent.insert(0, sent.pop(3 * len(sent) // 4))
     for at, driver, call in sent:
         try:
             answer = driver._channel.receive(call)

@@ -88,13 +88,15 @@ class Sealed(Struct, tag=4, array_like=True):
 
 Record = Header | Executed | NewHolder | Fatal | Sealed
 
+_SHA256 = hashlib.sha256()  # a copy is quicker than having OpenSSL look the algorithm up for each episode
 _encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def path_of(folder: str, owner: str, episode_id: str) -> str:
     """Name the file by a hash, since an episode id is any text."""
-    return os.path.join(folder, hashlib.sha256(_encode((owner, episode_id))).hexdigest()[:32] + SUFFIX)
+    (name := _SHA256.copy()).update(_encode((owner, episode_id)))
+    return os.path.join(folder, name.hexdigest()[:32] + SUFFIX)
 
 
 def draft_of(folder: str, session: str) -> str:

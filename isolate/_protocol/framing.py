@@ -10,8 +10,8 @@ import msgspec
 from isolate._protocol.messages import MAX_MESSAGE
 from isolate.errors import ProtocolError
 
-#: What one `recv` asks for. It stays under malloc's threshold for mapping fresh pages.
-CHUNK = 64 << 10
+_FIRST_READ = 448  # Python's own allocator serves this much, and most calls fit
+_LARGEST_READ = 4 << 20
 
 _LENGTH = struct.Struct("<I")
 _encode_into = msgspec.msgpack.Encoder().encode_into
@@ -34,7 +34,7 @@ class Frames:
         self._have = 0
         self._need = _LENGTH.size
         #: How much to ask of the next `recv`.
-        self.want = CHUNK
+        self.want = _FIRST_READ
 
     def feed(self, data: bytes) -> list[memoryview]:
         if not self._have:
@@ -55,7 +55,7 @@ class Frames:
             if end > MAX_MESSAGE:
                 raise ProtocolError(f"A frame of {end} bytes is past the limit of {MAX_MESSAGE}.")
             # A peer's messages tend to be alike in size, so the next one will come in one piece.
-            self.want = max(self.want, min(end + CHUNK, 4 << 20))
+            self.want = max(self.want, min(2 * end, _LARGEST_READ))
             if len(rest) < end:
                 self._need = end
                 break

@@ -87,17 +87,21 @@ class TextArenaAdapter(Adapter):
         return not name.startswith(_CALL_AN_LLM)
 
     @classmethod
-    def _renewal_modules(cls, name: str) -> list[str]:
-        """Return the modules in which one of TextArena's own games keeps state, or none if it hasn't been tested."""
+    def _renewal_modules(cls, name: str) -> dict[str, bool]:
+        """Return the modules in which one of TextArena's own games keeps state, or none if it hasn't been tested.
+
+        Each comes with whether its globals and class attributes may be assigned to, which only a game's own are.
+        """
         entry_point = getattr(ENV_REGISTRY.get(name), "entry_point", None)
         if not (_is_tested() and cls.replayable(name) and str(entry_point).startswith("textarena.envs.")):
-            return []
+            return {}
         game = ".".join(str(entry_point).partition(":")[0].split(".")[:3])
         wrappers = {
             kind.__module__ for wrapper in ENV_REGISTRY[name].default_wrappers or () for kind in wrapper.__mro__
         }
         shared = ("textarena.core", "textarena.state", "textarena.envs.utils", "textarena.utils", game)
-        return [each for each in sys.modules if each.startswith(shared) or (each in wrappers and "textarena." in each)]
+        used = (each for each in sys.modules if each.startswith(shared) or (each in wrappers and "textarena." in each))
+        return {each: each.startswith(game) for each in used}
 
     @classmethod
     def accepts(cls, env: Any) -> bool:
