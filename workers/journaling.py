@@ -57,9 +57,9 @@ def take_over(replay: Replay) -> journal.Writer:
     with journal.Reader(replay.source) as reader:
         extent = _checked_extent(reader, replay, 0)
         try:
-            writer = _copy(replay.holder, reader.file.fileno(), extent, replay.episode_id)
+            writer = _copy(replay.holder, reader.fd, extent, replay.episode_id)
             if replay.seq is None:  # the old writer may have acknowledged more, up to the rename
-                writer.copy(reader.file.fileno(), reader.extent().size)
+                writer.copy(reader.fd, reader.extent().size)
             note_holder(replay.holder, writer, replay.episode_id)
         except OSError as error:
             raise unwritable(replay.holder, error) from None

@@ -81,7 +81,7 @@ class Store:
                     os.makedirs(copy.parent, mode=0o700, exist_ok=True)
                     os.replace(shutil.copy(Path(self.arguments(header.owner), name), f"{copy}.{os.getpid()}"), copy)
             with contextlib.closing(journal.Writer(path, fsync=self._fsync)) as writer:
-                writer.copy(reader.file.fileno(), max(size, reader.file.tell()))
+                writer.copy(reader.fd, max(size, reader.position))
                 writer.append(fatal)
         except OSError:
             remove(path)

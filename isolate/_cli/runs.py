@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import gc
 import itertools
 import json
 import logging
@@ -45,6 +46,7 @@ def _filters(command: Callable[..., None]) -> Callable[..., None]:
 @terminal.json_option
 def ls(folder: str, as_data: bool, **filters: Any) -> None:
     """List the episodes of a state folder, oldest first, and sum them up."""
+    gc.disable()  # every episode is kept to the end, so collecting would find nothing
     with terminal.progress("Reading") as show:
         episodes = sorted(_chosen(Run(folder, _report), show, **filters), key=lambda episode: episode.started)
     if as_data:

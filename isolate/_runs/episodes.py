@@ -21,6 +21,8 @@ from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisod
 log = logging.getLogger("isolate")
 
 OUTCOMES = ("done", "unfinished", "crashed")
+_CALLS = (journal.Executed, Fatal)
+_RESETS = (p.Reset, p.UnseededReset)
 
 
 class Crash(Struct, frozen=True):
@@ -128,53 +130,63 @@ class Run:
 
 def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
     """An environment that was continued across resets has several in one journal."""
-    recipe = reader.header.recipe
+    target = reader.header.recipe.alias or reader.header.recipe.target
     episodes: list[StoredEpisode] = []
     episode: Any = None
-    name, resets, calls, is_object = "", 0, 0, reader.header.is_object
+    name, resets, calls = "", 0, 0
     for record in reader:
-        if type(record) is journal.NewHolder:
-            if episode is not None and record.episode_id not in ("", name):  # a fork, which has its parent's past
-                episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
-                episode.episode_id = name = record.episode_id
-                episodes, resets = [episode], 1
-            continue
-        if not isinstance(record, journal.Executed | journal.Fatal):
-            continue
-        kind, calls = type(call := record.call), calls + 1
-        if kind is not p.StepCall and isinstance(call, p.Reset | p.UnseededReset):
-            if episode is not None:
-                episode.calls = range(episode.calls.start, calls - 1)
-            seed = call.seed if isinstance(call, p.Reset) and call.reseed else None
-            name, resets = (call.episode_id, 1) if isinstance(call, p.Reset) else (name, resets + 1)
-            started = getattr(record, "started", None) or _modified(reader)
-            shown = name if resets == 1 else f"{name}#{resets}"
-            episode = StoredEpisode(
-                shown, recipe.alias or recipe.target, seed, started, reader.path, range(calls - 1, calls)
-            )
-            episodes.append(episode)
-        if episode is None:
-            continue
-        if isinstance(record, journal.Fatal):
-            episode.outcome, episode.fatal_calls = "crashed", ((calls - 1, record),)
-            episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
-        elif isinstance(outcome := record.outcome, tuple):
-            episode.steps += kind is p.StepCall
-            if outcome[3] or outcome[4]:
-                episode.outcome = "done"
-            if record.seen is not None:
-                episode.reward = (episode.reward or 0.0) + transcript.as_number(inert.decode(record.seen.reward))
-        elif isinstance(call, p.Tag):
-            episode.tags |= inert.decode(call.tags)
-        elif transcript.is_step(record, is_object):
-            episode.steps += 1
-        elif is_object and isinstance(call, p.Invoke) and isinstance(outcome, int):  # so it is the reward
-            episode.outcome = "done"
-            if record.seen is not None:
-                episode.reward = transcript.as_number(inert.decode(b"".join(record.seen.pieces)))  # type: ignore[arg-type]
+        if isinstance(record, _CALLS):
+            kind, calls = type(call := record.call), calls + 1
+            if kind is not p.StepCall and isinstance(call, _RESETS):
+                if episode is not None:
+                    episode.calls = range(episode.calls.start, calls - 1)
+                seed, resets = None, resets + 1
+                if isinstance(call, p.Reset):
+                    seed, name, resets = call.seed if call.reseed else None, call.episode_id, 1
+                started = getattr(record, "started", None) or _modified(reader)
+                shown = name if resets == 1 else f"{name}#{resets}"
+                episode = StoredEpisode(shown, target, seed, started, reader.path, range(calls - 1, calls))
+                episodes.append(episode)
+            if episode is None:
+                continue
+            if type(record) is journal.Executed and type(outcome := record.outcome) is tuple:
+                episode.steps += kind is p.StepCall
+                if outcome[3] or outcome[4]:
+                    episode.outcome = "done"
+                if (seen := record.seen) is not None:
+                    episode.reward = (episode.reward or 0.0) + _reward_in(bytes(seen.reward))
+            else:
+                _count_other(episode, record, calls - 1, reader)
+        elif isinstance(record, journal.NewHolder) and episode is not None and record.episode_id not in ("", name):
+            episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
+            episode.episode_id = name = record.episode_id
+            episodes, resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
     if episode is not None:
         episode.calls = range(episode.calls.start, calls)
     return episodes
+
+
+def _count_other(
+    episode: StoredEpisode, record: journal.Executed | Fatal, calls_before: int, reader: journal.Reader
+) -> None:
+    """Take account of a call that gave no step's result."""
+    call, is_object = record.call, reader.header.is_object
+    if isinstance(record, Fatal):
+        episode.outcome, episode.fatal_calls = "crashed", ((calls_before, record),)
+        episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
+    elif isinstance(call, p.Tag):
+        episode.tags |= inert.decode(call.tags)
+    elif transcript.is_step(record, is_object):
+        episode.steps += 1
+    elif is_object and isinstance(call, p.Invoke) and isinstance(record.outcome, int):  # so it is the reward
+        episode.outcome = "done"
+        if record.seen is not None:
+            episode.reward = _reward_in(b"".join(record.seen.pieces))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=64)  # most rewards are one of a few
+def _reward_in(encoded: bytes) -> float:
+    return transcript.as_number(inert.decode(encoded))
 
 
 def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
@@ -190,7 +202,7 @@ def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
 
 def _modified(reader: journal.Reader) -> float:
     """Journals of format 1 have no times, and nor has a reset that crashed."""
-    return os.fstat(reader.file.fileno()).st_mtime
+    return os.fstat(reader.fd).st_mtime
 
 
 def _started(path: str) -> float:

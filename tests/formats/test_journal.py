@@ -19,7 +19,7 @@ def read(path, data):
 def test_a_journal_cut_at_any_byte_opens_up_to_its_last_whole_record(tmp_path):
     records = read(tmp_path / "j", WHOLE)
     with journal.Reader(FIXTURE) as reader:
-        ends = [reader.file.tell(), *(reader.file.tell() for _ in reader)]
+        ends = [reader.position, *(reader.position for _ in reader)]
     assert len(records) >= 6
     for cut in range(len(WHOLE)):
         if cut < ends[0]:
@@ -59,7 +59,7 @@ def test_a_journal_at_its_size_limit_is_sealed(tmp_path, monkeypatch):
     monkeypatch.setattr(journal.writer, "MAX_SIZE", len(WHOLE) + 1)
     writer = journal.Writer(str(tmp_path / "j"), fsync=False)
     with journal.Reader(FIXTURE) as reader:
-        writer.copy(reader.file.fileno(), len(WHOLE))
+        writer.copy(reader.fd, len(WHOLE))
     for _ in range(3):
         writer.append(journal.NewHolder("session", True, "late"))
     assert journal.in_use(writer.path)
