@@ -14,6 +14,7 @@ from isolate._journal import Outcome, digest
 from isolate._protocol.failures import describe, error_of, failure_of
 from isolate._protocol.messages import (
     NOTHING,
+    RESETS,
     Failed,
     Get,
     Invoke,
@@ -93,7 +94,7 @@ class CallExecutor:
         kind = type(call)
         self.seq += kind is not Get
         if self._clock is not None and kind is not Get and kind is not Tag:
-            self._seconds = 0 if isinstance(call, Reset | UnseededReset) else self._seconds + 1
+            self._seconds = 0 if isinstance(call, RESETS) else self._seconds + 1
             self._clock.set(self._seconds)
         try:
             if kind is StepCall:
@@ -125,7 +126,7 @@ class CallExecutor:
                 self.change_holder(record.episode_id, local=record.local)
             elif isinstance(record, journal.Executed | journal.Fatal):
                 yield (call := record.call), None
-                step = 0 if isinstance(call, Reset | UnseededReset) else self.index + isinstance(call, StepCall)
+                step = 0 if isinstance(call, RESETS) else self.index + isinstance(call, StepCall)
                 try:
                     answer, outcome = self.execute(call, self.argument(call))
                 except IsolateError as error:
@@ -172,9 +173,10 @@ class CallExecutor:
         return last, (digest(observation), digest(reward), digest(steady), terminated, truncated)
 
     def _reach(self, call: Get | Set | Invoke, argument: Any) -> Any:
-        if not isinstance(call, Get):  # an adapter's services are safe, and a game's `state` goes with its episode
+        if not (self.reached_into or isinstance(call, Get)):
+            # An adapter's services are safe, and a game's `state` goes with its episode.
             parent = call.path.rpartition(".")[0]
-            self.reached_into |= not (call.path.startswith("@") or (isinstance(call, Set) and parent == "state"))
+            self.reached_into = not (call.path.startswith("@") or (isinstance(call, Set) and parent == "state"))
         if isinstance(call, Invoke):
             args, kwargs = argument
             before = inspection.state_of(self.adapter.env) if call.compare else None

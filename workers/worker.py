@@ -21,7 +21,7 @@ from isolate._journal import Executed
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
 from isolate._protocol.framing import Frames, frame
-from isolate._protocol.messages import Get, Locate, Renew, Reset, SetLevels, StepCall, UnseededReset, decode_call
+from isolate._protocol.messages import RESETS, Get, Locate, Renew, Reset, SetLevels, StepCall, decode_call
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
@@ -181,7 +181,7 @@ class Worker:
         answer, outcome = executor.execute(call, argument)
         if writer is not None:
             record = Executed(Raw(raw), outcome)  # type: ignore[arg-type]
-            if kind is not StepCall and isinstance(call, Reset | UnseededReset):
+            if kind is not StepCall and isinstance(call, RESETS):
                 record.started = real_time()
             if self._recorder is not None:
                 record.seen = self._recorder.seen(answer, getattr(executor.adapter, "_player", 0))

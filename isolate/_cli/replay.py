@@ -116,7 +116,7 @@ def _calls(records: list[journal.Record], until: int | None, is_object: bool) ->
 def _asked(call: p.AnyCall) -> dict[str, Any]:
     if isinstance(call, p.StepCall):
         return {"call": "step", "action": inert.decode(call.action)}
-    if isinstance(call, p.Reset | p.UnseededReset):
+    if isinstance(call, p.RESETS):
         return {"call": "reset", "seed": getattr(call, "seed", None), "kwargs": inert.decode(call.kwargs)}
     if isinstance(call, p.Set):
         return {"call": "set", "path": call.path, "with": inert.decode(call.value)}

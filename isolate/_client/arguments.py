@@ -71,6 +71,6 @@ def check_count(n: Any) -> None:
 
 
 def _text(text: Any, what: str, limit: int) -> str:
-    if not isinstance(text, str) or not 0 < len(text) <= limit or as_unicode(text) != text:
+    if not isinstance(text, str) or not 0 < len(text) <= limit or not (text.isascii() or as_unicode(text) == text):
         raise ConfigError(f"{what} is Unicode text of 1 to {limit} characters, not {reprlib.repr(text)}.")
     return str(text)

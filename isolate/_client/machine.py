@@ -254,13 +254,13 @@ class Machine:
         if self._redo:
             del self._redo[0]
             return self._go_on()
-        if isinstance(call, p.Set | p.Invoke):
+        if (not past.was_reset or isinstance(self._goal, Change)) and isinstance(call, p.Set | p.Invoke):
             harmless = isinstance(call, p.Invoke) and call.compare and not (answer.news and answer.news.changed)
             past.changed |= isinstance(self._goal, Change) and not harmless
             if not past.was_reset and not harmless:
                 past.prepared |= isinstance(call, p.Set)
                 self._setup.append(call)
-        return self._with_news(answer, lambda: answer)
+        return answer if answer.news is None else self._with_news(answer, lambda: answer)
 
     def _started(self, answer: p.Stepped) -> Action:
         self._note_reset(running=True)

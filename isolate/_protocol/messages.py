@@ -150,6 +150,8 @@ class Locate(Call, tag=7):
 
 
 AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | Locate
+#: The calls that start an episode.
+RESETS = (Reset, UnseededReset)
 decode_call: Callable[[Raw | memoryview], AnyCall] = Decoder(AnyCall).decode
 
 

@@ -22,7 +22,6 @@ log = logging.getLogger("isolate")
 
 OUTCOMES = ("done", "unfinished", "crashed")
 _CALLS = (journal.Executed, Fatal)
-_RESETS = (p.Reset, p.UnseededReset)
 
 
 class Crash(Struct, frozen=True):
@@ -137,7 +136,7 @@ def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
     for record in reader:
         if isinstance(record, _CALLS):
             kind, calls = type(call := record.call), calls + 1
-            if kind is not p.StepCall and isinstance(call, _RESETS):
+            if kind is not p.StepCall and isinstance(call, p.RESETS):
                 if episode is not None:
                     episode.calls = range(episode.calls.start, calls - 1)
                 seed, resets = None, resets + 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import selectors
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,8 @@ class ObjectAdapter(Adapter):
 
     def attribute(self, name: str) -> Any:
         value = getattr(self.env, name)
-        return (lambda *args, **kwargs: self._run(value(*args, **kwargs))) if inspect.isroutine(value) else value
+        is_method = type(value) is types.MethodType or inspect.isroutine(value)
+        return (lambda *args, **kwargs: self._run(value(*args, **kwargs))) if is_method else value
 
     def own_files(self) -> list[int]:
         loop: Any = self.loop
