@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from isolate._client.lowlevel import BaseClient, Session, client_of, driver_of
 from isolate._objects import isolated, methods_of, named_after, reset, session_of, spec_with, stand_in
 from isolate._spec import Spec
+from isolate._values.delta import new_text
 from isolate.errors import EncodeError, EpisodeOver, IsolateError, ReplayDiverged, SpecError, StepTimeout, WorkerDied
 
 __all__ = ["environment"]
@@ -92,7 +93,7 @@ class TextArenaGame:
         if not isinstance(text := step.observation, str):
             return "\n".join(str(message[1]) for message in text)
         earlier, self._seen[player] = self._seen.get(player, ""), text
-        return text[os.path.commonprefix([earlier + "\n", text]).rfind("\n") + 1 :] if earlier else text
+        return new_text(earlier, text)
 
 
 class _Rollout:

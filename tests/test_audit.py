@@ -76,6 +76,7 @@ def test_there_is_no_verdict_if_no_step_could_be_played(runtime):
     [
         ("str(uuid.uuid4())", "seed_entropy=True"),
         ("datetime.now().year", "clock=datetime.datetime(2020, 1, 1, 0, 0)"),
+        ("str(uuid.uuid4()), datetime.now().year", "seed_entropy=True, clock=datetime.datetime(2020, 1, 1, 0, 0)"),
         ("time.perf_counter()", None),
     ],
 )

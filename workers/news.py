@@ -13,6 +13,7 @@ from isolate._values.classes import dotted
 
 MOST_PER_CALL = 200
 _LONGEST = 8 << 10
+_USUAL = {*vars(logging.makeLogRecord({})), "message", "asctime"}  # of a record's attributes. The rest are `extra`
 
 #: None while there is nothing to tell, which is all that a quiet step looks at.
 waiting: News | None = None
@@ -30,8 +31,9 @@ def listen() -> None:
             with contextlib.suppress(Exception):  # the handlers report a message that can't be formatted
                 trace = record.exc_info and _short(logging.Formatter().formatException(record.exc_info))
                 text, file = _short(record.getMessage()), _short(record.pathname)
+                extra = {_short(name): _scalar(value) for name, value in vars(record).items() if name not in _USUAL}
                 pending().logged.append(
-                    Logged(_short(record.name), record.levelno, text, file, record.lineno, trace or None)
+                    Logged(_short(record.name), record.levelno, text, file, record.lineno, trace or None, extra)
                 )
         call_handlers(logger, record)
 
@@ -86,6 +88,11 @@ def _host_level(name: str) -> int:
     while name and name not in _levels:
         name = name.rpartition(".")[0]
     return _levels.get(name, logging.WARNING)
+
+
+def _scalar(value: Any) -> Any:
+    plain = value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
+    return value if plain else _short(str(value))
 
 
 def _short(text: str) -> str:

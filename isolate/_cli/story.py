@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import reprlib
 import textwrap
 from typing import Any
 
 from isolate._protocol.failures import printable
+from isolate._values.delta import new_text
 from isolate._values.plain import as_json
 
 _SHOWN = 4000
@@ -38,6 +38,4 @@ class Story:
             return str(as_json(observation))
         player = repr(info.get("player_id")) if isinstance(info, dict) else None
         earlier, self._seen[player] = self._seen.get(player, ""), observation
-        if observation.startswith(earlier) and observation != earlier:
-            return observation[len(earlier) :]
-        return observation[os.path.commonprefix([earlier, observation]).rfind("\n") + 1 :]
+        return new_text(earlier, observation)

@@ -71,6 +71,9 @@ def _log(entry: p.Logged, episode_id: str | None) -> None:
     if logger.isEnabledFor(entry.level):
         text = printable(entry.text if episode_id is None else f"Episode {episode_id!r}: {entry.text}")
         record = logger.makeRecord(logger.name, entry.level, entry.file, entry.line, text, (), None)
+        for name, value in entry.extra.items():
+            if not hasattr(record, name):
+                setattr(record, name, printable(value) if isinstance(value, str) else value)
         record.episode_id, record.exc_text = episode_id, entry.trace and printable(entry.trace)
         logger.handle(record)
 

@@ -164,6 +164,7 @@ class Logged(Struct, array_like=True):
     file: str = ""
     line: int = 0
     trace: str | None = None
+    extra: dict[str, str | int | float | bool | None] = {}
 
 
 class Warned(Struct, array_like=True):

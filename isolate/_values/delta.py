@@ -1,6 +1,8 @@
-"""Stores a value as pieces of the one before it, so that an observation that grows takes linear space."""
+"""What is new in an observation that grows: to store it in linear space, and to show it."""
 
 from __future__ import annotations
+
+import os
 
 Piece = bytes | tuple[int, int]  # new bytes, or the start and end of old ones
 
@@ -27,6 +29,13 @@ def pieces(old: bytes, new: bytes) -> list[Piece]:
 
 def joined(old: bytes, parts: list[Piece]) -> bytes:
     return b"".join(part if isinstance(part, bytes) else old[part[0] : part[1]] for part in parts)
+
+
+def new_text(old: str, new: str) -> str:
+    """Return what was added to the end, or else all from the first line that differs."""
+    if new.startswith(old) and new != old:
+        return new[len(old) :].removeprefix("\n") if old else new
+    return new[os.path.commonprefix([old, new]).rfind("\n") + 1 :]
 
 
 def _shared_length(old: bytes, start: int, new: bytes, at: int) -> int:

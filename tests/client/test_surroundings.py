@@ -136,6 +136,13 @@ def test_log_records_and_warnings_reach_the_host_at_its_levels(client, caplog):
         assert [each.name for each in caplog.records] == ["isolate"]  # a replay repeats nothing
 
 
+def test_a_records_extra_fields_arrive(client, caplog):
+    with client.open(evaluates(setup="import logging")) as session:
+        play(session, 1, ["logging.error('lost', extra={'level': 3, 'at': Path('a'), 'episode_id': 0})"])
+        (record,) = caplog.records
+        assert (record.level, record.at, record.episode_id) == (3, "a", session.episode_id)
+
+
 def test_a_flood_of_records_is_cut_short_and_says_so(runtime, caplog):
     with runtime.open(evaluates(setup="import logging")) as session:
         play(session, 1, ["len([logging.error('again') for _ in range(5000)])"])

@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import multiprocessing
+import os
 import random
 import signal
 import time
@@ -246,6 +247,20 @@ def test_a_fault_may_truncate_one_episode_while_the_batch_goes_on(runtime, mode,
     if mode is AutoresetMode.DISABLED:
         envs.reset(options={"reset_mask": truncated})
     assert envs.step([0, 0])[0].tolist() == [0 if mode is AutoresetMode.NEXT_STEP else 1, 3]
+
+
+def test_a_vector_doesnt_repeat_a_fatal_step_that_isnt_replayable(runtime, tmp_path):
+    class Noted(Fragile):
+        def step(self, action):
+            with open(tmp_path / "steps", "a") as file:
+                file.write("step\n")
+            os._exit(1)
+
+    envs = isolate.gym.make_vec(isolate.Spec(Noted, replayable=False, checkpoint=1), 1, runtime=runtime)
+    envs.reset(seed=0)
+    with pytest.raises(isolate.WorkerDied):
+        envs.step([0])
+    assert (tmp_path / "steps").read_text() == "step\n"
 
 
 def test_only_a_method_that_changes_something_changes_what_a_seeded_reset_gives(runtime, caplog):

@@ -49,6 +49,13 @@ def test_a_fault_costs_its_rollout_and_the_instance_is_used_again(runtime, where
     assert (env.reset(seed=1), asyncio.run(env.run("x = 1")), env.get_reward()) == ("ready", "1", 1.0)
 
 
+def test_a_lost_rollouts_attributes_are_those_of_its_own_game_though_the_row_had_no_seed(runtime):
+    env = environment(Repl, runtime=runtime)()
+    env.reset(prompt=[])
+    secret = env.secret
+    assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.secret == secret
+
+
 def test_with_a_checkpoint_the_rollout_goes_on(runtime):
     env = environment(Repl, runtime=runtime, checkpoint=1)()
     env.reset(seed=1)
