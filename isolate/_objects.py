@@ -20,6 +20,8 @@ from isolate.errors import ConfigError, EnvError, SpecError
 T = TypeVar("T")
 Forward = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_PROPERTIES = (property, functools.cached_property)
+
 
 def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: Any) -> type[T]:
     """Return a class with the methods of `cls`, each instance of which runs in a process of its own.
@@ -29,6 +31,9 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     if not isinstance(cls, type):
         raise SpecError(f"isolated() takes a class, not a {type(cls).__name__}.")
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
+    members["_isolate_properties"] = {
+        name for name in dir(cls) if isinstance(inspect.getattr_static(cls, name, None), _PROPERTIES)
+    }
     for name, method in methods_of(cls, SPECIAL_METHODS):
         forward = (
             functools.partial(reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
@@ -90,6 +95,7 @@ class _Isolated:
 
     _isolate_spec: ClassVar[Spec]
     _isolate_runtime: ClassVar[BaseClient | None]
+    _isolate_properties: ClassVar[set[str]]
     _isolate_session: Session
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
@@ -102,13 +108,16 @@ class _Isolated:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_isolate_")):
             raise AttributeError(name)
-        kind, value = _wait(self._isolate_session, Driver.probe, name)
+        if name in self._isolate_properties:  # reading one may change the object, so a recovery has to know of it
+            kind, value = _wait(_started(self), Driver.probe, name, True)
+        else:
+            kind, value = _wait(self._isolate_session, Driver.probe, name)
         if kind == "missing":
             raise AttributeError(value)
         return (lambda *args, **kwargs: _call(name, self, args, kwargs)) if kind == "callable" else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _wait(_started(self), Driver.set, name, value)
+        _wait(self._isolate_session, Driver.set, name, value)
 
     def __deepcopy__(self, memo: object) -> Any:
         twin = object.__new__(type(self))

@@ -9,10 +9,11 @@ import logging
 import math
 import os
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any, ClassVar
 
 from isolate._client.lowlevel import BaseClient, Session, client_of, driver_of
-from isolate._objects import isolated, methods_of, named_after, reset, session_of, spec_with, stand_in
+from isolate._objects import Forward, isolated, methods_of, named_after, reset, session_of, spec_with, stand_in
 from isolate._spec import Spec
 from isolate._values.delta import new_text
 from isolate.errors import EncodeError, EpisodeOver, IsolateError, ReplayDiverged, SpecError, StepTimeout, WorkerDied
@@ -51,7 +52,9 @@ def environment(
         forward = {"reset": _Rollout._reset, "get_reward": _Rollout._reward}.get(name, functools.partial(_tool, name))
         is_tool = name not in ("reset", "get_reward")  # the trainer runs async tools side by side
         awaited = is_tool or (name == "get_reward" and inspect.iscoroutinefunction(method))
-        members[name] = stand_in(method, forward, awaited=awaited)
+        members[name] = stand_in(
+            method, functools.partial(_for_a_loop, forward) if awaited else forward, awaited=awaited
+        )
     if "get_reward" not in methods and fault_reward:
         members["get_reward"] = lambda self: fault_reward if self._failed else 0.0
     if "ISOLATE_WORKER" not in os.environ:  # a worker that imports the trainer's module comes through here too
@@ -163,6 +166,16 @@ def _tool(name: str, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str,
             undone = isinstance(fault, WorkerDied | StepTimeout) and driver_of(_session(rollout._env)).running
             rollout._note(fault, can_go_on=undone)
     return ENVIRONMENT_FAILED if rollout._failed else CALL_FAILED
+
+
+def _for_a_loop(forward: Forward, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Raise as a plain error what would stop the trainer's event loop, or what asyncio can't pass on."""
+    try:
+        return forward(rollout, args, kwargs)
+    except BaseException as error:  # this isn't the main thread, so it is the environment's and not a Ctrl-C
+        if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+            raise
+        raise RuntimeError(str(error) or type(error).__name__) from error
 
 
 def _blocking(method: Any) -> Any:

@@ -45,6 +45,41 @@ class Shelf:
         raise Picky(code=7)
 
 
+class Lazy:
+    level = 1
+
+    def reset(self, seed=None):
+        return self.level
+
+    @functools.cached_property
+    def secret(self):
+        return random.random()
+
+    def roll(self):
+        return random.random()
+
+
+@pytest.mark.parametrize("option", [{"checkpoint": 1}, {"replayable": True}])
+def test_what_reading_a_property_did_is_recovered_and_is_no_step(tmp_path, option):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        lazy, draw = isolate.isolated(Lazy, runtime=runtime, **option)(), random.Random(1).random
+        lazy.level = 5
+        assert lazy.reset(seed=1) == 5 and lazy.secret == (secret := draw())
+        kill(isolate.session_of(lazy).pid)
+        assert (lazy.roll(), lazy.secret) == (draw(), secret)
+    (episode,) = isolate.read_run(tmp_path)
+    assert (episode.steps, episode.outcome, len(list(episode.transcript()))) == (1, "unfinished", 2)
+
+
+@pytest.mark.parametrize(("then", "code"), [("0", 0), ("1 / 0", 1), ("__import__('sys').exit(3)", 3)])
+def test_a_fork_of_the_environments_own_never_answers(runtime, then, code):
+    repl = isolate.isolated(Repl, runtime=runtime, replayable=True)()
+    waited = "os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])"
+    assert repl.run(f"x = {waited} if (pid := os.fork()) else {then}") == str(code)
+    kill(isolate.session_of(repl).pid)
+    assert [repl.run(f"x = {number}") for number in range(3)] == ["0", "1", "2"]
+
+
 def public(cls):
     return {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_")}
 

@@ -20,7 +20,7 @@ from isolate._values.codec import Codec, is_plain
 from isolate.errors import SpecError
 from isolate.plugins import Adapter
 
-from . import entropy, families, seeding
+from . import entropy, families, seeding, strays
 from .clock import Clock
 from .renewal import ModuleState, Snapshot
 
@@ -179,10 +179,12 @@ class Builder:
         except (SpecError, MemoryError):
             raise
         except Exception as error:
+            strays.end_here(error)
             advice = ""
             if isinstance(error, ModuleNotFoundError):
                 advice = f". Check the name, or install it for {sys.executable}."
             raise SpecError(f"{self.recipe.target} can't be {verb}: {describe(error)}{advice}") from error
+        strays.end_here()
 
 
 def forkable(env: Any) -> bool:

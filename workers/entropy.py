@@ -24,6 +24,7 @@ from xxhash import xxh3_64_intdigest
 from .modules import replace_everywhere
 
 Phase = Literal["import", "build", "reset"]
+OfNumpy = BitGenerator | SeedSequence
 
 _OURS = 0x15_01A7E  # the top bits of the entropy that we hand out. Below them come a label and the seed proper
 _PLUMBING = frozenset({__name__, "random", "secrets", "os"})
@@ -34,7 +35,7 @@ _seed_random, _set_state = random.Random.seed, random.Random.setstate
 _seed, _phase = 0, "import"
 _turns: dict[str, int] = {}  # by module
 _python: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()  # each one's label
-_frozen: list[BitGenerator] = []  # numpy's can't be held weakly, so they are looked for, and these can't be found
+_frozen: list[OfNumpy] = []  # numpy's can't be held weakly, so they are looked for, and these can't be found
 _any_numpy = False  # is there one to look for?
 _forking_ourselves = False
 _child_seed = 0
@@ -98,10 +99,14 @@ def follow(seed: int, phase: Phase) -> None:
         for generator, label in list(_python.items()):
             _seed_random(generator, _again(label))
     if _any_numpy or _frozen:
-        for bits in {*_frozen, *_numpy_generators()}:
-            if is_ours(bits):  # the environment may have seeded it since
-                old: Any = bits.seed_seq
-                type(bits).__init__(bits, SeedSequence(_again(_label_in(old.entropy)), spawn_key=old.spawn_key))
+        ours = list(filter(is_ours, {*_frozen, *_numpy_generators()}))  # the environment may have seeded one since
+        for seeds in (each for each in ours if isinstance(each, SeedSequence)):
+            old: Any = seeds.state
+            # A child's key counts, as its parent starts again to number the children that it spawns.
+            entropy = _again(_label_in(old["entropy"]), old["spawn_key"])
+            SeedSequence.__init__(seeds, entropy, spawn_key=old["spawn_key"], pool_size=old["pool_size"])
+        for bits in (each for each in ours if isinstance(each, BitGenerator)):
+            type(bits).__init__(bits, bits.seed_seq)  # type: ignore[arg-type]
 
 
 def before_freeze() -> None:
@@ -114,12 +119,14 @@ def states() -> tuple[Any, ...]:
     return sorted(_turns.items()), sorted(hash(generator.getstate()[1]) for generator in _python), of_numpy
 
 
-def is_ours(generator: random.Random | BitGenerator) -> bool:
+def is_ours(generator: random.Random | OfNumpy) -> bool:
     """Was it made with no seed, and never given one?"""
     if isinstance(generator, random.Random):
         return generator.__hash__ is not None and generator in _python
+    if isinstance(generator, SeedSequence):
+        return type(generator.entropy) is int and generator.entropy >> 96 == _OURS
     seeds: Any = generator.seed_seq
-    if type(getattr(seeds, "entropy", None)) is not int or seeds.entropy >> 96 != _OURS:
+    if not (isinstance(seeds, SeedSequence) and is_ours(seeds)):
         return False
     state: Any = generator.state["state"]  # drawing leaves PCG's increment alone, and setting a state doesn't
     return "inc" not in state or state["inc"] == type(generator)(seeds).state["state"]["inc"]
@@ -136,9 +143,9 @@ def forking_ourselves() -> Iterator[None]:
         _forking_ourselves = False
 
 
-def _numpy_generators() -> list[BitGenerator]:
+def _numpy_generators() -> list[OfNumpy]:
     global _any_numpy
-    kinds = set(BitGenerator.__subclasses__())
+    kinds = {SeedSequence, *BitGenerator.__subclasses__()}
     found = [each for each in gc.get_objects() if type(each) in kinds and is_ours(each)] if _any_numpy else []
     _any_numpy = bool(found)
     return found
@@ -154,8 +161,8 @@ def _issue() -> int:
     return _entropy(xxh3_64_intdigest(label.encode()) >> 32, f"{_seed}/{label}")
 
 
-def _again(label: int) -> int:
-    return _entropy(label, f"{_seed}/{_phase}/{label}")
+def _again(label: int, spawn_key: tuple[int, ...] = ()) -> int:
+    return _entropy(label, f"{_seed}/{_phase}/{label}{spawn_key or ''}")
 
 
 def _entropy(label: int, source: str) -> int:

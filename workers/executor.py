@@ -34,7 +34,7 @@ from isolate._values.fingerprint import without_durations
 from isolate.errors import EncodeError, EnvError, EpisodeOver, IsolateError, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
 
-from . import families, inspection, news, seeding
+from . import families, inspection, news, seeding, strays
 from .builder import Builder
 
 Result = Stepped | Returned | Failed
@@ -97,27 +97,32 @@ class CallExecutor:
             self._seconds = 0 if isinstance(call, RESETS) else self._seconds + 1
             self._clock.set(self._seconds)
         try:
+            result: tuple[Result, Outcome]
             if kind is StepCall:
                 transition = self.adapter.step(argument)
                 self.index += 1
-                return self._stepped(transition, call.watch)
-            if kind is Reset or kind is Renew:
-                return self._reset(call, argument)
-            if kind is UnseededReset:
-                return self._stepped(self._reset_unseeded(argument), None)
-            value = NOTHING if kind is Tag else self.codec.encode(self._reach(call, argument), call.path)
-            return Returned(self.seq, value), digest(value)
+                result = self._stepped(transition, call.watch)
+            elif kind is Reset or kind is Renew:
+                result = self._reset(call, argument)
+            elif kind is UnseededReset:
+                result = self._stepped(self._reset_unseeded(argument), None)
+            else:
+                value = NOTHING if kind is Tag else self.codec.encode(self._reach(call, argument), call.path)
+                result = Returned(self.seq, value), digest(value)
         except (EncodeError, NotAllowed) as error:
-            return Failed(self.seq, failure_of(error)), type(error).__name__
+            result = Failed(self.seq, failure_of(error)), type(error).__name__
+        except SystemExit:
+            raise
         except BaseException as error:
-            if not isinstance(error, Exception | asyncio.CancelledError) and (
-                kind is not Invoke or type(error) is SystemExit
-            ):
+            strays.end_here(error)
+            if not (isinstance(error, Exception | asyncio.CancelledError) or kind is Invoke):
                 raise
             if isinstance(error, MemoryError) and self._builder.recipe.memory_limit is not None:
                 raise
             self.raised = error if self.debugging else None
-            return Failed(self.seq, failure_of(_env_error(call, error, self.codec))), type(error).__name__
+            result = Failed(self.seq, failure_of(_env_error(call, error, self.codec))), type(error).__name__
+        strays.end_here()
+        return result
 
     def replay(self, reader: journal.Reader) -> Iterator[tuple[Any, Result | None]]:
         """Execute the journal's calls, checking each. Yield each call before it, and again with its answer."""
@@ -178,6 +183,8 @@ class CallExecutor:
             parent = call.path.rpartition(".")[0]
             self.reached_into = not (call.path.startswith("@") or (isinstance(call, Set) and parent == "state"))
         if isinstance(call, Invoke):
+            if call.read:
+                return self._probe(call.path)
             args, kwargs = argument
             before = inspection.state_of(self.adapter.env) if call.compare else None
             result = self._resolve(call.path)(*args, **kwargs)

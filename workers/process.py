@@ -31,7 +31,7 @@ from isolate._system.posix import MARKS
 from isolate._system.shortage import shortage
 from isolate.errors import AtCapacity, SpecError
 
-from . import entropy, modules
+from . import entropy, modules, strays
 
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)
@@ -198,6 +198,7 @@ class Process:
     def _settle(self, control: int, lifeline: int, slot: int, mark: int, folder: str) -> None:
         with contextlib.suppress(PermissionError):  # a new interpreter leads a session already
             os.setpgid(0, 0)
+        strays.adopt_this_process()
         system.die_with(lifeline)
         system.mark(mark)
         os.set_inheritable(control, False)

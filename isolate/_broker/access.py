@@ -112,7 +112,7 @@ class Access:
         if not isinstance(call, Locate) and (call.timeout is None or call.timeout > limit):
             raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
         if isinstance(call, Get | Set | Invoke):
-            verb, patterns = self._reach[type(call)]
+            verb, patterns = self._reach[Get if isinstance(call, Invoke) and call.read else type(call)]
             special = isinstance(call, Invoke) and call.path in SPECIAL_METHODS
             if not special and any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
                 raise NotAllowed(f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore.")

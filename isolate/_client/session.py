@@ -175,9 +175,10 @@ class Driver:
     async def get(self, path: str) -> Any:
         return await self._reach(p.Get(0, None, path))
 
-    async def probe(self, path: str) -> tuple[Literal["value", "callable", "missing"], Any]:
+    async def probe(self, path: str, journaled: bool = False) -> tuple[Literal["value", "callable", "missing"], Any]:
         """Return what is at `path`, with its value, or with the reason if it is missing."""
-        kind, value = await self._reach(p.Get(0, None, path, True))
+        call = p.Invoke(0, None, path, p.NOTHING, read=True) if journaled else p.Get(0, None, path, True)
+        kind, value = await self._reach(call)
         return kind, value
 
     async def set(self, path: str, value: Any, *, lasting: bool = False) -> None:

@@ -133,6 +133,7 @@ class Invoke(Call, tag=6):
     path: str
     arguments: Raw  # [args, kwargs]
     compare: bool = False  # say whether the call changed the environment
+    read: bool = False  # `path` is a property, which runs code as a method does. Answer as for a `probe`
 
 
 class Tag(Call, tag=9):

@@ -177,7 +177,7 @@ def _count_other(
         episode.tags |= inert.decode(call.tags)
     elif transcript.is_step(record, is_object):
         episode.steps += 1
-    elif is_object and isinstance(call, p.Invoke) and isinstance(record.outcome, int):  # so it is the reward
+    elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD and isinstance(record.outcome, int):
         episode.outcome = "done"
         if record.seen is not None:
             episode.reward = _reward_in(b"".join(record.seen.pieces))  # type: ignore[arg-type]

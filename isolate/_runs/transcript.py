@@ -42,10 +42,14 @@ def as_number(reward: Any) -> float:
     return 0.0
 
 
+def method_of(call: p.AnyCall) -> str | None:
+    return call.path if isinstance(call, p.Invoke) and not call.read else None
+
+
 def is_step(record: journal.Executed | journal.Fatal, is_object: bool) -> bool:
     """Does this call count as one? One that raised doesn't."""
     call = record.call
-    counts = isinstance(call, p.StepCall) or (is_object and isinstance(call, p.Invoke) and call.path != REWARD_METHOD)
+    counts = isinstance(call, p.StepCall) or (is_object and method_of(call) not in (None, REWARD_METHOD))
     return counts and not isinstance(getattr(record, "outcome", None), str)
 
 
@@ -71,7 +75,7 @@ def turns(
 
 def action_of(call: p.AnyCall) -> Any:
     if isinstance(call, p.Invoke):
-        args, kwargs = inert.decode(call.arguments)
+        args, kwargs = inert.decode(call.arguments) or ((), {})
         return {"method": call.path, "args": list(args), "kwargs": kwargs}
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None
 
@@ -80,7 +84,7 @@ def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_o
     call, fatal = record.call, isinstance(record, journal.Fatal)
     if not (
         isinstance(call, p.Reset | p.UnseededReset | p.StepCall)
-        or (isinstance(call, p.Invoke) and (is_object or fatal))
+        or (isinstance(call, p.Invoke) and (fatal or (is_object and not call.read)))
     ):
         return None
     turn = Turn(
@@ -92,7 +96,7 @@ def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_o
         turn.terminated, turn.truncated = record.outcome[3:]
     elif isinstance(record.outcome, str):
         turn.error = result.get("error", record.outcome)
-    elif isinstance(call, p.Invoke) and call.path == REWARD_METHOD:
+    elif method_of(call) == REWARD_METHOD:
         turn.observation, turn.reward, turn.terminated = None, turn.observation, True
     return turn
 

@@ -12,13 +12,15 @@ from tests.support import evaluates, kill, module, observed, play, script, tiny
 UNSEEDED = """
     KINDS = [random.Random, np.random.RandomState, np.random.default_rng]
     make = lambda: [kind() for kind in KINDS for _ in range(2)]
-    AT_IMPORT = [*make(), *np.random.default_rng().spawn(2)]
+    PARENT, SEEDS = np.random.default_rng(), np.random.SeedSequence()
+    AT_IMPORT = [*make(), *PARENT.spawn(2)]
     class Env(Base):
         on_the_class = make()
         def __init__(self):
             self.constructed = make()
         def observe(self, action=None):
-            return [each.random() for each in (*AT_IMPORT, *self.on_the_class, *self.constructed, *make())]
+            spawned = [*PARENT.spawn(1), np.random.default_rng(SEEDS.spawn(1)[0])]
+            return [each.random() for each in (*AT_IMPORT, *self.on_the_class, *self.constructed, *make(), *spawned)]
 """
 
 

@@ -136,6 +136,14 @@ def test_log_records_and_warnings_reach_the_host_at_its_levels(client, caplog):
         assert [each.name for each in caplog.records] == ["isolate"]  # a replay repeats nothing
 
 
+def test_a_warning_that_is_an_error_lets_the_rest_of_its_batch_finish(runtime):
+    sessions = [runtime.open(evaluates(setup="import warnings")) for _ in range(3)]
+    runtime.reset_many((session, 1) for session in sessions)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="loud"):
+        runtime.step_many((session, "warnings.warn('loud')") for session in sessions)
+    assert [session.last.index for session in sessions] == [1, 1, 1]
+
+
 def test_a_records_extra_fields_arrive(client, caplog):
     with client.open(evaluates(setup="import logging")) as session:
         play(session, 1, ["logging.error('lost', extra={'level': 3, 'at': Path('a'), 'episode_id': 0})"])
@@ -167,3 +175,17 @@ def test_a_managers_objects_and_shared_memory_cross_and_what_cant_is_named(runti
     for unfit in (threading.Lock(), multiprocessing.Pipe()[0]):
         with pytest.raises(isolate.EncodeError, match=r"kwargs\['box'\]"):
             runtime.open(tiny("Base", {"box": unfit}))
+
+
+@pytest.mark.parametrize("when", ["import", "construction"])
+def test_a_fork_that_the_environment_makes_as_it_is_built_never_answers(runtime, tmp_path, monkeypatch, when):
+    source = f"""
+        fork = lambda: (pid := os.fork()) and os.waitpid(pid, 0)[1]
+        STATUS = {"fork()" if when == "import" else "None"}
+        class Env(Base):
+            def __init__(self):
+                self.status = fork() if STATUS is None else STATUS
+            observe = lambda self, action=None: (self.status, action)
+    """
+    with runtime.open(isolate.Spec(module(tmp_path, monkeypatch, source), reset_timeout=20)) as session:
+        assert observed(session, 1) == [(0, None), (0, "go"), (0, "go")]

@@ -56,6 +56,15 @@ def test_a_lost_rollouts_attributes_are_those_of_its_own_game_though_the_row_had
     assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.secret == secret
 
 
+@pytest.mark.parametrize("error", ["StopIteration", "KeyboardInterrupt", "__import__('asyncio').CancelledError"])
+def test_an_error_that_an_event_loop_cant_take_arrives_as_one_that_it_can(runtime, error):
+    env = environment(Repl, runtime=runtime)()
+    env.reset(seed=1)
+    with pytest.raises(RuntimeError, match=r"^no match$"):
+        asyncio.run(asyncio.wait_for(env.run(f"raise {error}('no match')"), 30))
+    assert asyncio.run(env.run("x = 1")) == "1"
+
+
 def test_with_a_checkpoint_the_rollout_goes_on(runtime):
     env = environment(Repl, runtime=runtime, checkpoint=1)()
     env.reset(seed=1)
