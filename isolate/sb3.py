@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from isolate._client.lowlevel import BaseClient, Driver, client_of, open_many
 from isolate._spec import EnvLike
-from isolate._values.classes import dotted
+from isolate._values.classes import short_name
 from isolate.errors import ConfigError, SpecError
 from isolate.gym import _reach
 from isolate.gym._batch import Batch, OnFault, check_on_fault, specs_of
@@ -42,7 +42,7 @@ class VecEnv(vec_env.VecEnv):
         for name in ("observation_space", "action_space"):
             if any(each[name].shape != first[name].shape for each in others):
                 self._batch.close()
-                raise SpecError(f"The environments of a VecEnv must agree in their {name}.")
+                raise SpecError(f"The environments of a VecEnv must agree in the shape of their {name}.")
         super().__init__(len(self.sessions), first["observation_space"], first["action_space"])
         self.metadata = first["metadata"]
 
@@ -99,7 +99,7 @@ class VecEnv(vec_env.VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         wrappers = self._batch.each(self._get_indices(indices), lambda at, driver: driver.get("@wrappers"))
-        return [dotted(wrapper_class) in names for names in wrappers]
+        return [short_name(wrapper_class) in names for names in wrappers]
 
     def _call_one(self, at: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.env_method(name, *args, indices=at, **kwargs)[0]

@@ -14,12 +14,13 @@ from textarena.envs.registration import ENV_REGISTRY
 
 from isolate._client.lowlevel import BaseClient, Client, Driver, Session, client_of, driver_of, shares_modules, wait
 from isolate._spec import EnvLike, Spec, Step, family_spec
-from isolate._values.classes import dotted
+from isolate._values.classes import short_name
 from isolate.errors import ConfigError, EpisodeOver, NotAllowed, SpecError
 
 __all__ = ["Env", "make"]
 
 _OURS = ("player_id", "rewards", "game_info")
+_FREED = "close() has freed the game, all but its plain values: use this before it."
 
 
 def make(env_id: EnvLike | Sequence[str], *, runtime: BaseClient | None = None, **kwargs: Any) -> Env:
@@ -28,14 +29,18 @@ def make(env_id: EnvLike | Sequence[str], *, runtime: BaseClient | None = None, 
         raise ConfigError("The list of games to choose from is empty.")
     chosen: Any = random.choice(env_id) if isinstance(env_id, list | tuple) else env_id
     client, spec = client_of(runtime), family_spec("textarena", chosen, kwargs)
+    name = str(spec.target).removeprefix("textarena:")
+    registered: Any = ENV_REGISTRY.get(name) if shares_modules(client) else None
     try:
-        return _layer(_Game(client, spec), "")
+        game = _Game(client, spec)
+        if registered is None or spec.python is not None or game.session().get("@registered") == repr(registered):
+            return _layer(game, "")
+        game.close()
     except SpecError as error:
-        registered = ENV_REGISTRY.get(str(spec.target).removeprefix("textarena:"))
-        if registered is None or "has no game" not in str(error) or not shares_modules(client):
+        if registered is None or "has no game" not in str(error):
             raise
 
-    def build(**kwargs: Any) -> Any:  # a worker knows nothing of what this process has registered
+    def build(**kwargs: Any) -> Any:  # a worker knows nothing of what this process has registered or edited
         textarena.envs.registration.ENV_REGISTRY[registered.id] = registered
         return textarena.make(registered.id, **kwargs)
 
@@ -65,7 +70,7 @@ class _Remote:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of a part of the game is an ordinary object."""
-        return self._game.session().get(self._path.removesuffix("."))
+        return self._game.unfreed().get(self._path.removesuffix("."))
 
 
 class Env(_Remote, textarena.Env):  # type: ignore[misc]
@@ -94,7 +99,7 @@ class Env(_Remote, textarena.Env):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the game is a fork."""
-        return type(self)(copy.deepcopy(self._game, memo), self._path)
+        return type(self)(self._game.copy(memo), self._path)
 
 
 class _Wrapper(Env):
@@ -105,7 +110,7 @@ class _Wrapper(Env):
         return _layer(self._game, f"{self._path}env.")
 
     def is_wrapped_with(self, wrapper_class: type) -> bool:
-        return any(dotted(wrapper_class) in kinds for kinds in self._game.wrappers[self._path.count(".") :])
+        return any(short_name(wrapper_class) in kinds for kinds in self._game.wrappers[self._path.count(".") :])
 
 
 def _forwarded(name: str) -> property:
@@ -141,6 +146,17 @@ class _Game:
         if self._session is None:
             self._session = self._open()
         return self._session
+
+    def unfreed(self) -> Session:
+        """After `close`, the session has a new game, which mustn't pass for the one that was played."""
+        if self._final and self.session().last is None:
+            raise EpisodeOver(_FREED)
+        return self.session()
+
+    def copy(self, memo: dict[int, Any]) -> _Game:
+        if (session := self._session) is not None and session.last is None and not driver_of(session).changed:
+            memo[id(session)] = None  # there is nothing to fork, so the copy opens its own
+        return copy.deepcopy(self, memo)
 
     def reset(self, seed: int | None, kwargs: dict[str, Any]) -> None:
         self._unread.clear()
@@ -182,8 +198,7 @@ class _Game:
                 raise
             kind, value = "missing", str(error)  # a loop that unwraps is to stop here
         if kind == "missing":
-            freed = ". close() has freed the game, all but its plain values: read this before it."
-            raise AttributeError(value + (freed if self._final and session.last is None else ""))
+            raise AttributeError(f"{value}. {_FREED}" if self._final and session.last is None else value)
         return functools.partial(self.call, path) if kind == "callable" else value
 
     def set(self, path: str, value: Any) -> None:
@@ -194,7 +209,7 @@ class _Game:
 
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         self._touched = True
-        return self.session().call(path, *args, **kwargs)
+        return self.unfreed().call(path, *args, **kwargs)
 
     def close(self) -> Any:
         if (session := self._session) is not None:

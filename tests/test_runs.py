@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import isolate
 from isolate._values import delta
-from tests.envs import Repl
+from tests.envs import Base, Repl
 from tests.support import ROOT, command, evaluates, kill, play, script, tiny
 
 COLUMNS = [f"[col {column}]" for column in (0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3, 4)]
@@ -220,3 +220,64 @@ def test_a_transcript_has_the_call_that_crashed_and_the_commands_count_steps_ali
     )
     assert episode.steps == 2 and "step 1: action={'args': ['x = 1']" in shown
     assert "Verified: 1 steps" in replayed and "x = 1" in replayed and "x = 2" not in replayed
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_episodes_that_share_a_journal_are_read_in_one_pass_or_in_any_order(tmp_path, record):
+    built = tmp_path / "built"
+    spec = evaluates("random.random()", f"open({str(built)!r}, 'a').write('.')", replayable=True, reuse_worker=True)
+    with isolate.Runtime(tmp_path, record=record) as runtime, runtime.open(spec) as session:
+        seen = [[step[1] for step in play(session, seed, ["go"] * seed)] for seed in range(4)]
+    built.write_text("")
+    episodes = list(isolate.read_run(tmp_path))
+    assert [[turn.observation for turn in each.transcript()] for each in episodes] == seen
+    assert built.read_text() == ("" if record else ".")
+    assert [[turn.observation for turn in episodes[at].transcript()] for at in (2, 0, 3, 3)] == [
+        seen[at] for at in (2, 0, 3, 3)
+    ]
+    with open(episodes[0].journal, "r+b") as file:
+        file.seek(-3, os.SEEK_END), file.write(b"???")
+    assert [[turn.observation for turn in each.transcript()] for each in isolate.read_run(tmp_path)] == seen[:3]
+
+
+def test_a_journal_that_reaches_its_limit_says_so_to_the_trainer_and_the_reader(tmp_path, caplog):
+    spec = evaluates(setup="import isolate._journal.writer as writer; writer.MAX_SIZE = 5000")
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        play(runtime.open(spec), 1, ["go"] * 100)
+    (episode,) = isolate.read_run(tmp_path)
+    assert episode.steps < 100 and ["limit" in message for message in caplog.messages] == [True, True]
+
+
+def test_ls_matches_tags_as_typed_and_counts_errors_and_rewards_that_are_no_numbers(tmp_path):
+    class Graded(Base):
+        def step(self, action):
+            return 0, eval(action), False, False, {}
+
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(Graded) as session:
+        for tag, reward in (("1.10", "1"), ("1.1", "{'style': 1}"), (1, "1 / 0"), (True, "3")):
+            session.reset(1, repr(tag)), session.tag(v=tag)
+            with contextlib.suppress(isolate.EnvError):
+                session.step(reward)
+    for text, found in (("1.10", "'1.10'"), ("1", "1"), ("true", "True")):
+        rows = json.loads(command("ls", tmp_path, "--json", "--tag", f"v={text}").stdout)
+        assert [row["episode_id"] for row in rows] == [found]
+    listed = command("ls", tmp_path).stdout
+    assert "mean 1.333" in listed and "1 episodes are left out" in listed
+    assert "raised ZeroDivisionError, as in the episode 1\n" in listed
+
+
+@pytest.mark.full
+def test_a_large_export_loads_in_datasets_though_its_last_rows_bring_new_types(tmp_path):
+    import datasets
+
+    spec = evaluates("'x' * 400_000", renew=True, replayable=True)
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(spec) as session:
+        for seed in range(32):
+            session.reset(seed), session.tag(step=seed)
+        session.fork()[0].tag(held_out=True)
+        with pytest.raises(isolate.WorkerDied):
+            session.step("fault('segfault')")
+    out = tmp_path / "run.jsonl"
+    assert command("export", tmp_path, "--out", out).returncode == 0
+    rows = datasets.Dataset.from_json(str(out), cache_dir=str(tmp_path))
+    assert sorted(rows["seed"]) == [*range(32), 31] and list(rows["outcome"]).count("crashed") == 1

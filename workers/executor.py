@@ -42,7 +42,7 @@ Result = Stepped | Returned | Failed
 _FIELDS = ("observation", "reward", "info", "terminated", "truncated")
 # These services change nothing, so a `Get` calls them. Journals then don't fix what they return, and a worker
 # that has only been described is still fresh.
-_QUERIES = ("@attributes", "@describe", "@suggest", "@taken", "@wrappers")
+_QUERIES = ("@attributes", "@describe", "@registered", "@suggest", "@taken", "@wrappers")
 _VERBS: dict[type, str] = {StepCall: "step", Reset: "reset", Renew: "reset", UnseededReset: "reset"}
 _CODECS = {local: Codec(local=local, in_worker=True) for local in (False, True)}
 
@@ -108,7 +108,8 @@ class CallExecutor:
                 result = self._stepped(self._reset_unseeded(argument), None)
             else:
                 value = NOTHING if kind is Tag else self.codec.encode(self._reach(call, argument), call.path)
-                result = Returned(self.seq, value), digest(value)
+                # What a method returns isn't verified where only its effect counts, since it may report a time.
+                result = Returned(self.seq, value), 0 if kind is Invoke and call.compare else digest(value)
         except (EncodeError, NotAllowed) as error:
             result = Failed(self.seq, failure_of(error)), type(error).__name__
         except SystemExit:

@@ -14,6 +14,9 @@ from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpi
 
 from .clock import real_time
 
+SEALED = (
+    "A journal has reached its limit of 1 GiB. Until its next seeded reset, that session isn't recorded or replayable."
+)
 _MOVED = "Another session has attached to it. attach() takes it back, or reset()."
 
 

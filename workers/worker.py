@@ -186,7 +186,8 @@ class Worker:
             if self._recorder is not None:
                 record.seen = self._recorder.seen(answer, getattr(executor.adapter, "_player", 0))
             try:
-                writer.append(record)
+                if writer.append(record):
+                    news.pending().advice.append(journaling.SEALED)
             except OSError as error:
                 self._give_up(peer, journaling.unwritable(holder, error))
             if holder.shared:

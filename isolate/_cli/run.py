@@ -13,6 +13,7 @@ import numpy as np
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
+from isolate._cli.story import short
 from isolate._client.lowlevel import Runtime, Session, driver_of, fresh_seed, open_many, succeeded
 from isolate._protocol.failures import printable
 from isolate._spec import Spec, Step
@@ -84,9 +85,9 @@ class _Tally:
         self.error: str | None = None
         self.add(first)
 
-    def add(self, result: Step | IsolateError) -> None:
+    def add(self, result: Step | IsolateError, where: str = "") -> None:
         if isinstance(result, IsolateError):
-            self.error = f"{type(result).__name__}: {result}"
+            self.error = f"{type(result).__name__}: {result}{where}"
         else:
             self.last = result
             with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
@@ -113,4 +114,4 @@ def _play(
         show(f"Step {index + 1} of {steps}")
         action = playing[0].get("@suggest") if script is None else script[index]
         for session, result in zip(playing, runtime.step_many((each, action) for each in playing), strict=True):
-            tallies[session].add(result)
+            tallies[session].add(result, f" At step {index + 1}, the action was {short.repr(action)}.")

@@ -30,9 +30,7 @@ _WIDEST = 48  # a longer cell doesn't widen its column
 
 def _filters(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option(
-            "--tag", "tags", multiple=True, callback=terminal.assignments, metavar="NAME=VALUE", help="Only these."
-        ),
+        click.option("--tag", "tags", multiple=True, callback=terminal.pairs, metavar="NAME=VALUE", help="Only these."),
         click.option("--target", metavar="PATTERN", help="Only these, such as 'textarena:*'."),
         click.option("--outcome", type=click.Choice(OUTCOMES), multiple=True, help="Only these."),
     ):
@@ -106,7 +104,7 @@ def _chosen(
     show: Callable[[str], None],
     outcome: tuple[str, ...],
     target: str | None,
-    tags: dict[str, Any],
+    tags: dict[str, str],
 ) -> Iterator[StoredEpisode]:
     shown_at = 0.0
     for count, episode in enumerate(episodes):
@@ -117,10 +115,13 @@ def _chosen(
             continue
         if target and not (target == episode.target or fnmatch.fnmatchcase(episode.target, target)):
             continue
-        if not tags or all(
-            name in episode.tags and episode.tags[name] in (value, str(value)) for name, value in tags.items()
-        ):
+        if all(name in episode.tags and _is_spelled(episode.tags[name], text) for name, text in tags.items()):
             yield episode
+
+
+def _is_spelled(tag: Any, text: str) -> bool:
+    value = text if isinstance(tag, str) else terminal.literal(text)
+    return bool(tag == value) and isinstance(tag, bool) == isinstance(value, bool)
 
 
 def _row(episode: StoredEpisode) -> tuple[str, ...]:
@@ -146,8 +147,16 @@ def _summary(episodes: list[StoredEpisode]) -> str:
             lines[-1] += (
                 f" The first quarter's mean is {_mean(rewards[:part])}, and the last's {_mean(rewards[-part:])}."
             )
-    elif episodes:
+    if odd := sum(each.reward is not None for each in episodes) - len(rewards):
+        lines.append(f"Reward: {odd:,} episodes are left out, as theirs isn't a finite number.")
+    elif episodes and not rewards:
         lines.append("Reward: not recorded. Pass record=True, or --record, to store it.")
+    raised: dict[tuple[str, str], list[str]] = {}
+    for episode in episodes:
+        for error in episode.errors:
+            raised.setdefault((episode.target, error), []).append(episode.episode_id)
+    for (target, error), ids in sorted(raised.items(), key=lambda item: -len(item[1])):
+        lines.append(terminal.one_line(f"Errors ({len(ids):,}): {target} raised {error}, as in the episode {ids[0]}"))
     causes: dict[str, list[str]] = {}
     for episode in episodes:
         for crash in episode.crashes:

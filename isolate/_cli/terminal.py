@@ -28,11 +28,15 @@ def literal(text: str) -> Any:
         return text
 
 
-def assignments(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any]:
-    pairs = [item.partition("=") for item in items]
-    if not all(name and equals for name, equals, _ in pairs):
+def pairs(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, str]:
+    parts = [item.partition("=") for item in items]
+    if not all(name and equals for name, equals, _ in parts):
         raise click.BadParameter("write it as NAME=VALUE.")
-    return {name: literal(value) for name, _, value in pairs}
+    return {name: text for name, _, text in parts}
+
+
+def assignments(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any]:
+    return {name: literal(text) for name, text in pairs(context, parameter, items).items()}
 
 
 kwarg_option = click.option(

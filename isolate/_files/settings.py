@@ -29,7 +29,7 @@ Sessions = Annotated[int, Meta(gt=0, le=12_000)]
 
 
 class NamedSpec(Struct, forbid_unknown_fields=True):
-    target: str
+    target: Annotated[str, Meta(min_length=1)]
     kwargs: dict[str, Any] = {}
     environ: dict[str, str] = {}
     python: str | None = None

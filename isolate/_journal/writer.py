@@ -50,11 +50,14 @@ class Writer:
         system.reserve(self.fd, self.size, end)
         self.room = end - self.size - _OVERHEAD
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record) -> bool:
+        """Return True if this record is the last that there is room for."""
         if self.size < MAX_SIZE:
             self._write(pack(record))
             if self.size >= MAX_SIZE:
                 self._write(pack(Sealed()))
+                return True
+        return False
 
     def move(self, path: str) -> None:
         try:

@@ -36,16 +36,21 @@ class StoredEpisode(Struct):
     target: str
     seed: int | None
     started: float
-    journal: str
+    playback: transcript.Playback
     calls: range  # which of the journal's are its own
     tags: dict[str, Any] = {}
     parent: str | None = None  # the episode that it was forked from
     steps: int = 0
     reward: float | None = None
     outcome: Literal["done", "unfinished", "crashed"] = "unfinished"
+    errors: tuple[str, ...] = ()  # the names of the exceptions that its calls raised
     crashes: tuple[Crash, ...] = ()
     fatal_calls: tuple[tuple[int, Fatal], ...] = ()  # each with the number of calls before it
     note: str | None = None  # why `transcript` had only the actions
+
+    @property
+    def journal(self) -> str:
+        return self.playback.path
 
     def transcript(self) -> Iterator[transcript.Turn]:
         """Yield the reset and each step. Unless they were recorded, this replays the episode where that is allowed."""
@@ -54,7 +59,7 @@ class StoredEpisode(Struct):
             self.note = note
             log.warning("Episode %r: %s", self.episode_id, printable(note))
 
-        return transcript.turns(self.journal, self.calls, self.fatal_calls, on_note)
+        return self.playback.turns(self.calls, self.fatal_calls, on_note)
 
 
 def read_run(state_dir: str | os.PathLike[str]) -> Iterator[StoredEpisode]:
@@ -115,36 +120,37 @@ class Run:
                 yield episode
 
     def _read(self, path: str) -> list[StoredEpisode]:
+        episodes: list[StoredEpisode] = []
         try:
             with journal.Reader(path) as reader:
-                episodes = _episodes_in(reader)
+                if _list_episodes(reader, episodes):
+                    self._on_damage(f"The journal {path!r} reached the limit of its size. What came later is missing.")
                 if reader.cut_short:
                     self._on_damage(f"The journal {path!r} ends in the middle of a record. It is read up to there.")
                 return episodes
         except (JournalError, EncodeError) as error:
             if os.path.lexists(path):  # or else a live run has just renamed or removed it
                 self._on_damage(str(error) if isinstance(error, JournalError) else f"The journal {path!r}: {error}")
-            return []
+            return episodes[:-1]  # those that had ended before the damage
 
 
-def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
-    """An environment that was continued across resets has several in one journal."""
-    target = reader.header.recipe.alias or reader.header.recipe.target
-    episodes: list[StoredEpisode] = []
+def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> bool:
+    """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
+    target, playback = reader.header.recipe.alias or reader.header.recipe.target, transcript.Playback(reader.path)
     episode: Any = None
-    name, resets, calls = "", 0, 0
+    name, resets, calls, sealed = "", 0, 0, False
     for record in reader:
         if isinstance(record, _CALLS):
             kind, calls = type(call := record.call), calls + 1
             if kind is not p.StepCall and isinstance(call, p.RESETS):
                 if episode is not None:
-                    episode.calls = range(episode.calls.start, calls - 1)
+                    episode.calls, playback.calls = range(episode.calls.start, calls - 1), calls - 1
                 seed, resets = None, resets + 1
                 if isinstance(call, p.Reset):
                     seed, name, resets = call.seed if call.reseed else None, call.episode_id, 1
                 started = getattr(record, "started", None) or _modified(reader)
                 shown = name if resets == 1 else f"{name}#{resets}"
-                episode = StoredEpisode(shown, target, seed, started, reader.path, range(calls - 1, calls))
+                episode = StoredEpisode(shown, target, seed, started, playback, range(calls - 1, calls))
                 episodes.append(episode)
             if episode is None:
                 continue
@@ -159,10 +165,12 @@ def _episodes_in(reader: journal.Reader) -> list[StoredEpisode]:
         elif isinstance(record, journal.NewHolder) and episode is not None and record.episode_id not in ("", name):
             episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
             episode.episode_id = name = record.episode_id
-            episodes, resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
+            episodes[:], resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
+        else:
+            sealed |= isinstance(record, journal.Sealed)
     if episode is not None:
-        episode.calls = range(episode.calls.start, calls)
-    return episodes
+        episode.calls, playback.calls = range(episode.calls.start, calls), calls
+    return sealed
 
 
 def _count_other(
@@ -173,11 +181,13 @@ def _count_other(
     if isinstance(record, Fatal):
         episode.outcome, episode.fatal_calls = "crashed", ((calls_before, record),)
         episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
+    elif isinstance(record.outcome, str):
+        episode.errors += (record.outcome,) * (record.outcome not in episode.errors)
     elif isinstance(call, p.Tag):
         episode.tags |= inert.decode(call.tags)
     elif transcript.is_step(record, is_object):
         episode.steps += 1
-    elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD and isinstance(record.outcome, int):
+    elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD:
         episode.outcome = "done"
         if record.seen is not None:
             episode.reward = _reward_in(b"".join(record.seen.pieces))  # type: ignore[arg-type]

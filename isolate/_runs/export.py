@@ -8,6 +8,8 @@ import json
 import math
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -22,13 +24,14 @@ from isolate.errors import ConfigError
 Row = dict[str, Any]
 
 _FIELDS = ("episode_id", "target", "seed", "tags", "parent", "started", "steps", "reward", "outcome")
+_IN_ORDER_BYTES, _HEAD_BYTES = 4 << 20, 10 << 20  # of a file of JSON lines
 _GROUP_BYTES = 8 << 20  # of a Parquet row group, which is all that is held at once
 
 
 def summary_of(episode: StoredEpisode) -> Row:
     row = {name: getattr(episode, name) for name in _FIELDS}
     row["reward"] = episode.reward if math.isfinite(episode.reward or 0.0) else None
-    return {**row, "crashes": [asdict(crash) for crash in episode.crashes]}
+    return {**row, "errors": list(episode.errors), "crashes": [asdict(crash) for crash in episode.crashes]}
 
 
 def export(episodes: Iterable[StoredEpisode], path: str, *, overwrite: bool) -> int:
@@ -60,8 +63,26 @@ def _row(episode: StoredEpisode) -> Row:
 
 
 def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
-    for row in rows:
-        file.write(f"{_as_text(row)}\n".encode())
+    """`datasets` takes a file's types from its first 10 MB, so a later row that brings a new one is moved up there."""
+    known: set[tuple[str, type]] = set()
+    with tempfile.TemporaryFile(dir=os.path.dirname(file.name) or ".") as rest:
+        for row in rows:
+            types = set(_types_in(row)) if file.tell() < _HEAD_BYTES else known
+            is_early = file.tell() < _IN_ORDER_BYTES
+            (file if is_early or not types <= known else rest).write(f"{_as_text(row)}\n".encode())
+            known |= types
+        rest.seek(0)
+        shutil.copyfileobj(rest, file)
+
+
+def _types_in(value: Any, path: str = "") -> Iterator[tuple[str, type]]:
+    yield path, type(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _types_in(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value if path == ".transcript" else value[:1]:  # an array's items are all alike
+            yield from _types_in(item, f"{path}[]")
 
 
 def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
@@ -90,6 +111,7 @@ def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
         "reward": number,
         "outcome": text,
         "note": text,
+        "errors": pa.list_(text),
         "crashes": pa.list_(pa.struct({"cause": text, "command": text})),
         "transcript": pa.list_(pa.struct(turn)),
     }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,9 @@ from isolate.errors import IsolateError
 #: An isolated object's episode ends when this is called, with its result for a reward, as in TRL.
 REWARD_METHOD = "get_reward"
 
+Results = Generator[dict[str, Any], None, None]  # what each call gave
+Played = tuple[journal.Executed, dict[str, Any], bool]  # a call, what it gave, and whether it is an object's
+
 
 class Turn(Struct):
     """A reset, whose `action` is None, or a step. A method call of an isolated object counts as a step."""
@@ -30,16 +36,17 @@ class Turn(Struct):
     info: Any = None
     error: str | None = None  # what the environment raised, or how the call killed its worker
 
-    def __getitem__(self, field: str) -> Any:
-        return getattr(self, field)
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
 
 
 def as_number(reward: Any) -> float:
-    if type(reward) is float:
-        return reward
+    """Return NaN for a reward that can't be summed, so that it passes for no number."""
+    if type(reward) is float or reward is None:
+        return reward or 0.0
     with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
         return float(np.sum(reward))
-    return 0.0
+    return math.nan
 
 
 def method_of(call: p.AnyCall) -> str | None:
@@ -53,24 +60,39 @@ def is_step(record: journal.Executed | journal.Fatal, is_object: bool) -> bool:
     return counts and not isinstance(getattr(record, "outcome", None), str)
 
 
-def turns(
-    path: str, own: range, fatal: Sequence[tuple[int, journal.Fatal]], on_note: Callable[[str], None]
-) -> Iterator[Turn]:
-    """Yield the turns among these calls of a journal, with each `fatal` one after so many calls.
+@dataclass
+class Playback:
+    """Goes through one journal for all its episodes. Those that are read in order go on from where the last stopped."""
 
-    `on_note` is told why, if they can have only their actions.
-    """
-    with journal.Reader(path) as reader:
-        header = reader.header
-        executed = list(itertools.islice((each for each in reader if isinstance(each, journal.Executed)), own.stop))
-    recorded = all(record.seen is not None for record in executed)
-    results = _recorded(executed) if recorded else _replayed(path, header, executed, on_note)
-    calls: list[tuple[int, journal.Executed | journal.Fatal]] = [*fatal, *enumerate(executed)]
-    with contextlib.closing(results):  # type: ignore[type-var]
-        for number, record in sorted(calls, key=lambda call: call[0]):
-            result = next(results, {}) if isinstance(record, journal.Executed) else {}
-            if number >= own.start and (turn := _turn(record, result, header.is_object)):
-                yield turn
+    path: str
+    calls: int = 0  # that the journal had when it was listed
+    _rest: tuple[int, Iterator[Played]] | None = field(default=None, compare=False, repr=False)
+
+    def turns(
+        self, own: range, fatal: Sequence[tuple[int, journal.Fatal]], on_note: Callable[[str], None]
+    ) -> Iterator[Turn]:
+        """Yield the turns among these calls, with each `fatal` one after so many calls.
+
+        `on_note` is told why, if they can have only their actions.
+        """
+        (at, played), self._rest = self._rest or (0, self._play()), None
+        if at > own.start:
+            at, played = 0, self._play()
+        crashes, noted = collections.deque(sorted(fatal, key=lambda crash: crash[0])), False
+        for number, (record, result, is_object) in zip(range(at, own.stop), played, strict=False):
+            while crashes and crashes[0][0] <= number:
+                yield from filter(None, [_turn(crashes.popleft()[1], {}, False)])
+            if number >= own.start:
+                if "note" in result and not noted:
+                    noted = True
+                    on_note(result["note"])
+                yield from filter(None, [_turn(record, result, is_object)])
+        if own.stop < self.calls:
+            self._rest = own.stop, played
+        yield from filter(None, (_turn(record, {}, False) for _, record in crashes))
+
+    def _play(self) -> Iterator[Played]:
+        return _played(self.path, self.calls)
 
 
 def action_of(call: p.AnyCall) -> Any:
@@ -101,7 +123,20 @@ def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_o
     return turn
 
 
-def _recorded(records: list[journal.Executed]) -> Iterator[dict[str, Any]]:
+def _played(path: str, calls: int) -> Iterator[Played]:
+    with journal.Reader(path) as reader:
+
+        def executed() -> Iterator[journal.Executed]:
+            return itertools.islice((each for each in reader if isinstance(each, journal.Executed)), calls)
+
+        recorded = all(record.seen is not None for record in executed())
+        results = _recorded(executed()) if recorded else _replayed(path, reader.header, executed)
+        with contextlib.closing(results):
+            for record, result in zip(executed(), results, strict=False):
+                yield record, result, reader.header.is_object
+
+
+def _recorded(records: Iterator[journal.Executed]) -> Results:
     latest: dict[int, bytes] = {}
     for record in records:
         seen: Any = record.seen
@@ -116,27 +151,25 @@ def _recorded(records: list[journal.Executed]) -> Iterator[dict[str, Any]]:
             }
 
 
-def _replayed(
-    path: str, header: journal.Header, records: list[journal.Executed], on_note: Callable[[str], None]
-) -> Iterator[dict[str, Any]]:
+def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator[journal.Executed]]) -> Results:
     from isolate._client.lowlevel import client_of  # a recorded run is read with none of the client
     from isolate._runs import replaying
 
-    why_not = _why_not_replay(header, records)
+    why_not = _why_not_replay(header, executed())
     if why_not is None:
         try:
-            for result in replaying.results(client_of(None), path, header, [record.call for record in records]):
+            for result in replaying.results(client_of(None), path, header, (record.call for record in executed())):
                 if why_not := result.get("problem"):
                     break
                 yield result
-            else:
-                return
         except IsolateError as error:
             why_not = f"its replay failed: {error}"
-    on_note(f"Only its actions are known. It wasn't recorded (record=True), and {why_not}")
+    yield from itertools.repeat(
+        {"note": f"Only its actions are known. It wasn't recorded (record=True), and {why_not}"}
+    )
 
 
-def _why_not_replay(header: journal.Header, records: list[journal.Executed]) -> str | None:
+def _why_not_replay(header: journal.Header, records: Iterator[journal.Executed]) -> str | None:
     recipe = header.recipe
     if not header.replayable:
         return "it isn't replayable, so it is never executed again."
@@ -146,7 +179,7 @@ def _why_not_replay(header: journal.Header, records: list[journal.Executed]) -> 
     if (
         recipe.factory is not None
         or recipe.stored
-        or any(map(inert.holds_a_pickle, [*recipe.kwargs.values(), *filter(None, parts)]))
+        or any(map(inert.holds_a_pickle, itertools.chain(recipe.kwargs.values(), filter(None, parts))))
     ):
         return (
             "a replay might open a pickle, which reading never does. `isolate replay` does, if you trust the journal."

@@ -24,6 +24,11 @@ def dotted(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
+def short_name(cls: type) -> str:
+    """A class that was pickled by value has lost the start of its qualified name, and still has this one."""
+    return f"{cls.__module__}:{cls.__name__}"
+
+
 def is_library(name: str) -> bool:
     module = name.partition(":")[0]
     return module.partition(".")[0] in _LIBRARIES and "__main__" not in module

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -21,17 +21,18 @@ from isolate.gym._vector import VectorEnv
 
 __all__ = ["Env", "VectorEnv", "make", "make_vec"]
 
-T = TypeVar("T")
 Wrappers = Sequence[Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]]
 
 _VECTOR_ARGUMENTS = ("observation_mode", "shared_memory", "copy", "context", "daemon", "max_concurrency")
 _SELF_REGISTERING = ("gymnasium.", "minihack.", "nle.")
 
+_in_workers: dict[str, bool] = {}  # by the text of a registry's entry
+
 
 def make(id: EnvLike | EnvSpec, *, runtime: BaseClient | None = None, **kwargs: Any) -> Env:
     """Like `gymnasium.make`. `id` may also be a callable, or a `Spec` with timeouts or a memory limit."""
     client = client_of(runtime)
-    return _opened(client, id, kwargs, (), lambda spec: Env(client, spec))
+    return Env(client, _spec_for(client, id, kwargs, ()))
 
 
 def make_vec(
@@ -59,39 +60,45 @@ def make_vec(
         if not id or num_envs not in (1, len(id)):
             raise ConfigError(f"There are {len(id)} functions for {num_envs} environments.")
         chosen |= {name: kwargs.pop(name) for name in _VECTOR_ARGUMENTS if name in kwargs}
-        specs = [family_spec("gym", each, kwargs) for each in id]
-        wrapped = [
-            dataclasses.replace(each, target=_wrapped(each.target, wrappers)) if wrappers else each for each in specs
-        ]
-        mode, sessions = AutoresetMode(chosen["autoreset_mode"]), open_many(client, specs_of(wrapped))
+        specs = specs_of(_spec_for(client, each, kwargs, wrappers or ()) for each in id)
     else:
-        mode = AutoresetMode(chosen["autoreset_mode"])
-        one: Any = id
-        sessions = _opened(client, one, kwargs, wrappers or (), lambda spec: open_many(client, [spec] * num_envs))
-    return VectorEnv(sessions, mode, on_fault, chosen.get("observation_mode", "same"))
+        specs = [_spec_for(client, cast("EnvLike | EnvSpec", id), kwargs, wrappers or ())] * num_envs
+    mode = AutoresetMode(chosen["autoreset_mode"])
+    return VectorEnv(open_many(client, specs), mode, on_fault, chosen.get("observation_mode", "same"))
 
 
-def _opened(
-    client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wrappers: Wrappers, start: Callable[[Spec], T]
-) -> T:
-    """Open it by its name if a worker knows that, and else by what this process has registered under it."""
+def _spec_for(client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wrappers: Wrappers) -> Spec:
+    """Keep its name if a worker takes that to mean the same, and else send what this process has registered."""
     spec = family_spec("gym", functools.partial(gymnasium.make, id) if isinstance(id, EnvSpec) else id, kwargs)
     target = spec.target
     if isinstance(target, str):
         name = target.removeprefix("gym:")
         registered = _registered(name) if shares_modules(client) and name != target else None
-        if not wrappers and (registered is None or str(registered.entry_point).startswith(_SELF_REGISTERING)):
-            try:
-                return start(spec)
-            except SpecError as error:
-                if registered is None or "has no environment" not in str(error):
-                    raise
+        if not wrappers and (registered is None or _workers_have(client, spec, registered)):
+            return spec
         if registered is None and (name == target or ":" not in name):
             raise SpecError(f"With wrappers=, this process must know the Gymnasium id {name!r}. Import its package.")
         target = functools.partial(gymnasium.make, registered or name)
     if wrappers:
         target = _wrapped(target, wrappers)
-    return start(dataclasses.replace(spec, target=target, replayable=spec.replayable is not False))
+    return dataclasses.replace(spec, target=target, replayable=spec.replayable is not False)
+
+
+def _workers_have(client: Client, spec: Spec, registered: EnvSpec) -> bool:
+    """Is this entry the one that its library registers, and not one that this process has added or edited?"""
+    if not str(registered.entry_point).startswith(_SELF_REGISTERING):
+        return False
+    if (entry := repr(registered)) not in _in_workers:
+        try:
+            with client.open(spec) as session:
+                if spec.python is not None:  # another virtualenv has its own versions, and so its own entries
+                    return True
+                _in_workers[entry] = session.get("@registered") == entry
+        except SpecError as error:
+            if "has no environment" not in str(error):
+                raise
+            return False
+    return _in_workers[entry]
 
 
 def _registered(name: str) -> EnvSpec | None:
@@ -99,7 +106,5 @@ def _registered(name: str) -> EnvSpec | None:
     return gymnasium.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def _wrapped(make: str | Callable[..., Any], wrappers: Wrappers) -> Callable[..., Any]:
-    if isinstance(make, str):
-        return _wrapped(functools.partial(gymnasium.make, make.removeprefix("gym:")), wrappers)
+def _wrapped(make: Callable[..., Any], wrappers: Wrappers) -> Callable[..., Any]:
     return lambda **kwargs: functools.reduce(lambda env, wrap: wrap(env), wrappers, make(**kwargs))

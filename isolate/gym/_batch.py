@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from isolate._client.lowlevel import Driver, Session, close_many, driver_of, in_turn, run_all, together
+from isolate._protocol.failures import printable
 from isolate._protocol.messages import Stepped
 from isolate._spec import EnvLike, Spec, as_spec
 from isolate._values import arrays
@@ -30,6 +32,8 @@ T = TypeVar("T")
 OnFault = Literal["raise", "truncate"]
 #: An environment's reward, terminated, truncated and info.
 Outcome = tuple[Any, bool, bool, Any]
+
+log = logging.getLogger("isolate")
 
 _FAULTS = (WorkerDied, StepTimeout, ReplayDiverged, EnvError, EncodeError)
 
@@ -132,6 +136,7 @@ class Batch:
                 outcomes.append((decode(answer.reward), terminated, truncated, decode(answer.info)))
             elif truncate and isinstance(answer, _FAULTS):
                 finished[at] = True
+                log.warning("An episode is truncated after a fault. %s", printable(str(answer)))
                 outcomes.append((0.0, False, True, {"isolate_fault": str(answer)}))
             else:
                 error = error or _reach.raisable(drivers[at], answer)

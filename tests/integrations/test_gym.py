@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import dataclasses
 import multiprocessing
 import os
 import random
@@ -287,3 +288,26 @@ def test_a_reset_may_require_its_options_as_it_may_in_gymnasiums_vectors(runtime
     envs = isolate.gym.make_vec([Demanding], runtime=runtime)
     assert envs.reset(seed=1)[0].tolist() == [1]
     envs.close()
+
+
+def test_an_id_that_the_host_has_edited_or_added_is_the_hosts(runtime, monkeypatch):
+    monkeypatch.setattr(gymnasium.registry["MountainCar-v0"], "max_episode_steps", 1)
+    monkeypatch.setitem(
+        gymnasium.registry, "Own-v0", dataclasses.replace(gymnasium.spec("MountainCar-v0"), id="Own-v0")
+    )
+    envs = isolate.gym.make_vec(["MountainCar-v0", "Own-v0"], runtime=runtime)
+    envs.reset(seed=0)
+    assert envs.step([0, 0])[3].tolist() == [True, True]
+    monkeypatch.undo()
+    with isolate.gym.make("MountainCar-v0", runtime=runtime) as env:
+        assert env.reset(seed=0) and not env.step(0)[3] and "gym:MountainCar-v0" in repr(env.session)
+
+
+def test_a_method_that_only_reports_a_time_doesnt_stop_a_recovery(runtime):
+    class Timed(Fragile):
+        def now(self):
+            return time.time()
+
+    envs = isolate.gym.make_vec([Timed], runtime=runtime)
+    envs.reset(seed=0), envs.call("now"), kill(envs.sessions[0].pid)
+    assert envs.step([0])[0].tolist() == [1]

@@ -66,3 +66,11 @@ def test_a_fault_may_end_one_episode_and_no_more(runtime):
     observations, _, dones, infos = envs.step(np.array([1, 0]))
     assert (observations.tolist(), dones.tolist(), infos[0]["terminal_observation"]) == ([0, 2], [True, False], 1)
     assert infos[0]["TimeLimit.truncated"] and "SIGSEGV" in infos[0]["isolate_fault"]
+
+
+def test_a_wrapper_that_is_defined_in_a_function_is_recognised(runtime):
+    class Own(gymnasium.Wrapper):
+        pass
+
+    envs = isolate.sb3.VecEnv([lambda: Own(gymnasium.make("CartPole-v1"))], runtime=runtime)
+    assert envs.env_is_wrapped(Own) == [True]

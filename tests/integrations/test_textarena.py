@@ -154,3 +154,19 @@ def test_the_choice_from_a_list_follows_the_hosts_seed(runtime):
         return [make(["Nim-v0", "TicTacToe-v0"], **more).env_id for _ in range(5)]
 
     assert chosen(isolate.textarena.make, runtime=runtime) == chosen(textarena.make)
+
+
+def test_an_entry_that_the_host_has_edited_is_the_hosts(runtime, monkeypatch):
+    monkeypatch.setitem(textarena.envs.registration.ENV_REGISTRY["GuessTheNumber-v0"].kwargs, "max_turns", 2)
+    assert isolate.textarena.make("GuessTheNumber-v0", runtime=runtime).max_turns == 2
+    assert "textarena:Nim-v0" in repr(isolate.textarena.make("Nim-v0", runtime=runtime).session)
+
+
+def test_a_game_is_copied_before_its_reset_and_no_new_one_passes_for_it_after_its_close(runtime):
+    env = copy.deepcopy(isolate.textarena.make("TicTacToe-v0", runtime=runtime))
+    env.reset(2, seed=1), env.step("[4]"), env.close()
+    with pytest.raises(isolate.EpisodeOver, match="has freed the game"):
+        env.get_board_str()
+    twin = copy.deepcopy(env)
+    twin.reset(2, seed=1)
+    assert env.state.turn == 1 and twin.state.turn == 0

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from isolate._values.classes import dotted
+from isolate._values.classes import short_name
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
@@ -68,18 +68,22 @@ class GymAdapter(Adapter):
         self.env.set_wrapper_attr(name, value)
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
-        return {"describe": self._describe, "wrappers": self._wrappers}
+        return {"describe": self._describe, "registered": self._registered, "wrappers": self._wrappers}
 
     def suggest(self, observation: Any, rng: Any) -> Any:
         action = super().suggest(observation, rng)
         return action.item() if isinstance(action, np.generic) else action
+
+    def _registered(self) -> str:
+        """Describe its entry in this process's registry, for the host to compare with its own."""
+        return repr(gymnasium.registry.get(getattr(self.env.unwrapped.spec, "id", "")))
 
     def _wrappers(self) -> list[str]:
         """Return the classes of its wrappers, with their bases."""
         names: list[str] = []
         layer = self.env
         while isinstance(layer, gymnasium.Wrapper):
-            names += map(dotted, type(layer).__mro__)
+            names += map(short_name, type(layer).__mro__)
             layer = layer.env
         return names
 

@@ -19,7 +19,7 @@ import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
 from isolate._protocol.failures import as_unicode
-from isolate._values.classes import dotted
+from isolate._values.classes import short_name
 from isolate._values.codec import Codec
 from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
@@ -134,8 +134,9 @@ class TextArenaAdapter(Adapter):
             "state": self._plain_state,
             "snapshot": self._snapshot,
             "attributes": self._plain_attributes,
+            "registered": lambda: repr(ENV_REGISTRY.get(getattr(self.env, "env_id", None))),
             "taken": lambda: list(self._taken),
-            "wrappers": lambda: [list(map(dotted, type(layer).__mro__)) for layer in _layers(self.env)[:-1]],
+            "wrappers": lambda: [list(map(short_name, type(layer).__mro__)) for layer in _layers(self.env)[:-1]],
         }
 
     def suggest(self, observation: Any, rng: random.Random) -> str:
