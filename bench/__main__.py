@@ -61,11 +61,14 @@ def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         results["floors"] = json.loads(floors.stdout)
         results["features"] = features.renewal(scale) | features.objects(scale) | features.runs(scale)
-        results["lifecycle"] = costs.lifecycle(scale) | costs.crowd(int(2000 * scale))
+        results["lifecycle"] = costs.lifecycle(scale)
     with Rig() as rig:
         if not options.work:
             results["opening"], results["tail"] = costs.opening(rig, *_counts(options)), costs.tail(rig, 5 * scale)
-        return {**results, "throughput": _throughput(rig, options, _cells(options), ray=False)}
+        results["throughput"] = _throughput(rig, options, _cells(options), ray=False)
+    if not options.work:
+        results["lifecycle"] |= costs.crowd(int(2000 * scale))
+    return results
 
 
 def _on_ray(options: argparse.Namespace) -> dict[str, Any]:
@@ -100,7 +103,8 @@ def _cells(options: argparse.Namespace) -> list[tuple[str, int]]:
 
     if options.quick:  # each peer takes seconds over each Wordle that it builds
         return [(name, 2) for name in options.work or WORKS if name not in ("wordle", "connectfour")]
-    return [(name, count) for name in options.work or WORKS for count in options.sessions]
+    # Crowds come last, since a machine may stay slow for a while after thousands of processes.
+    return [(name, count) for count in sorted(options.sessions) for name in options.work or WORKS]
 
 
 def _scale(options: argparse.Namespace) -> float:

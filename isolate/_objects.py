@@ -20,8 +20,6 @@ from isolate.errors import ConfigError, EnvError, SpecError
 T = TypeVar("T")
 Forward = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_PROPERTIES = (property, functools.cached_property)
-
 
 def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: Any) -> type[T]:
     """Return a class with the methods of `cls`, each instance of which runs in a process of its own.
@@ -31,9 +29,7 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     if not isinstance(cls, type):
         raise SpecError(f"isolated() takes a class, not a {type(cls).__name__}.")
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
-    members["_isolate_properties"] = {
-        name for name in dir(cls) if isinstance(inspect.getattr_static(cls, name, None), _PROPERTIES)
-    }
+    members["_isolate_computes"] = staticmethod(functools.partial(_computes, cls))
     for name, method in methods_of(cls, SPECIAL_METHODS):
         forward = (
             functools.partial(reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
@@ -60,7 +56,7 @@ def methods_of(cls: type, special: tuple[str, ...] = ()) -> Iterator[tuple[str, 
     for name in dir(cls):
         method, member = getattr(cls, name, None), inspect.getattr_static(cls, name, None)
         public = not name.startswith("_") or name in special
-        if public and inspect.isroutine(method) and not isinstance(member, functools.cached_property):
+        if public and inspect.isroutine(method) and callable(method):
             yield name, _with_self(method) if isinstance(member, staticmethod | classmethod) else method
 
 
@@ -95,7 +91,7 @@ class _Isolated:
 
     _isolate_spec: ClassVar[Spec]
     _isolate_runtime: ClassVar[BaseClient | None]
-    _isolate_properties: ClassVar[set[str]]
+    _isolate_computes: ClassVar[Callable[[str], bool]]
     _isolate_session: Session
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
@@ -108,10 +104,7 @@ class _Isolated:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_isolate_")):
             raise AttributeError(name)
-        if name in self._isolate_properties:  # reading one may change the object, so a recovery has to know of it
-            kind, value = _wait(_started(self), Driver.probe, name, True)
-        else:
-            kind, value = _wait(self._isolate_session, Driver.probe, name)
+        kind, value = _wait(self._isolate_session, Driver.probe, name, type(self)._isolate_computes(name))
         if kind == "missing":
             raise AttributeError(value)
         return (lambda *args, **kwargs: _call(name, self, args, kwargs)) if kind == "callable" else value
@@ -126,6 +119,12 @@ class _Isolated:
 
     def __repr__(self) -> str:
         return f"<isolated {type(self).__name__}, episode {self._isolate_session.episode_id!r}>"
+
+
+def _computes(cls: type, name: str) -> bool:
+    """Does reading this run the class's code? That may change the object, so a recovery has to know of it."""
+    member = inspect.getattr_static(cls, name, None)
+    return hasattr(cls, "__getattr__") or (hasattr(type(member), "__get__") and not inspect.ismemberdescriptor(member))
 
 
 def _started(obj: _Isolated) -> Session:

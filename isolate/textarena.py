@@ -37,7 +37,8 @@ def make(env_id: EnvLike | Sequence[str], *, runtime: BaseClient | None = None, 
             return _layer(game, "")
         game.close()
     except SpecError as error:
-        if registered is None or "has no game" not in str(error):
+        is_stock = str(getattr(registered, "entry_point", "")).startswith("textarena.")
+        if registered is None or (is_stock and "has no game" not in str(error)):
             raise
 
     def build(**kwargs: Any) -> Any:  # a worker knows nothing of what this process has registered or edited

@@ -7,6 +7,7 @@ import gc
 import inspect
 import json
 import random
+import time
 
 import pytest
 
@@ -55,6 +56,13 @@ class Lazy:
     def secret(self):
         return random.random()
 
+    @property
+    def now(self):
+        return time.time()
+
+    def __getattr__(self, name):
+        return random.random() if name == "luck" else object.__getattribute__(self, name)
+
     def roll(self):
         return random.random()
 
@@ -64,11 +72,18 @@ def test_what_reading_a_property_did_is_recovered_and_is_no_step(tmp_path, optio
     with isolate.Runtime(tmp_path, record=True) as runtime:
         lazy, draw = isolate.isolated(Lazy, runtime=runtime, **option)(), random.Random(1).random
         lazy.level = 5
-        assert lazy.reset(seed=1) == 5 and lazy.secret == (secret := draw())
+        assert lazy.now and lazy.reset(seed=1) == 5 and lazy.secret == (secret := draw())
+        assert lazy.now and lazy.luck == draw()
         kill(isolate.session_of(lazy).pid)
         assert (lazy.roll(), lazy.secret) == (draw(), secret)
     (episode,) = isolate.read_run(tmp_path)
     assert (episode.steps, episode.outcome, len(list(episode.transcript()))) == (1, "unfinished", 2)
+
+
+def test_an_object_with_no_reset_keeps_what_its_first_read_did(runtime):
+    lazy = isolate.isolated(Lazy, runtime=runtime)()
+    secret = lazy.secret
+    assert lazy.roll() != secret == lazy.secret
 
 
 @pytest.mark.parametrize(("then", "code"), [("0", 0), ("1 / 0", 1), ("__import__('sys').exit(3)", 3)])

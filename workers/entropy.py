@@ -93,7 +93,7 @@ def take_over_urandom() -> None:
 
 def follow(seed: int, phase: Phase) -> None:
     global _seed, _phase
-    _seed, _phase = seed, phase
+    ending, _seed, _phase = _phase, seed, phase
     _turns.clear()
     if _python:
         for generator, label in list(_python.items()):
@@ -102,9 +102,10 @@ def follow(seed: int, phase: Phase) -> None:
         ours = list(filter(is_ours, {*_frozen, *_numpy_generators()}))  # the environment may have seeded one since
         for seeds in (each for each in ours if isinstance(each, SeedSequence)):
             old: Any = seeds.state
-            # A child's key counts, as its parent starts again to number the children that it spawns.
-            entropy = _again(_label_in(old["entropy"]), old["spawn_key"])
-            SeedSequence.__init__(seeds, entropy, spawn_key=old["spawn_key"], pool_size=old["pool_size"])
+            label = _label_in(old["entropy"])
+            if old["spawn_key"]:  # its parent is about to number its children anew, so it needs a label of its own
+                label = _label_for(f"{ending}/{label}/{old['spawn_key']}")
+            SeedSequence.__init__(seeds, _again(label), pool_size=old["pool_size"])
         for bits in (each for each in ours if isinstance(each, BitGenerator)):
             type(bits).__init__(bits, bits.seed_seq)  # type: ignore[arg-type]
 
@@ -158,11 +159,15 @@ def _issue() -> int:
     module = str(frame.f_globals.get("__name__"))
     _turns[module] = turn = _turns.get(module, 0) + 1
     label = f"{_phase}/{module}/{turn}"
-    return _entropy(xxh3_64_intdigest(label.encode()) >> 32, f"{_seed}/{label}")
+    return _entropy(_label_for(label), f"{_seed}/{label}")
 
 
-def _again(label: int, spawn_key: tuple[int, ...] = ()) -> int:
-    return _entropy(label, f"{_seed}/{_phase}/{label}{spawn_key or ''}")
+def _again(label: int) -> int:
+    return _entropy(label, f"{_seed}/{_phase}/{label}")
+
+
+def _label_for(text: str) -> int:
+    return xxh3_64_intdigest(text.encode()) >> 32
 
 
 def _entropy(label: int, source: str) -> int:

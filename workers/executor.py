@@ -108,8 +108,8 @@ class CallExecutor:
                 result = self._stepped(self._reset_unseeded(argument), None)
             else:
                 value = NOTHING if kind is Tag else self.codec.encode(self._reach(call, argument), call.path)
-                # What a method returns isn't verified where only its effect counts, since it may report a time.
-                result = Returned(self.seq, value), 0 if kind is Invoke and call.compare else digest(value)
+                for_its_effect = kind is Invoke and (call.compare or call.read)  # and its value may well be a time
+                result = Returned(self.seq, value), 0 if for_its_effect else digest(value)
         except (EncodeError, NotAllowed) as error:
             result = Failed(self.seq, failure_of(error)), type(error).__name__
         except SystemExit:

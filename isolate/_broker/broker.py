@@ -158,6 +158,8 @@ class Broker:
             self._claim(peer, request.session, request.episode_id)
             return self._provisioning.grant(known)
         async with self._working_on(peer, request.session) as entry:
+            if recipe.stored and self._access.admit(request.recipe, peer, entry.owner) is None:
+                return p.Missing()  # retention has removed an argument while this waited for room
             self._sessions.claim(entry, request.episode_id, search=request.chosen)
             self._provisioning.assign(entry, recipe)
 

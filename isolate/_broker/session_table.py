@@ -103,6 +103,7 @@ class SessionTable:
         self.by_session[session] = entry
         peer.sessions.add(entry)
         self._count(peer, places)
+        self._admit_next()  # the earlier holder may have been waiting at its share
 
     def remove(self, entry: SessionEntry, worker: Child | None) -> None:
         self.name(entry, None)
@@ -169,16 +170,17 @@ class SessionTable:
         """Wait for room, if this session has none yet."""
         if entry.admitted or self._try(entry):
             return
-        queue = self._waiting.setdefault(entry.peer, {})
+        queue, turn = self._waiting.setdefault(entry.peer, {}), asyncio.get_running_loop().create_future()
         try:
             if len(queue) >= _MOST_WAITING:
                 raise TimeoutError
-            queue[entry] = turn = asyncio.get_running_loop().create_future()
+            queue[entry] = turn
             await asyncio.wait_for(turn, self._wait)
         except TimeoutError:
             raise self._full(f"none came free in {self._wait:g} s") from None
         finally:
-            queue.pop(entry, None)
+            if queue.get(entry) is turn:  # or else a newer request of the session has taken its place
+                del queue[entry]
             if not queue and self._waiting.get(entry.peer) is queue:
                 del self._waiting[entry.peer]
 
@@ -201,8 +203,11 @@ class SessionTable:
         return self._checkpointed.pop(entry, None) is not None
 
     def _give_back(self, giver: Peer) -> None:
-        """The room goes to the waiting client that has least."""
         self._count(giver, -1)
+        self._admit_next()
+
+    def _admit_next(self) -> None:
+        """The room goes to the waiting client that has least."""
         for peer in sorted(self._waiting, key=lambda peer: self._held.get(peer, 0)):
             for other, turn in self._waiting[peer].items():
                 if not turn.done() and self._try(other):

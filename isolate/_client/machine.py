@@ -111,7 +111,9 @@ def what_is_kept(traits: p.Traits, past: Past, reset: Reset) -> Kept:
     if past.was_reset:
         if carries:
             return "continued"
-    elif (traits.prebuilt or traits.built_under == reset.build_seed) and (carries or not past.calls):
+    elif (traits.prebuilt or traits.built_under == reset.build_seed) and (
+        carries or not past.calls or not reset.reseed
+    ):
         return "continued"  # it is as the promise wants it, and has no earlier episode
     return "renewed" if traits.renewable and not carries else "new"
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,17 @@ def is_step(record: journal.Executed | journal.Fatal, is_object: bool) -> bool:
     return counts and not isinstance(getattr(record, "outcome", None), str)
 
 
+# The one playback that has stopped between two episodes, and where. It holds a file, and may hold a worker.
+_paused: collections.deque[tuple[Playback, int, Iterator[Played]]] = collections.deque(maxlen=1)
+atexit.register(_paused.clear)
+
+
 @dataclass
 class Playback:
     """Goes through one journal for all its episodes. Those that are read in order go on from where the last stopped."""
 
     path: str
     calls: int = 0  # that the journal had when it was listed
-    _rest: tuple[int, Iterator[Played]] | None = field(default=None, compare=False, repr=False)
 
     def turns(
         self, own: range, fatal: Sequence[tuple[int, journal.Fatal]], on_note: Callable[[str], None]
@@ -75,9 +80,7 @@ class Playback:
 
         `on_note` is told why, if they can have only their actions.
         """
-        (at, played), self._rest = self._rest or (0, self._play()), None
-        if at > own.start:
-            at, played = 0, self._play()
+        at, played = self._resume(own.start)
         crashes, noted = collections.deque(sorted(fatal, key=lambda crash: crash[0])), False
         for number, (record, result, is_object) in zip(range(at, own.stop), played, strict=False):
             while crashes and crashes[0][0] <= number:
@@ -88,11 +91,15 @@ class Playback:
                     on_note(result["note"])
                 yield from filter(None, [_turn(record, result, is_object)])
         if own.stop < self.calls:
-            self._rest = own.stop, played
+            _paused.append((self, own.stop, played))
         yield from filter(None, (_turn(record, {}, False) for _, record in crashes))
 
-    def _play(self) -> Iterator[Played]:
-        return _played(self.path, self.calls)
+    def _resume(self, start: int) -> tuple[int, Iterator[Played]]:
+        with contextlib.suppress(IndexError):
+            playback, at, played = _paused.pop()
+            if playback is self and at <= start:
+                return at, played
+        return 0, _played(self.path, self.calls)
 
 
 def action_of(call: p.AnyCall) -> Any:

@@ -73,7 +73,7 @@ def _spec_for(client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wra
     target = spec.target
     if isinstance(target, str):
         name = target.removeprefix("gym:")
-        registered = _registered(name) if shares_modules(client) and name != target else None
+        registered = _registered(name.rpartition(":")[2]) if shares_modules(client) and name != target else None
         if not wrappers and (registered is None or _workers_have(client, spec, registered)):
             return spec
         if registered is None and (name == target or ":" not in name):
@@ -86,9 +86,10 @@ def _spec_for(client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wra
 
 def _workers_have(client: Client, spec: Spec, registered: EnvSpec) -> bool:
     """Is this entry the one that its library registers, and not one that this process has added or edited?"""
-    if not str(registered.entry_point).startswith(_SELF_REGISTERING):
+    names_its_package = str(spec.target).count(":") > 1
+    if not (names_its_package or str(registered.entry_point).startswith(_SELF_REGISTERING)):
         return False
-    if (entry := repr(registered)) not in _in_workers:
+    if (entry := repr(registered)) not in _in_workers or spec.python is not None:
         try:
             with client.open(spec) as session:
                 if spec.python is not None:  # another virtualenv has its own versions, and so its own entries

@@ -38,10 +38,10 @@ class NativeProxy(Proxy):
     @property
     def state(self) -> Any:
         """The server reads this on its loop, so it is the copy that came with the latest reply."""
-        if self._state is None:
-            self._state = copy.deepcopy(self._description["state"])
-        elif self._state is _UNREAD and self._driver is not None:
+        if self._state is _UNREAD and self._driver is not None:
             self._state = self._driver.watched
+        if self._state is None:  # no reset has succeeded
+            self._state = copy.deepcopy(self._description["state"])
         if isinstance(self._state, str):
             raise RuntimeError(self._state)
         if self._label is not None and hasattr(self._state, "model_copy"):

@@ -101,6 +101,17 @@ def test_a_thinking_client_keeps_its_sessions_and_a_vanished_one_gives_its_slot_
         trainer.kill()
 
 
+def test_a_client_at_its_share_gets_room_when_its_episode_is_attached_elsewhere(tmp_path):
+    (config := tmp_path / "isolate.toml").write_text("max_sessions_per_client = 1\ncapacity_wait = 60")
+    with Served(*EVERYTHING, "--config", config) as served, ThreadPoolExecutor() as pool:  # noqa: SIM117
+        with isolate.connect(served.address) as giver, isolate.connect(served.address) as taker:
+            (held := giver.open(DRAWS)).reset(1, "moving")
+            more = pool.submit(giver.open, DRAWS)
+            wait_until(lambda: giver._pool._connection._unanswered and giver.episodes())
+            with taker.attach(held.episode_id):
+                assert more.result(30).reset().index == 0
+
+
 def test_a_freed_slot_goes_to_the_client_that_has_least():
     with Served(*EVERYTHING, "--max-sessions", 2, "--capacity-wait", 60) as served, ThreadPoolExecutor() as pool:  # noqa: SIM117
         with isolate.connect(served.address) as greedy, isolate.connect(served.address) as modest:

@@ -180,6 +180,17 @@ def test_a_large_argument_crosses_to_every_client(client):
         assert session.step("go").observation == 100_014
 
 
+def test_a_large_argument_that_is_removed_while_its_session_waits_for_room_is_sent_again(tmp_path):
+    with isolate.Runtime(tmp_path, 1, capacity_wait=60) as runtime, ThreadPoolExecutor() as pool:
+        first = runtime.open(evaluates())
+        waiting = pool.submit(runtime.open, evaluates("7" + " " * 10**6))
+        wait_until(lambda: [path for path in tmp_path.glob("arguments/*") if not path.suffix])
+        first.reset(), runtime.episodes()  # in which time the request follows its argument
+        next(tmp_path.glob("arguments/*")).unlink()
+        first.close()
+        assert waiting.result().reset().observation == 7
+
+
 def test_a_large_argument_is_stored_once_and_kept_for_as_long_as_a_journal_needs_it(tmp_path):
     with isolate.Runtime(tmp_path) as runtime, runtime.open(evaluates("7" + " " * 10**6, replayable=True)) as session:
         journals = [session.reset(seed, f"e{seed}") and session.journal for seed in range(3)]

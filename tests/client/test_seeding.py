@@ -17,7 +17,7 @@ UNSEEDED = """
     class Env(Base):
         on_the_class = make()
         def __init__(self):
-            self.constructed = make()
+            self.constructed = [*make(), *PARENT.spawn(1)]
         def observe(self, action=None):
             spawned = [*PARENT.spawn(1), np.random.default_rng(SEEDS.spawn(1)[0])]
             return [each.random() for each in (*AT_IMPORT, *self.on_the_class, *self.constructed, *make(), *spawned)]

@@ -295,9 +295,9 @@ def test_an_id_that_the_host_has_edited_or_added_is_the_hosts(runtime, monkeypat
     monkeypatch.setitem(
         gymnasium.registry, "Own-v0", dataclasses.replace(gymnasium.spec("MountainCar-v0"), id="Own-v0")
     )
-    envs = isolate.gym.make_vec(["MountainCar-v0", "Own-v0"], runtime=runtime)
+    envs = isolate.gym.make_vec(["MountainCar-v0", "gymnasium.envs:MountainCar-v0", "Own-v0"], runtime=runtime)
     envs.reset(seed=0)
-    assert envs.step([0, 0])[3].tolist() == [True, True]
+    assert envs.step([0, 0, 0])[3].tolist() == [True] * 3
     monkeypatch.undo()
     with isolate.gym.make("MountainCar-v0", runtime=runtime) as env:
         assert env.reset(seed=0) and not env.step(0)[3] and "gym:MountainCar-v0" in repr(env.session)
