@@ -138,6 +138,7 @@ class Server:
         for path in (*self._paths, *(f"{each}.lock" for each in self._paths)):
             with contextlib.suppress(OSError):
                 os.unlink(path)
+        self._paths.clear()  # or `run` would put them back while the workers end
 
     def _listen(self, socket: zmq.Socket[bytes], address: str, *, again: bool = False) -> None:
         mask = os.umask(0o077)

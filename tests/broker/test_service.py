@@ -16,6 +16,7 @@ from tests.support import (
     Served,
     command,
     ended,
+    evaluates,
     family,
     free_port,
     play,
@@ -46,6 +47,14 @@ def test_with_no_arguments_clients_and_ps_find_it_and_a_second_is_refused(short_
         assert session.episode_id in [json.loads(line).get("episode_id") for line in served.log.splitlines()]
         pids = family(served.process.pid)
     assert all(map(ended, pids)) and [path.name for path in short_tmp.rglob("*")] == [f"isolate-{os.getuid()}"]
+
+
+def test_a_broker_that_is_slow_to_stop_leaves_no_socket_or_lock(short_tmp):
+    slow = evaluates(setup="self.close = lambda: time.sleep(1.5)")
+    with Served(bind=f"ipc://{short_tmp}/broker") as served, isolate.connect(served.address) as client:
+        session = client.open(slow)
+        served.process.terminate()
+        assert served.process.wait(60) == 0 and ended(session.pid) and list(short_tmp.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -170,3 +170,18 @@ def test_a_game_is_copied_before_its_reset_and_no_new_one_passes_for_it_after_it
     twin = copy.deepcopy(env)
     twin.reset(2, seed=1)
     assert env.state.turn == 1 and twin.state.turn == 0
+
+
+def test_finding_how_many_can_play_leaves_no_trace(runtime):
+    from textarena.envs.TicTacToe.env import TicTacToeEnv
+
+    class Counting(TicTacToeEnv):  # TextArena's main branch too notes things before a game checks the number
+        resets = 0
+
+        def reset(self, num_players, seed=None):
+            self.resets += 1
+            super().reset(num_players, seed)
+
+    with runtime.open(Counting) as session:
+        session.reset(1)
+        assert (session.get("resets"), session.get("state.num_players")) == (1, 2)

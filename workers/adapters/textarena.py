@@ -149,13 +149,14 @@ class TextArenaAdapter(Adapter):
         return rng.choice(sorted(set(moves)) or [f"[{number}]" for number in range(4)])
 
     def _reset_with_fewest(self, seed: int | None, kwargs: dict[str, Any]) -> None:
-        """Games don't declare how many can play, but each checks the number before it does anything else."""
+        """Games don't declare how many can play, so each number is tried, and what a refusal changed is put back."""
         key = getattr(self.env, "env_id", None)
         if key in _fewest:  # found by an earlier copy of this very environment
             self.env.reset(num_players=_fewest[key], seed=seed, **kwargs)
             return
         refusals: list[Exception] = []
         states = (random.getstate(), np.random.get_state())
+        attributes = [(vars(layer), vars(layer).copy()) for layer in _layers(self.env)]
         for players in range(1, _MOST_PLAYERS + 1):
             try:
                 self.env.reset(num_players=players, seed=seed, **kwargs)
@@ -166,6 +167,9 @@ class TextArenaAdapter(Adapter):
                 refusals.append(error)
                 random.setstate(states[0])
                 np.random.set_state(states[1])
+                for now, before in attributes:
+                    now.clear()
+                    now.update(before)
         raise next((error for error in refusals if "player" not in str(error).lower()), refusals[0])
 
     def _observe(self) -> tuple[int, Any]:
