@@ -14,6 +14,7 @@ from isolate._broker.session_table import Peer, SessionEntry
 from isolate._broker.store import Store
 from isolate._files.settings import NamedSpec, Settings
 from isolate._protocol.messages import (
+    RESETS,
     SEEDING,
     SPECIAL_METHODS,
     AnyCall,
@@ -21,11 +22,9 @@ from isolate._protocol.messages import (
     Invoke,
     Locate,
     Recipe,
-    Reset,
     Set,
     SetLevels,
     Traits,
-    UnseededReset,
 )
 from isolate._protocol.recipes import recipe_of, without_large
 from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Spec
@@ -105,7 +104,7 @@ class Access:
             raise NotAllowed("A relay carries the levels in a field of its own.")
         if not peer.guest:
             return
-        if isinstance(call, Reset | UnseededReset):
+        if isinstance(call, RESETS):
             limit = max(traits.reset_timeout or 0, self._settings.reset_timeout)
         else:
             limit = max(traits.step_timeout or 0, self._settings.step_timeout)

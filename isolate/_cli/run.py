@@ -85,11 +85,12 @@ class _Tally:
         self.error: str | None = None
         self.add(first)
 
-    def add(self, result: Step | IsolateError, where: str = "") -> None:
+    def add(self, result: Step | IsolateError, action: Any = None) -> None:
         if isinstance(result, IsolateError):
-            self.error = f"{type(result).__name__}: {result}{where}"
+            where = f"At step {self.last.index + 1}, the action was {short.repr(action)}."
+            self.error = f"{type(result).__name__}: {result} {where}"
         else:
-            self.last = result
+            self.last: Step = result
             with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
                 self._reward += float(np.sum(result.reward))
             self._digest.update(repr(print_of(result)).encode())
@@ -114,4 +115,4 @@ def _play(
         show(f"Step {index + 1} of {steps}")
         action = playing[0].get("@suggest") if script is None else script[index]
         for session, result in zip(playing, runtime.step_many((each, action) for each in playing), strict=True):
-            tallies[session].add(result, f" At step {index + 1}, the action was {short.repr(action)}.")
+            tallies[session].add(result, action)

@@ -99,7 +99,7 @@ class Reader:
         """Return its length."""
         first = self._first_block[:64]
         line = first[: first.find(b"\n") + 1] or first
-        if line in _PREAMBLES or any(known.startswith(line) for known in _PREAMBLES):
+        if any(known.startswith(line) for known in _PREAMBLES):
             return len(line)
         version = line.removeprefix(MAGIC).rstrip(b"\n")
         if line.startswith(MAGIC) and version.isdigit():

@@ -136,7 +136,8 @@ class Run:
 
 def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> bool:
     """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
-    target, playback = reader.header.recipe.alias or reader.header.recipe.target, transcript.Playback(reader.path)
+    header = reader.header
+    target, playback = header.recipe.alias or header.recipe.target, transcript.Playback(reader.path, header.is_object)
     episode: Any = None
     name, resets, calls, sealed = "", 0, 0, False
     for record in reader:

@@ -23,7 +23,7 @@ from isolate.errors import IsolateError
 REWARD_METHOD = "get_reward"
 
 Results = Generator[dict[str, Any], None, None]  # what each call gave
-Played = tuple[journal.Executed, dict[str, Any], bool]  # a call, what it gave, and whether it is an object's
+Played = tuple[journal.Executed, dict[str, Any]]  # a call, and what it gave
 
 
 class Turn(Struct):
@@ -71,6 +71,7 @@ class Playback:
     """Goes through one journal for all its episodes. Those that are read in order go on from where the last stopped."""
 
     path: str
+    is_object: bool
     calls: int = 0  # that the journal had when it was listed
 
     def turns(
@@ -82,17 +83,17 @@ class Playback:
         """
         at, played = self._resume(own.start)
         crashes, noted = collections.deque(sorted(fatal, key=lambda crash: crash[0])), False
-        for number, (record, result, is_object) in zip(range(at, own.stop), played, strict=False):
+        for number, (record, result) in zip(range(at, own.stop), played, strict=False):
             while crashes and crashes[0][0] <= number:
-                yield from filter(None, [_turn(crashes.popleft()[1], {}, False)])
+                yield from filter(None, [_turn(crashes.popleft()[1], {}, self.is_object)])
             if number >= own.start:
                 if "note" in result and not noted:
                     noted = True
                     on_note(result["note"])
-                yield from filter(None, [_turn(record, result, is_object)])
+                yield from filter(None, [_turn(record, result, self.is_object)])
         if own.stop < self.calls:
             _paused.append((self, own.stop, played))
-        yield from filter(None, (_turn(record, {}, False) for _, record in crashes))
+        yield from filter(None, (_turn(record, {}, self.is_object) for _, record in crashes))
 
     def _resume(self, start: int) -> tuple[int, Iterator[Played]]:
         with contextlib.suppress(IndexError):
@@ -112,7 +113,7 @@ def action_of(call: p.AnyCall) -> Any:
 def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_object: bool) -> Turn | None:
     call, fatal = record.call, isinstance(record, journal.Fatal)
     if not (
-        isinstance(call, p.Reset | p.UnseededReset | p.StepCall)
+        isinstance(call, (*p.RESETS, p.StepCall))
         or (isinstance(call, p.Invoke) and (fatal or (is_object and not call.read)))
     ):
         return None
@@ -136,26 +137,23 @@ def _played(path: str, calls: int) -> Iterator[Played]:
         def executed() -> Iterator[journal.Executed]:
             return itertools.islice((each for each in reader if isinstance(each, journal.Executed)), calls)
 
-        recorded = all(record.seen is not None for record in executed())
-        results = _recorded(executed()) if recorded else _replayed(path, reader.header, executed)
-        with contextlib.closing(results):
-            for record, result in zip(executed(), results, strict=False):
-                yield record, result, reader.header.is_object
+        if all(record.seen is not None for record in executed()):
+            yield from _recorded(executed())
+        else:
+            with contextlib.closing(_replayed(path, reader.header, executed)) as results:
+                yield from zip(executed(), results, strict=False)
 
 
-def _recorded(records: Iterator[journal.Executed]) -> Results:
+def _recorded(records: Iterator[journal.Executed]) -> Iterator[Played]:
     latest: dict[int, bytes] = {}
     for record in records:
         seen: Any = record.seen
         latest[seen.stream] = value = delta.joined(latest.get(seen.stream, b""), seen.pieces)
         if seen.error is not None:
-            yield {"error": seen.error}
+            yield record, {"error": seen.error}
         else:
-            yield {
-                "observation": inert.decode(value),
-                "reward": inert.decode(seen.reward),
-                "info": inert.decode(seen.info),
-            }
+            parts = {"observation": value, "reward": seen.reward, "info": seen.info}
+            yield record, {name: inert.decode(part) for name, part in parts.items()}
 
 
 def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator[journal.Executed]]) -> Results:
