@@ -83,8 +83,8 @@ class Builder:
         if not forkable(adapter.env):
             return "has a simulator that forks can't share"
         self._keep(adapter, self._renewal_modules())
-        if self._snapshot is not None:
-            self._snapshot.gather_words()
+        if self._modules is not None:
+            self._modules.gather_words()
         return None
 
     def build(self, seed: int) -> Adapter:
@@ -111,10 +111,7 @@ class Builder:
             self.clock.set(0)
         if not (reseeded and self._snapshot):  # or else the reset is about to do it
             seeding.seed_all(seed, "build")
-        if self._snapshot is None:
-            return self.construct()
-        env = self._snapshot.copy()
-        return None if env is None or self.prebuilt is None else type(self.prebuilt)(env)
+        return self.construct() if self._snapshot is None else self.family(self._snapshot.copy())
 
     def construct(self) -> Adapter:
         """Build an instance with the generators as they are."""
@@ -136,9 +133,10 @@ class Builder:
 
     def _keep(self, adapter: Adapter, modules: dict[str, bool]) -> None:
         self.prebuilt = adapter
-        if modules:  # a pickle of any other object may differ from it
+        if modules:  # a copy of any other object may differ from it
             self._modules = ModuleState(modules)
-            self._snapshot = Snapshot.of(adapter.env, self._modules)
+            with contextlib.suppress(TypeError):
+                self._snapshot = Snapshot(adapter.env, self._modules)
 
     def _may_renew(self) -> bool:
         recipe = self.recipe

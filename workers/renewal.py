@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import abc
 import enum
-import io
 import pickle
 import random
 import re
 import sys
 import types
 from collections.abc import Iterable, Mapping
+from numbers import Number
 from typing import Any
-
-import numpy.random
 
 from . import heap
 
@@ -22,8 +19,8 @@ TABLE = 512
 
 _CONTAINERS = (dict, list, set)
 _PYTHONS_OWN = ("__builtins__", "__all__", "__path__", "__annotations__")
-_CONSTANT = (type, types.ModuleType, re.Pattern, enum.Enum, str, bytes)
-_GLOBAL_GENERATORS = (vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"])
+_CONSTANT = (type(None), Number, str, bytes, range, type, types.ModuleType, re.Pattern, enum.Enum)
+_WORD_LIST = 64  # from this many strings on, comparing a list is quicker than copying it
 
 
 class ModuleState:
@@ -35,13 +32,13 @@ class ModuleState:
         self.owned: dict[int, Any] = {}
         self._owners: list[Any] = []
         self._live: list[Any] = []  # each owner's items, as they change
+        self._saved: list[Any] = []
         self._tables: list[Any] = []
+        self._lengths: list[int] = []
         for name, assigned in modules.items():
             names = vars(sys.modules[name])
             self.owned[id(names)] = names
             self._note_items(names, names, compared=assigned)
-        self._saved = [items.copy() for items in self._live]
-        self._lengths = list(map(len, self._tables))
 
     def restore(self) -> bool:
         """Put back whatever has changed. Return False if that can't be done."""
@@ -49,21 +46,32 @@ class ModuleState:
             if self._live != self._saved:  # one loop in C, and mostly of identities
                 for owner, live, saved in zip(self._owners, self._live, self._saved, strict=True):
                     if live != saved:
+                        if isinstance(saved, set) and saved:  # it might then be walked in another order
+                            return False
                         _put_back(owner, saved)
         except ValueError:  # an array has been replaced, and arrays don't compare
             return False
         return list(map(len, self._tables)) == self._lengths
 
-    def _note(self, value: Any) -> None:
+    def gather_words(self) -> None:
+        """Put each word list's strings side by side. Drawing a word writes its count, and so copies its page."""
+        heap.fill_holes()
+        for table in filter(_is_word_list, self._tables):
+            heap.keep(table.copy())
+            table[:] = pickle.loads(pickle.dumps(table))
+
+    def note(self, value: Any) -> None:
+        """Have `restore` look after this value, and what it holds."""
         if id(value) in self.owned:
             return
         self.owned[id(value)] = value
         parts: Iterable[Any] = ()
         if isinstance(value, _CONTAINERS) and len(value) >= TABLE:
             self._tables.append(value)
+            self._lengths.append(len(value))
         elif isinstance(value, _CONTAINERS):
             self._note_items(value, value, compared=True)
-        elif isinstance(value, type) and self._is_ours(value):
+        elif isinstance(value, type) and self.defines(value):
             if not issubclass(value, enum.Enum):  # which refuses to be changed
                 self._note_items(value, vars(value), compared=self._names[value.__module__])
         elif isinstance(value, tuple):
@@ -71,22 +79,23 @@ class ModuleState:
         elif isinstance(value, staticmethod | classmethod):
             parts = [value.__func__]
         elif isinstance(value, types.FunctionType):
-            parts = [value.__defaults__, value.__kwdefaults__] if self._is_ours(value) else ()
-        elif self._is_ours(type(value)) and not isinstance(value, enum.Enum):
+            parts = [value.__defaults__, value.__kwdefaults__] if self.defines(value) else ()
+        elif self.defines(type(value)) and not isinstance(value, enum.Enum):
             parts = [getattr(value, "__dict__", None)]
         for part in parts:
-            self._note(part)
+            self.note(part)
+
+    def defines(self, value: Any) -> bool:
+        return isinstance(value, type | types.FunctionType) and value.__module__ in self._names
 
     def _note_items(self, owner: Any, items: Any, *, compared: bool) -> None:
         if compared:
             self._owners.append(owner)
             self._live.append(items)
+            self._saved.append(items.copy())
         for key, item in enumerate(items) if isinstance(items, list | set) else items.items():
             if key not in _PYTHONS_OWN:
-                self._note(item)
-
-    def _is_ours(self, value: Any) -> bool:
-        return isinstance(value, type | types.FunctionType) and value.__module__ in self._names
+                self.note(item)
 
 
 def _put_back(owner: Any, saved: Any) -> None:
@@ -104,80 +113,52 @@ def _put_back(owner: Any, saved: Any) -> None:
 
 
 class Snapshot:
-    """A pickle of a new environment, less what its copies can share."""
+    """A new environment, taken apart into its dicts, lists and objects. Copies share whatever else it holds."""
 
     def __init__(self, env: Any, modules: ModuleState) -> None:
+        """Raises `TypeError` if it holds something that can neither be copied nor shared."""
         self._modules = modules
-        self._shared: list[Any] = []
-        self._sets: list[Any] = []  # a copy of one might be walked in another order, so they are shared and checked
-        self._tables: list[Any] = []
-        share = self._share
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                return share(value)
-
-            def reducer_override(self, value: Any) -> Any:
-                if hasattr(type(value), "__getattr__") and not _reduces_itself(type(value)):
-                    return _blank, (type(value),), vars(value), None, None, _fill  # or it would forward `__setstate__`
-                return NotImplemented
-
-        Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(env)
-        self._data = buffer.getvalue()
-        self._saved = [each.copy() for each in self._sets], list(map(len, self._tables))
-        self._unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": self._shared.__getitem__})
-
-    @classmethod
-    def of(cls, env: Any, modules: ModuleState) -> Snapshot | None:
-        """Return None if it can't be copied."""
-        try:
-            snapshot = cls(env, modules)
-            snapshot.copy()
-        except Exception:
-            return None
-        return snapshot
-
-    def gather_words(self) -> None:
-        """Put each word list's strings side by side. Drawing a word writes its count, and so copies its page."""
-        heap.fill_holes()
-        for table in self._tables:
-            if type(table) is list and set(map(type, table)) == {str}:
-                heap.keep(table.copy())
-                table[:] = pickle.loads(pickle.dumps(table))
+        self._places: dict[int, int] = {}  # in `_parts`, by id
+        self._parts: list[Any] = []  # a shallow copy of each dict and list, and of each object's attributes
+        self._objects: list[tuple[int, type]] = []
+        self._links: list[tuple[int, Any, int]] = []  # which part holds which other, under what key
+        self._take_apart(env)
+        self.copy()  # an object of a built-in class refuses only here
 
     def copy(self) -> Any:
-        """Return a new environment, or None if an episode has changed something that copies share."""
-        if (self._sets, list(map(len, self._tables))) != self._saved:
-            return None
-        return self._unpickler(io.BytesIO(self._data)).load()
+        parts = [part.copy() for part in self._parts]
+        values = parts.copy()
+        for place, kind in self._objects:
+            values[place] = object.__new__(kind)
+            values[place].__dict__ = parts[place]
+        for holder, key, held in self._links:
+            parts[holder][key] = values[held]
+        return values[0]
 
-    def _share(self, value: Any) -> int | None:
-        if isinstance(value, types.FunctionType):
-            if value.__closure__ and id(value) not in self._modules.owned:
-                raise TypeError("a closure would go on reaching into the first instance")
-        elif isinstance(value, _CONSTANT) or any(value is each for each in _GLOBAL_GENERATORS):
-            pass
-        elif not (hasattr(value, "__dict__") or isinstance(value, (*_CONTAINERS, frozenset, tuple))):
-            return None
-        elif id(value) not in self._modules.owned and not isinstance(value, frozenset):
-            if isinstance(value, (*_CONTAINERS, tuple)) and len(value) >= TABLE:
-                self._tables.append(value)
-            elif isinstance(value, set):
-                self._sets.append(value)
-            else:
-                return None
-        self._shared.append(value)
-        return len(self._shared) - 1
+    def _take_apart(self, value: Any) -> int:
+        if id(value) in self._places:
+            return self._places[id(value)]
+        self._places[id(value)] = place = len(self._parts)
+        if self._modules.defines(type(value)):
+            self._objects.append((place, type(value)))
+            value = vars(value)
+        if not (type(value) is list or (type(value) is dict and all(map(self._is_constant, value)))):
+            raise TypeError(f"a {type(value).__name__} can't be copied")
+        self._parts.append(value.copy())
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, set) or _is_word_list(item) or (isinstance(item, _CONTAINERS) and len(item) >= TABLE):
+                self._modules.note(item)
+            elif not self._is_constant(item):
+                self._links.append((place, key, self._take_apart(item)))
+        return place
+
+    def _is_constant(self, value: Any) -> bool:
+        if isinstance(value, tuple | frozenset):
+            return all(map(self._is_constant, value))
+        if isinstance(value, types.BuiltinFunctionType):  # a method would go on reaching into the first instance
+            return getattr(random, value.__name__, None) is value
+        return isinstance(value, _CONSTANT) or id(value) in self._modules.owned
 
 
-def _reduces_itself(kind: type) -> bool:
-    hooks = {"__reduce__", "__reduce_ex__", "__getstate__", "__slots__"}
-    return any(hooks & vars(base).keys() for base in kind.__mro__[:-1] if base is not abc.ABC)
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
-def _fill(instance: Any, state: dict[str, Any]) -> None:
-    instance.__dict__.update(state)
+def _is_word_list(value: Any) -> bool:
+    return type(value) is list and len(value) >= _WORD_LIST and set(map(type, value)) == {str}

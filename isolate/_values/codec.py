@@ -74,6 +74,8 @@ class Codec:
             return Raw(_pack(value))
         if kind is dict and not value:
             return _EMPTY_DICT
+        if kind is dict and (packed := _pack_numbers(value)):
+            return packed
         if kind is np.ndarray and value.nbytes < _LONG and (packed := arrays.pack(ARRAY, value)):
             return packed
         if kind is np.int64 and -1 <= (number := int(value)) < _SHORT:
@@ -232,6 +234,18 @@ def _spend(room: list[int], size: int) -> None:
     room[0] -= size
     if room[0] < 0:
         raise _Unfit(_TOO_BIG)
+
+
+def _pack_numbers(value: dict[Any, Any]) -> Raw | None:
+    """Pack a dict of named numbers, as most `info` is, with no copy made of it."""
+    for key, item in value.items():
+        if type(key) is not str or type(item) not in _AS_IS:
+            return None
+    try:
+        data = _pack(value)
+    except (OverflowError, UnicodeEncodeError):  # MessagePack lacks a type for it
+        return None
+    return Raw(data) if len(data) < _LONG else None
 
 
 def _table(value: dict[Any, Any], room: list[int]) -> Raw | None:

@@ -216,7 +216,7 @@ class TextArenaAdapter(Adapter):
 
 def _layers(env: Any) -> list[Any]:
     layers = [env]
-    while isinstance(layers[-1], textarena.Wrapper):
+    while textarena.Wrapper in type(layers[-1]).__mro__:  # `isinstance` of an abstract class costs several times more
         layers.append(layers[-1].env)
     return layers
 
