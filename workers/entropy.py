@@ -18,17 +18,20 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy.random
-from numpy.random import BitGenerator, SeedSequence
+from numpy.random import BitGenerator, RandomState, SeedSequence
 from xxhash import xxh3_64_intdigest
+
+from isolate._values.generators import bits_of, keeps_its_stream
 
 from .modules import replace_everywhere
 
 Phase = Literal["import", "build", "reset"]
-OfNumpy = BitGenerator | SeedSequence
+OfNumpy = RandomState | BitGenerator | SeedSequence
 
 _OURS = 0x15_01A7E  # the top bits of the entropy that we hand out. Below them come a label and the seed proper
 _PLUMBING = frozenset({__name__, "random", "secrets", "os"})
 
+_GLOBAL: random.Random = vars(random)["_inst"]
 _urandom = os.urandom
 _seed_random, _set_state = random.Random.seed, random.Random.setstate
 
@@ -47,17 +50,16 @@ def real_seed() -> int:
 
 def take_over_generators() -> None:
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
-        with contextlib.suppress(TypeError):  # a subclass with no hash can't be seeded again
+        chosen = _issue() if a is None else a
+        if _can_follow(self):
             if a is None:
-                a = _issue()
-                if self is not vars(random)["_inst"]:
-                    _python[self] = _label_in(a)
-            elif _python:
+                _python[self] = _label_in(chosen)
+            else:
                 _python.pop(self, None)
-        _seed_random(self, a, version)
+        _seed_random(self, chosen, version)
 
     def setstate(self: random.Random, state: Any) -> None:
-        if _python and self.__hash__ is not None:
+        if _can_follow(self):
             _python.pop(self, None)
         _set_state(self, state)
 
@@ -74,7 +76,7 @@ def take_over_generators() -> None:
 
     vars(tempfile).update(_Random=TrulyRandom, _name_sequence=None)  # sessions with one seed need other names
     random.Random.seed, random.Random.setstate = seed, setstate  # type: ignore[method-assign]
-    vars(random)["seed"] = vars(random)["_inst"].seed
+    vars(random)["seed"] = _GLOBAL.seed
     vars(numpy.random.bit_generator)["randbits"] = randbits
     os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
@@ -108,6 +110,8 @@ def follow(seed: int, phase: Phase) -> None:
             SeedSequence.__init__(seeds, _again(label), pool_size=old["pool_size"])
         for bits in (each for each in ours if isinstance(each, BitGenerator)):
             type(bits).__init__(bits, bits.seed_seq)  # type: ignore[arg-type]
+        for legacy in (each for each in ours if isinstance(each, RandomState)):
+            legacy.set_state(bits_of(legacy).state)  # type: ignore[arg-type]  # it keeps every second normal draw
 
 
 def before_freeze() -> None:
@@ -116,21 +120,19 @@ def before_freeze() -> None:
 
 def states() -> tuple[Any, ...]:
     """Return something that changes with each draw from a generator of ours, and each new one."""
-    of_numpy = sorted(repr(bits.state) for bits in (*_frozen, *_numpy_generators()))
+    found = (*_frozen, *_numpy_generators())
+    of_numpy = sorted(repr(each.get_state(False) if isinstance(each, RandomState) else each.state) for each in found)
     return sorted(_turns.items()), sorted(hash(generator.getstate()[1]) for generator in _python), of_numpy
 
 
 def is_ours(generator: random.Random | OfNumpy) -> bool:
     """Was it made with no seed, and never given one?"""
     if isinstance(generator, random.Random):
-        return generator.__hash__ is not None and generator in _python
+        return _can_follow(generator) and generator in _python
     if isinstance(generator, SeedSequence):
         return type(generator.entropy) is int and generator.entropy >> 96 == _OURS
-    seeds: Any = generator.seed_seq
-    if not (isinstance(seeds, SeedSequence) and is_ours(seeds)):
-        return False
-    state: Any = generator.state["state"]  # drawing leaves PCG's increment alone, and setting a state doesn't
-    return "inc" not in state or state["inc"] == type(generator)(seeds).state["state"]["inc"]
+    bits = bits_of(generator) if isinstance(generator, RandomState) else generator
+    return isinstance(bits.seed_seq, SeedSequence) and is_ours(bits.seed_seq) and keeps_its_stream(bits)
 
 
 @contextlib.contextmanager
@@ -144,9 +146,14 @@ def forking_ourselves() -> Iterator[None]:
         _forking_ourselves = False
 
 
+def _can_follow(generator: random.Random) -> bool:
+    """The global one is seeded by name, and a subclass with no hash can't be remembered."""
+    return generator is not _GLOBAL and generator.__hash__ is not None
+
+
 def _numpy_generators() -> list[OfNumpy]:
     global _any_numpy
-    kinds = {SeedSequence, *BitGenerator.__subclasses__()}
+    kinds = {RandomState, SeedSequence, *BitGenerator.__subclasses__()}
     found = [each for each in gc.get_objects() if type(each) in kinds and is_ours(each)] if _any_numpy else []
     _any_numpy = bool(found)
     return found
@@ -188,4 +195,4 @@ def _in_child() -> None:
     global _seed
     if not _forking_ourselves:
         _seed = _child_seed
-        _seed_random(vars(random)["_inst"], _seed)  # CPython has just seeded it from the operating system
+        _seed_random(_GLOBAL, _seed)  # CPython has just seeded it from the operating system

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import pickle
 import random
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from numpy.random import Generator, RandomState
 
 from isolate._journal import digest
+from isolate._values.generators import bits_of
 
 from . import entropy, modules
 
@@ -28,9 +28,7 @@ def state_of(env: Any) -> int | None:
                 return NotImplemented
             if isinstance(value, type):
                 spaces: list[Any] = [vars(kind) for kind in value.__mro__ if modules.is_users_own(kind.__module__)]
-                spaces += [
-                    each.__globals__ for space in spaces for each in space.values() if type(each) is types.FunctionType
-                ][:1]
+                spaces += _globals_of(spaces)
                 data = [(name, item) for space in spaces for name, item in space.items() if _is_data(name, item)]
                 return tuple, ((id(value),),), data
             if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
@@ -51,8 +49,7 @@ def own_generators(env: Any) -> tuple[str, bytes] | None:
     found: dict[str, tuple[Any, bytes]] = {}
     for name, value in _attributes(env):
         if isinstance(value, Generator | RandomState):
-            value = value.bit_generator if isinstance(value, Generator) else value._bit_generator
-            found[name] = value, pickle.dumps(value.state)
+            found[name] = (bits := bits_of(value)), pickle.dumps(bits.state)
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             found[name] = value, pickle.dumps(value.getstate())
     name = next((name for name, (generator, _) in found.items() if not entropy.is_ours(generator)), "")
@@ -67,8 +64,14 @@ def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
         env = inner
     held = getattr(env, "__dict__", {}).items()
     parts = [value for name, value in held if not (name.endswith("_space") or isinstance(value, types.ModuleType))]
-    for owner in (env, *parts, type(env), sys.modules.get(type(env).__module__)):
-        yield from list(getattr(owner, "__dict__", {}).items())
+    spaces = [getattr(owner, "__dict__", {}) for owner in (env, *parts, type(env))]
+    for space in spaces + _globals_of(spaces[-1:]):
+        yield from list(space.items())
+
+
+def _globals_of(classes: list[Any]) -> list[dict[str, Any]]:
+    """Return the globals of the first method, if there is one. A script's class brings its own, and has no module."""
+    return [each.__globals__ for space in classes for each in space.values() if type(each) is types.FunctionType][:1]
 
 
 def _is_data(name: str, value: Any) -> bool:

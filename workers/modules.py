@@ -10,12 +10,13 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = sysconfig.get_path("stdlib")
-_MOST_LOOKED_AT = 500_000
+_MOST_LOOKED_AT = 5_000_000
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def users_own() -> list[types.ModuleType]:
@@ -30,7 +31,20 @@ def is_users_own(name: str) -> bool:
     ):
         return False
     path = vars(module).get("__file__")
-    return name == "__main__" or (isinstance(path, str) and not (_INSTALLED.search(path) or path.startswith(_STANDARD)))
+    return name == "__main__" or (isinstance(path, str) and _may_be_edited(path))
+
+
+def distrust_old_bytecode() -> None:
+    """Python checks bytecode by its source's size and whole seconds, so it misses a quick edit of one digit."""
+    read = SourceFileLoader.get_data
+
+    def get_data(loader: SourceFileLoader, path: str) -> bytes:
+        cached = str(path).endswith(".pyc") and _may_be_edited(loader.path)
+        if cached and os.stat(path).st_mtime_ns <= os.stat(loader.path).st_mtime_ns:
+            raise FileNotFoundError(path)  # so the source is compiled again
+        return read(loader, path)
+
+    SourceFileLoader.get_data = get_data  # type: ignore[method-assign, assignment]
 
 
 def stamps(also: str | None) -> dict[str, tuple[int, int]]:
@@ -43,30 +57,35 @@ def stamps(also: str | None) -> dict[str, tuple[int, int]]:
     return found
 
 
-def remembers(folders: Iterable[str], env: Any) -> bool:
-    """Does the environment, or a module of the user's, hold a path in one of these folders?"""
-    inside = re.compile("|".join(f"{re.escape(folder)}(?![\\w.])" for folder in folders))
+def remembers(folder: str, env: Any) -> str | None:
+    """Say so, as a verb, if the environment, a module of the user's or a variable holds a path in this folder."""
+    inside = re.compile(f"{re.escape(folder)}(?![\\w.])")
     modules = users_own()
     names = {"__main__", *(module.__name__ for module in modules)}
     pending: list[Any] = [
         env,
+        sys.path,
         *(value for module in modules for name, value in vars(module).items() if name[:2] != "__"),
     ]
+    if any(inside.search(os.fsdecode(text)) for name, text in os.environb.items() if name not in (b"PWD", b"TMPDIR")):
+        return "remembers"
     seen: set[int] = set()
-    while pending and len(seen) < _MOST_LOOKED_AT:
-        if id(item := pending.pop()) in seen:
+    while pending:
+        if (kind := type(item := pending.pop())) in _NUMBERS or id(item) in seen:
             continue
+        if len(seen) == _MOST_LOOKED_AT:
+            return "is too large to be searched for"
         seen.add(id(item))
-        if issubclass(kind := type(item), str | pathlib.PurePath):
+        if issubclass(kind, str | pathlib.PurePath):
             if inside.search(str(item)):
-                return True
+                return "remembers"
         elif kind is types.FunctionType:
             pending += item.__closure__, item.__defaults__
         elif not issubclass(kind, type | types.ModuleType | types.FrameType) or (
             issubclass(kind, type) and item.__module__ in names
         ):
             pending += gc.get_referents(item)
-    return False
+    return None
 
 
 def replace_everywhere(original: Any, stand_in: Any) -> None:
@@ -76,3 +95,7 @@ def replace_everywhere(original: Any, stand_in: Any) -> None:
             namespace = getattr(module, "__dict__", {})
             for key in [key for key, value in namespace.items() if value is original]:
                 namespace[key] = stand_in
+
+
+def _may_be_edited(path: str) -> bool:
+    return not (_INSTALLED.search(path) or path.startswith(_STANDARD))

@@ -41,16 +41,24 @@ def listen() -> None:
         if _has_room():
             kinds = [dotted(kind) for kind in category.__mro__[:-1]]
             pending().warned.append(Warned(kinds, _short(str(message)), _short(filename), lineno))
-        show(message, category, filename, lineno, *more)
+        if not issubclass(category, DeprecationWarning):  # which would crowd the output that an error quotes
+            show(message, category, filename, lineno, *more)
 
     logging.Logger.callHandlers = overhear  # type: ignore[method-assign, assignment]
     warnings.showwarning = showwarning  # type: ignore[assignment]
 
 
+def hear_deprecations() -> None:
+    """Python ignores them by default, and that is for the host's filters to decide."""
+    filters: Any = warnings.filters
+    with contextlib.suppress(ValueError):
+        filters.remove(("ignore", None, DeprecationWarning, None, 0))
+
+
 def set_levels(levels: Levels) -> None:
     """Let through whatever the host would log. The environment's own handlers still get what it asked for."""
     global _levels
-    if levels and levels != _levels:
+    if levels:  # even if they are the same, since a constructor's `basicConfig` may have raised them
         _levels = levels
         while _own_levels:
             name, level = _own_levels.popitem()

@@ -9,7 +9,6 @@ import gc
 import io
 import os
 import random
-import shutil
 import socket
 import sys
 import tempfile
@@ -25,13 +24,13 @@ from isolate._protocol.failures import failure_of
 from isolate._protocol.framing import Frames, frame
 from isolate._protocol.messages import AnyCall
 from isolate._protocol.status_table import CONDEMNED, DEADLINE, LIMIT
-from isolate._protocol.supervisor_messages import AnyInstruction, ForkProcess, Ready, Reap, Report
+from isolate._protocol.supervisor_messages import AnyInstruction, ForkProcess, Ready, Reap, Report, Unsafe
 from isolate._system import system
 from isolate._system.posix import MARKS
 from isolate._system.shortage import shortage
 from isolate.errors import AtCapacity, SpecError
 
-from . import entropy, modules, strays
+from . import entropy, modules, private_cwd, strays
 
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)
@@ -43,7 +42,8 @@ class Process:
         os.close(table_fd)
         #: Which of the variables that differ between forks have been looked up.
         self.looked_up: set[str] = set()
-        self._private_cwd = False
+        #: Its working directory, if that is its own.
+        self.cwd: str | None = None
         self._settle(control, lifeline, slot, mark, folder)
         self._note_lookups()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _stream(1), _stream(2)  # type: ignore[misc]
@@ -83,19 +83,25 @@ class Process:
 
     def enter_private_cwd(self, source: bool | str) -> None:
         try:
-            os.chdir(self._make_cwd(self.folder, source))
+            private_cwd.make(cwd := os.path.realpath(f"{self.folder}.cwd"), source)
+            os.chdir(cwd)
         except OSError as error:
             raise shortage(error) or SpecError(f"private_cwd={source!r} can't be copied: {error}") from None
-        self._private_cwd, os.environ["PWD"] = True, os.getcwd()
+        self.cwd = os.environ["PWD"] = cwd
 
     def fork(self, instruction: ForkProcess, *, keep_random: bool = False) -> bool:
         """Return True in the child, which has its own control socket, slot and folders by then."""
+        if self.cwd is not None:
+            try:
+                here = os.path.relpath(os.getcwd(), self.cwd)
+                private_cwd.make(cwd := os.path.realpath(f"{instruction.folder}.cwd"), self.cwd)
+            except OSError as error:
+                short = shortage(error)
+                self.refuse_fork(failure_of(short) if short else Unsafe("has files that can't be copied"))
+                return False
         control, lifeline = self._fds.popleft(), self._fds.popleft()
         state = random.getstate() if keep_random else None
         try:
-            if self._private_cwd:
-                here = os.path.relpath(os.getcwd(), os.path.realpath(f"{self.folder}.cwd"))
-                cwd = self._make_cwd(instruction.folder, f"{self.folder}.cwd")
             with entropy.forking_ourselves():
                 pid = os.fork()
         except OSError as error:
@@ -108,9 +114,11 @@ class Process:
                 for fd in (self._lifeline, *self._fds):
                     os.close(fd)
                 self._settle(control, lifeline, instruction.slot, instruction.mark, instruction.folder)
-                if self._private_cwd and not here.startswith(".."):
-                    os.chdir(os.path.join(cwd, here))
-                    os.environ["PWD"] = os.getcwd()
+                if self.cwd is not None:
+                    self.cwd = cwd
+                    if not here.startswith(".."):
+                        os.chdir(os.path.join(cwd, here))
+                        os.environ["PWD"] = os.getcwd()
                 return True
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # now, or our own death could take it along before it has had a turn
@@ -146,26 +154,23 @@ class Process:
         gc.collect()
         return system.open_files() - known
 
-    def hazard(self, env: Any, ours: Collection[int] = ()) -> str | None:
-        """Say what a fork would share or lose, given our own descriptors."""
+    def hazard(self, env: Any, harmless: Collection[int] = ()) -> str | None:
+        """Say what a fork would share or lose, given the descriptors that it may share."""
         if system.thread_count() > 1:
             return "runs threads"
-        if self.new_files(ours):
+        if self.new_files(harmless):
             return "holds open files or sockets"
         if any(map(self._is_the_environments, system.children())):
             return "has child processes"
         if system.shared_mappings() > self._mappings:
             return "maps shared memory"
-        return self.folder_hazard(env)
-
-    def folder_hazard(self, env: Any) -> str | None:
         with contextlib.suppress(FileNotFoundError):
             if os.listdir(self.folder):
                 return "keeps temporary files"
-        if "TMPDIR" in self.looked_up and modules.remembers([self.folder], env):
-            return "remembers a path in its temporary folder"
-        if self._private_cwd and modules.remembers([os.path.realpath(f"{self.folder}.cwd")], env):
-            return "remembers the full path of its private working directory"
+        if "TMPDIR" in self.looked_up and (verb := modules.remembers(self.folder, env)):
+            return f"{verb} a path in its temporary folder"
+        if self.cwd is not None and (verb := modules.remembers(self.cwd, env)):
+            return f"{verb} the full path of its private working directory"
         return None
 
     def _is_the_environments(self, child: int) -> bool:
@@ -177,12 +182,6 @@ class Process:
 
     def _own(self) -> set[int]:
         return {self.control.fileno(), self._lifeline, *self._fds}
-
-    def _make_cwd(self, folder: str, source: bool | str) -> str:
-        if isinstance(source, str):
-            return shutil.copytree(source, f"{folder}.cwd", symlinks=True)
-        os.mkdir(f"{folder}.cwd")
-        return f"{folder}.cwd"
 
     def _note_lookups(self) -> None:
         environ: Any = os.environ

@@ -33,6 +33,7 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
     else:
         faulthandler.enable()
     news.listen()
+    modules.distrust_old_bytecode()
     code = 1
     try:
         _serve(process)
@@ -110,9 +111,9 @@ def _load(process: Process, builder: Builder, unless: str | None) -> Report:
     factory = builder.load()
     if system.thread_count() > 1:
         return Unsafe("starts threads")
-    if any(map(_has_a_position, process.new_files())):
+    if any(map(_has_a_position, files := process.new_files())):
         return Unsafe("opens files or sockets")
-    if reason := process.folder_hazard(factory):
+    if reason := process.hazard(factory, files):
         return Unsafe(reason)
     builder.note_versions()
     return Ready(prebuilds=builder.family.prebuild, sources=modules.stamps(getattr(factory, "__module__", None)))

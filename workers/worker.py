@@ -100,12 +100,15 @@ class Worker:
             return
         system.adopt_orphans()  # so that the environment's daemons are seen to be its own
         system.let_wakers_run()
+        news.hear_deprecations()
         process = self._process
         self._obey(instruction)
         while True:
             if (loop := self._executor.adapter.loop) is not None and not (process.inbox or self._forked):
                 _run_until_readable(loop, process.control, self._listener, self._client)
             ready = -1 if process.inbox else self._poll.poll()[0][0]
+            if process.cwd is not None and not os.path.isdir(process.cwd):
+                sys.exit("Its private working directory has been removed.")  # a replay makes its files again
             if ready == self._client_fd:
                 self._serve_client()
             elif self._listener is not None and ready == self._listener.fileno():

@@ -23,7 +23,7 @@ def recipe_of(spec: Spec, family: str = "callable") -> Recipe:
         named = getattr(target, "func", target)
         label = f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
         try:
-            target, factory = f"{family}:{label}", dump_pickle(target)
+            target, factory = f"{family}:{label}", dump_pickle(target, is_factory=True)
         except Exception as error:
             raise SpecError(
                 f"{label} can't be sent to a worker: {describe(error)}. Have it build what it needs itself, "

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from isolate._values import generators
+
 # A TCP peer may name a class from these packages, or from a module that is already imported. Importing
 # any other module on its word would run code of its choice.
 _LIBRARIES = frozenset({"fastmcp", "gymnasium", "mcp", "minihack", "nle", "numpy", "openenv", "textarena"})
@@ -129,14 +131,19 @@ def load_factory(data: bytes) -> Any:
     return factory
 
 
-def dump_pickle(value: Any, in_worker: bool = False) -> bytes:
-    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines."""
+def dump_pickle(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> bytes:
+    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines.
+
+    What a factory holds stands for what a worker would get by importing it, and any other value is data.
+    """
     import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
 
     ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
+            if not in_worker and (how := generators.by_name(part) or (is_factory and generators.made_again(part))):
+                return how
             if _derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number
                 raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
             if _derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):

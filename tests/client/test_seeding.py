@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import textwrap
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ UNSEEDED = """
     KINDS = [random.Random, np.random.RandomState, np.random.default_rng]
     make = lambda: [kind() for kind in KINDS for _ in range(2)]
     PARENT, SEEDS = np.random.default_rng(), np.random.SeedSequence()
+    (PAIRS := np.random.RandomState()).randn()  # which draws two, and keeps one for later
     AT_IMPORT = [*make(), *PARENT.spawn(2)]
     class Env(Base):
         on_the_class = make()
@@ -20,7 +22,8 @@ UNSEEDED = """
             self.constructed = [*make(), *PARENT.spawn(1)]
         def observe(self, action=None):
             spawned = [*PARENT.spawn(1), np.random.default_rng(SEEDS.spawn(1)[0])]
-            return [each.random() for each in (*AT_IMPORT, *self.on_the_class, *self.constructed, *make(), *spawned)]
+            every = (*AT_IMPORT, *self.on_the_class, *self.constructed, *make(), *spawned)
+            return [PAIRS.randn(), *(each.random() for each in every)]
 """
 
 
@@ -46,6 +49,49 @@ def test_generators_made_with_no_seed(runtime, tmp_path, monkeypatch):
         assert np.array_equal(observed(session, 0), first)
 
 
+def sent_by_value(source):
+    """Return a class `Env` that has no module to be imported from, as one in a script or a notebook."""
+    exec(f"from tests.envs import *\n{textwrap.dedent(source)}", names := {"__name__": "__main__"})
+    return names["Env"]
+
+
+def test_a_class_from_a_script_follows_the_seed_whatever_its_host_draws(runtime):
+    source = """
+        from random import random as uniform, gauss
+        from numpy.random import normal
+        GLOBALS = random.Random(), np.random.RandomState(), np.random.default_rng()
+        class Env(Base):
+            on_the_class = random.Random()
+            def __init__(self, given):
+                self.given = given
+            def observe(self, action=None):
+                own = [each.random() for each in (*GLOBALS, self.on_the_class)]
+                return [uniform(), gauss(), normal(), self.given(), *own]
+    """
+    runs = []
+    for _ in range(2):
+        random.random(), np.random.rand()
+        with runtime.open(isolate.Spec(sent_by_value(source), {"given": np.random.rand}, replayable=True)) as session:
+            runs.append(assert_follows_the_seed(session))
+    assert np.array_equal(*runs)
+
+
+def test_a_generator_that_a_script_seeds_keeps_that_seed_and_is_warned_of(runtime, caplog):
+    source = """
+        RNG = random.Random(7)
+        OWN = [random.Random(seed) for seed in (0, 2**200 + 5, "text", 0.5, 3)]
+        OWN += np.random.RandomState(7), np.random.default_rng(7), np.random.default_rng()
+        OWN[4].random()
+        OWN[-1].bit_generator.state = OWN[-2].bit_generator.state
+        class Env(Base):
+            observe = lambda self, action=None: [each.getrandbits(9) for each in OWN[:5]] + [
+                each.random() for each in OWN[5:]] + [RNG is None]
+    """
+    with runtime.open(env := sent_by_value(source)) as session:
+        assert session.reset(1).observation == session.reset(2).observation == env().observe()
+    assert "`RNG`" in caplog.text
+
+
 def test_cs_generators(client):
     libc = ctypes.CDLL(None)
     libc.srand(5)
@@ -56,13 +102,15 @@ def test_cs_generators(client):
 
 def test_a_generator_that_the_environment_seeds_keeps_that_seed(runtime):
     setup = """if True:
-        own = [random.Random(7), np.random.RandomState(7), np.random.default_rng(7)]
-        later = [random.Random(), np.random.RandomState(), np.random.default_rng()]
+        philox = lambda *seed: np.random.Generator(np.random.Philox(*seed))
+        own = [random.Random(7), np.random.RandomState(7), np.random.default_rng(7), philox(7)]
+        later = [random.Random(), np.random.RandomState(), np.random.default_rng(), philox()]
         later[0].seed(7), later[1].seed(7)
-        later[2].bit_generator.state = own[2].bit_generator.state
+        later[2].bit_generator.state, later[3].bit_generator.state = (each.bit_generator.state for each in own[2:])
         own += later + __import__('copy').deepcopy(own)
     """
     expected = [random.Random(7).random(), np.random.RandomState(7).random(), np.random.default_rng(7).random()]
+    expected.append(np.random.Generator(np.random.Philox(7)).random())
     with runtime.open(evaluates("[each.random() for each in own]", setup)) as session:
         assert session.reset(1).observation == session.reset(2).observation == expected * 3
 

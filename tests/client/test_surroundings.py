@@ -4,12 +4,15 @@ import datetime
 import logging
 import multiprocessing
 import os
+import py_compile
+import shutil
 import threading
 import time
 import warnings
 from multiprocessing import shared_memory
 from pathlib import Path
 
+import psutil
 import pytest
 
 import isolate
@@ -48,6 +51,55 @@ def test_a_fork_neither_shares_nor_loses_a_path_that_its_parent_remembers(runtim
         left, right = parent.fork(2)
     with left, right:
         assert [each.step(APPEND).observation for each in (left, right, left)] == ["x", "x", "xx"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "path"),
+    [
+        ("os.symlink(os.path.abspath('real'), 'latest')", "'latest'"),
+        ("os.environ['SIM_HOME'] = os.getcwd()", "os.environ['SIM_HOME'] + '/real'"),
+        ("held = [os.path.abspath('real'), [[] for _ in range(600_000)]]", "held[0]"),
+        ("os.mkfifo('commands')", "'real'"),
+    ],
+)
+def test_a_fork_never_writes_to_its_parents_working_directory(runtime, setup, path):
+    append = APPEND.replace("path", path)
+    with runtime.open(evaluates(setup=setup, private_cwd=True, replayable=True)) as parent:
+        play(parent, 1, [append])
+        with parent.fork()[0] as fork:
+            assert [each.step(append).observation for each in (fork, fork, parent)] == ["xx", "xxx", "xx"]
+
+
+def test_links_in_a_copied_working_directory_lead_where_they_did_but_not_to_the_original(runtime, tmp_path):
+    (source := tmp_path / "assets").mkdir()
+    (tmp_path / "levels").write_text("outside")
+    (source / "outward").symlink_to("../levels"), (source / "inward").symlink_to(source / "level.out")
+    with runtime.open(evaluates(f"{APPEND}, open('outward').read()", "path = 'inward'", private_cwd=source)) as session:
+        assert session.reset(1).observation == ("x", "outside") and not (source / "level.out").exists()
+
+
+@pytest.mark.parametrize("checkpoint", [0, 1])
+def test_a_working_directory_that_a_cleaner_removes_is_made_again_by_replay(runtime, checkpoint):
+    spec = evaluates(APPEND, "path = 'level.out'", private_cwd=True, replayable=True, checkpoint=checkpoint)
+    with runtime.open(spec) as session:
+        observed(session, 1, 1)
+        for folder in Path(psutil.Process(session.pid).cwd()).parent.glob("*.cwd"):
+            shutil.rmtree(folder, ignore_errors=True)
+        assert session.step("go").observation == "xxx"
+
+
+@pytest.mark.parametrize(
+    ("made", "show"),
+    [
+        ("mmap.mmap(-1, 1)", "(MADE[0], MADE.write(b'x'))[0]"),
+        ("__import__('multiprocessing').get_context('fork').Lock()", "not MADE.acquire(False)"),
+        ("subprocess.Popen(['sleep', '600'])", "MADE.poll() is not None"),
+    ],
+)
+def test_sessions_share_no_memory_lock_or_child_that_an_import_makes(runtime, tmp_path, monkeypatch, made, show):
+    target = module(tmp_path, monkeypatch, f"MADE = {made}\nclass Env(Base): observe = lambda self: {show}")
+    with runtime.open(target) as one, runtime.open(target) as other:
+        assert one.reset(1).observation == other.reset(1).observation == 0
 
 
 def test_an_environment_that_is_done_with_its_temporary_folder_forks_live(runtime):
@@ -113,6 +165,27 @@ def test_edited_code_and_a_late_variable_reach_the_next_session_and_no_earlier_o
         kill(later.pid)
         assert later.step("go").observation == (250, "a secret") and earlier.reset(1).observation == (1, None)
         assert b"a secret" not in later.journal.read_bytes()
+
+
+def test_an_edit_that_pythons_bytecode_would_miss_reaches_the_next_session(runtime, tmp_path, monkeypatch):
+    for reward in (1, 2):
+        target = module(tmp_path, monkeypatch, f"class Env(Base): observe = lambda self: {reward}")
+        os.utime(source := tmp_path / "written.py", (1000, 1000 + reward / 4))  # both in one second
+        if reward == 1:
+            os.utime(
+                py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP), (0, 1000.3)
+            )
+        with runtime.open(target) as session:
+            assert session.reset(1).observation == reward
+
+
+def test_the_host_decides_about_deprecations_and_over_a_constructors_basic_config(client, caplog):
+    setup = "import logging, warnings; logging.basicConfig(level=logging.ERROR)"
+    with caplog.at_level(logging.INFO), client.open(evaluates(setup=setup)) as session:
+        play(session, 1, ["logging.info('graded')"])
+        with pytest.warns(DeprecationWarning, match="old"):
+            session.step("warnings.warn('old', DeprecationWarning)")
+    assert "graded" in caplog.text
 
 
 def test_log_records_and_warnings_reach_the_host_at_its_levels(client, caplog):

@@ -1,0 +1,68 @@
+"""How random generators leave the host, so that a worker's seed still reaches them.
+
+A pickle would copy each with its state. A class from a script would then draw the same numbers under every seed.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import random
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
+
+#: The generators that a worker seeds by name. `from random import randint` gives a method of one of them.
+_GLOBAL = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+_WORDS = 624  # of a Mersenne Twister
+
+
+def by_name(value: Any) -> Any:
+    """Return a pickle's recipe for the other side's own global generator, if this is ours."""
+    for module, name in _GLOBAL:
+        if value is getattr(sys.modules.get(module), name, None):
+            return pkgutil.resolve_name, (f"{module}:{name}",)
+    return None
+
+
+def made_again(value: Any) -> Any:
+    """Return a pickle's recipe for a new generator of this kind, if this one was made with no seed."""
+    kind = type(value)
+    if kind is Generator or kind is RandomState:
+        return (kind, (bits,)) if made_again(bits := bits_of(value)) else None
+    if isinstance(value, BitGenerator) and isinstance(seeds := value.seed_seq, SeedSequence):
+        from_the_system = type(seeds.entropy) is int and seeds.entropy >> 96 and not seeds.spawn_key
+        return (kind, ()) if from_the_system and keeps_its_stream(value) else None
+    return (kind, ()) if kind is random.Random and _has_a_full_key(value) else None
+
+
+def bits_of(generator: Generator | RandomState) -> BitGenerator:
+    return generator.bit_generator if isinstance(generator, Generator) else generator._bit_generator
+
+
+def keeps_its_stream(bits: BitGenerator) -> bool:
+    """Drawing leaves PCG's increment and Philox's key as the seed made them, and setting a state doesn't."""
+    now: Any = bits.state["state"]
+    names = now.keys() & {"inc", "key"} if "pos" not in now else ()
+    first: Any = names and type(bits)(bits.seed_seq).state["state"]  # type: ignore[arg-type]
+    return all(np.array_equal(now[name], first[name]) for name in names)
+
+
+def _has_a_full_key(generator: random.Random) -> bool:
+    """A seed's few words are mixed into the state again and again, where the system gives 624 different ones.
+
+    Until the first draw, the two rounds of that mixing can be undone.
+    """
+    *words, position = generator.getstate()[1]
+    if position != _WORDS or words[0] != 1 << 31:
+        return False
+
+    def mixed(earlier: Any, factor: int) -> Any:
+        return (earlier ^ earlier >> 30) * np.uint32(factor)
+
+    start: Any = RandomState(19650218).get_state()
+    second = np.array(words, np.uint32)
+    first = (second[3:] + np.arange(3, _WORDS, dtype=np.uint32)) ^ mixed(second[2:-1], 1566083941)
+    key = first[1:] - (start[1][4:] ^ mixed(first[:-1], 1664525))
+    return len(set(key.tolist())) > _WORDS - 24
