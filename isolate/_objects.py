@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, open_object, wait
-from isolate._protocol.messages import SPECIAL_METHODS
+from isolate._protocol.messages import SPECIAL_METHODS, Result
 from isolate._spec import Spec
 from isolate._values.classes import name_of
 from isolate._values.exceptions import original
@@ -31,9 +31,9 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
     members["_isolate_computes"] = staticmethod(functools.partial(_computes, cls))
     for name, method in methods_of(cls, SPECIAL_METHODS):
-        forward = (
-            functools.partial(reset, inspect.signature(method)) if name == "reset" else functools.partial(_call, name)
-        )
+        forward: Forward = {"__iter__": _iterate, "__exit__": _exit}.get(name, functools.partial(_call, name))
+        if name == "reset":
+            forward = functools.partial(reset, inspect.signature(method))
         members[name] = stand_in(method, forward, awaited=inspect.iscoroutinefunction(method))
     return named_after(cls, _Isolated, members)  # type: ignore[no-any-return]
 
@@ -55,7 +55,7 @@ def methods_of(cls: type, special: tuple[str, ...] = ()) -> Iterator[tuple[str, 
     """Yield the public methods, each as a function whose first parameter is the instance."""
     for name in dir(cls):
         method, member = getattr(cls, name, None), inspect.getattr_static(cls, name, None)
-        public = not name.startswith("_") or name in special
+        public = not name.startswith("_") or (name in special and method is not vars(object).get(name))
         if public and inspect.isroutine(method) and callable(method):
             yield name, _with_self(method) if isinstance(member, staticmethod | classmethod) else method
 
@@ -112,10 +112,12 @@ class _Isolated:
     def __setattr__(self, name: str, value: Any) -> None:
         _wait(self._isolate_session, Driver.set, name, value)
 
-    def __deepcopy__(self, memo: object) -> Any:
+    def __deepcopy__(self, memo: object = None) -> Any:
         twin = object.__new__(type(self))
         vars(twin)["_isolate_session"] = _started(self).fork()[0]
         return twin
+
+    __copy__ = __deepcopy__  # or else the two would share one process
 
     def __repr__(self) -> str:
         return f"<isolated {type(self).__name__}, episode {self._isolate_session.episode_id!r}>"
@@ -141,7 +143,17 @@ async def _start(driver: Driver) -> None:
 
 
 def _call(name: str, obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _wait(_started(obj), Driver.invoke, name, args, kwargs)
+    result = _wait(_started(obj), Driver.invoke, name, args, kwargs)
+    return obj if result is Result.ITSELF else result
+
+
+def _iterate(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    items = _call("__iter__", obj, args, kwargs)
+    return obj if items is obj else iter(items)
+
+
+def _exit(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call("__exit__", obj, (*args[:2], None), kwargs)  # a traceback can't leave its process
 
 
 def reset(
@@ -154,7 +166,8 @@ def reset(
     elif not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         kwargs = {name: value for name, value in kwargs.items() if name != "seed"}  # which is then ours alone
     seed = otherwise if seed is None else seed
-    return _wait(obj._isolate_session, Driver.reset, seed, None, {"args": args, "kwargs": kwargs}).observation
+    result = _wait(obj._isolate_session, Driver.reset, seed, None, {"args": args, "kwargs": kwargs}).observation
+    return obj if result is Result.ITSELF else result
 
 
 def _wait(session: Session, call: Any, *args: Any) -> Any:

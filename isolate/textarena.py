@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import random
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from textarena.envs.registration import ENV_REGISTRY
 from isolate._client.lowlevel import BaseClient, Client, Driver, Session, client_of, driver_of, shares_modules, wait
 from isolate._spec import EnvLike, Spec, Step, family_spec
 from isolate._values.classes import short_name
-from isolate.errors import ConfigError, EpisodeOver, NotAllowed, SpecError
+from isolate.errors import ConfigError, EpisodeOver, IsolateError, NotAllowed, SpecError
 
 __all__ = ["Env", "make"]
 
@@ -61,7 +63,8 @@ class _Remote:
         if name.startswith("__") or name in ("_game", "_path"):
             raise AttributeError(name)
         if name == "state":
-            return _Remote(self._game, f"{self._path}state.")
+            _states[state := _Remote(self._game, f"{self._path}state.")] = self._game
+            return state
         if name == "observations" and self._path.endswith("state."):
             return self._game.observations()
         return self._game.get(self._path + name)
@@ -72,6 +75,13 @@ class _Remote:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of a part of the game is an ordinary object."""
         return self._game.unfreed().get(self._path.removesuffix("."))
+
+
+class _EarlierState:
+    """What a `state` that the caller has kept becomes at the next reset: its last plain values."""
+
+
+_states: weakref.WeakKeyDictionary[_Remote, _Game] = weakref.WeakKeyDictionary()  # that callers hold
 
 
 class Env(_Remote, textarena.Env):  # type: ignore[misc]
@@ -160,6 +170,7 @@ class _Game:
         return copy.deepcopy(self, memo)
 
     def reset(self, seed: int | None, kwargs: dict[str, Any]) -> None:
+        self._leave_states()
         self._unread.clear()
         self.show(wait(self.session(), Driver.reset, seed, None, kwargs))
 
@@ -225,6 +236,18 @@ class _Game:
                     self._session = None
                     session.close()
         return self._result
+
+    def _leave_states(self) -> None:
+        kept = [state for state in (each() for each in _states.keyrefs()) if state and _states.get(state) is self]
+        if kept and self._seen is not None:
+            values = self._final
+            with contextlib.suppress(IsolateError):  # a reset is to work whatever became of the last game
+                values = values or self.session().get("@attributes")
+            for state in kept:
+                del _states[state]
+                own = {path[6:]: value for path, value in values.items() if path.startswith("state.")}
+                object.__setattr__(state, "__dict__", own)
+                object.__setattr__(state, "__class__", _EarlierState)
 
     def _see(self, player: int, observation: Any) -> None:
         self._seen, self._touched, self._looked = (player, observation), False, False

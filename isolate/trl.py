@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import json
 import logging
 import math
 import os
@@ -26,8 +27,10 @@ log = logging.getLogger("isolate")
 CALL_FAILED = "This call failed and was undone. The environment is as it was before it."
 ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
 
+Start = tuple[dict[str, Any], int | None]  # a reset's row and seed
+
 _FAULTS = (WorkerDied, StepTimeout, ReplayDiverged, EpisodeOver, EncodeError, MemoryError)
-_LONGEST_TAG = 1024
+_LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
 
 
 def environment(
@@ -104,9 +107,10 @@ class _Rollout:
 
     _build: ClassVar[Callable[[], Any]]
     _fault_reward: ClassVar[float]
+    _any_start: ClassVar[Start | None] = None  # the latest that worked, in any rollout
 
     def __init__(self) -> None:
-        vars(self).update(_env=type(self)._build(), _failed=False, _row=None, _understudy=None)
+        vars(self).update(_env=type(self)._build(), _failed=False, _start=None, _understudy=None)
 
     def __getattr__(self, name: str) -> Any:
         """Reward functions read attributes. Those of a failed rollout are as they were after its reset."""
@@ -116,22 +120,25 @@ class _Rollout:
             with contextlib.suppress(*_FAULTS):
                 return getattr(self._env, name)
             vars(self)["_failed"] = True
+        start = self._start or self._any_start
         if self._understudy is None:
-            vars(self)["_understudy"] = self._as_after_reset()
-        return getattr(self._understudy, name, *[self._fault_reward] * (self._row is None and name[0] != "_"))
+            vars(self)["_understudy"] = self._as_after(start)
+        if start is None and not name.startswith("_"):  # no reset has worked yet, so it may well be missing
+            return getattr(self._understudy, name, self._fault_reward if name == "reward" else 0.0)
+        return getattr(self._understudy, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._env, name, value)
 
     def _reset(self, args: tuple[Any, ...], row: dict[str, Any]) -> Any:
-        vars(self).update(_failed=False, _row=None, _understudy=None)
+        vars(self).update(_failed=False, _start=None, _understudy=None)
         try:
             first = _blocking(self._env.reset)(*args, **row)
-            _session(self._env).tag(**{name: value for name, value in row.items() if _is_plain(value)})
+            _session(self._env).tag(**_tags_of(row))
         except _FAULTS as fault:
             self._note(fault, can_go_on=False)
             return ENVIRONMENT_FAILED
-        vars(self).update(_row=row, _seed=driver_of(_session(self._env)).seed)
+        type(self)._any_start = vars(self)["_start"] = row, driver_of(_session(self._env)).seed
         return first
 
     def _reward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -145,13 +152,12 @@ class _Rollout:
         log.warning("A rollout %s: %s", "goes on after a fault" if can_go_on else "is lost", fault)
         vars(self)["_failed"] = not can_go_on
 
-    def _as_after_reset(self) -> Any:
-        if self._row is not None:
+    def _as_after(self, start: Start | None) -> Any:
+        if start is not None and not isinstance(self._env, TextArenaGame):  # whose attributes every reset leaves alike
             with contextlib.suppress(*_FAULTS):
-                if isinstance(env := type(self)._build(), TextArenaGame):
-                    env.reset(**{**self._row, "seed": self._seed})
-                else:
-                    reset(inspect.signature(type(env).reset), env, (), self._row, self._seed)
+                env = type(self)._build()
+                reset(inspect.signature(type(env).reset), env, (), *start)
+                session_of(env).tag(stand_in=True)
                 return env
         return type(self)._build()
 
@@ -193,6 +199,14 @@ def _session(env: Any) -> Session:
 
 def _close(env: Any) -> None:
     (env._session if isinstance(env, TextArenaGame) else env._isolate_session).close()
+
+
+def _tags_of(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the plain columns, less the longest of them if together they are too long."""
+    tags = {name: value for name, value in row.items() if _is_plain(value)}
+    while len(json.dumps(tags)) > _MOST_TAGGED:
+        del tags[max(tags, key=lambda name: len(f"{name}{tags[name]}"))]
+    return tags
 
 
 def _is_plain(value: Any) -> bool:

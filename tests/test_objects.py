@@ -46,6 +46,44 @@ class Shelf:
         raise Picky(code=7)
 
 
+class Deck:
+    def __init__(self):
+        self.cards, self.left = [1, 2], None
+
+    def __iter__(self):
+        yield from self.cards[1:]
+
+    def __getitem__(self, at):
+        return self.cards[at]
+
+    def __str__(self):
+        return f"cards {self.cards}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, trace):
+        self.left = repr(error)
+        return True
+
+    def add(self, card):
+        self.cards.append(card)
+        return self
+
+
+class Countdown:
+    left = 3
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return self.left
+
+
 class Lazy:
     level = 1
 
@@ -129,6 +167,18 @@ def test_a_class_with_no_reset_works_and_its_instances_differ(client):
     assert one.top != other.top and one.double(4) == 8 and copy.deepcopy(one).top == one.top
     one.close()
     assert (len(one), one.top) == (2, "closed")
+
+
+def test_chains_loops_blocks_and_copies_do_what_they_do_on_the_class_itself(runtime):
+    def use(wrap):
+        with wrap(Deck)() as deck:
+            deck.add(3).add(4)
+            raise KeyError("done")
+        copy.copy(deck).left = "the copy's"
+        countdown = wrap(Countdown)()
+        return list(deck), str(deck), deck.left, next(iter(countdown)), list(countdown), countdown.left
+
+    assert use(functools.partial(isolate.isolated, runtime=runtime)) == use(lambda cls: cls)
 
 
 def test_what_a_method_raises_has_its_own_type_and_text(client):

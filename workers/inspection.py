@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import io
+import logging
 import pickle
 import random
 import types
@@ -31,10 +33,16 @@ def state_of(env: Any) -> int | None:
                 spaces += _globals_of(spaces)
                 data = [(name, item) for space in spaces for name, item in space.items() if _is_data(name, item)]
                 return tuple, ((id(value),),), data
-            if isinstance(value, types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
-                return tuple, ((getattr(value, "__qualname__", ""), id(getattr(value, "__code__", None))),)
-            if type(getattr(value, "__dict__", None)) is dict and not isinstance(value, (*_DATA, random.Random)):
-                return tuple, ((type(value),),), vars(value)  # not `__getstate__`, which may leave things out
+            if isinstance(value, types.ModuleType | logging.Logger):
+                return tuple, ((id(value),),)
+            if isinstance(value, types.FunctionType):
+                held = gc.get_referents(*value.__closure__ or ()), value.__defaults__, value.__kwdefaults__
+                return tuple, ((id(value.__code__),),), held
+            if isinstance(value, types.BuiltinFunctionType):
+                return tuple, ((value.__qualname__,),), value.__self__
+            kind: Any = type(value)
+            if kind.__new__ is object.__new__ and hasattr(value, "__dict__"):  # so C keeps none of its state
+                return tuple, ((kind,),), object.__getstate__(value)  # its own may leave things out
             return NotImplemented
 
     try:

@@ -150,7 +150,7 @@ def _summary(episodes: list[StoredEpisode]) -> str:
     if odd := sum(each.reward is not None for each in episodes) - len(rewards):
         lines.append(f"Reward: {odd:,} episodes are left out, as theirs isn't a finite number.")
     elif episodes and not rewards:
-        lines.append("Reward: not recorded. Pass record=True, or --record, to store it.")
+        lines.append("Reward: not recorded. That takes record=True or --record, and an object needs a get_reward.")
     raised: dict[tuple[str, str], list[str]] = {}
     for episode in episodes:
         for error in episode.errors:

@@ -140,6 +140,7 @@ class Machine:
         self._ended: tuple[type[IsolateError], str] | None = None  # why nothing but a reset works
         self._unanswered: p.AnyCall | None = None  # by a broker that fell silent
         self._renamed: str | None = None  # the id of a reset that was never answered
+        self._fatal: tuple[str | None, int] | None = None  # the episode and call of an unseeded reset that died
         self._setup: list[p.Set | p.Invoke] = []  # the calls before the first reset
         self._redo: list[p.Set | p.Invoke] = []  # those of them that a new worker has yet to get
         self._checkpoint: int | None = None  # how many calls the checkpoint has
@@ -354,6 +355,10 @@ class Machine:
         if not self._recoverable() and failure is not None:  # with no failure, the broker may yet say why
             return self._died(failure, _NOT_REPLAYABLE)
         self.state = "lost"
+        if blame and isinstance(self._call, p.UnseededReset):
+            if self._fatal == (self.episode_id, self._call.seq):  # and each replay would draw that game again
+                return self._died(failure, "This reset has killed two workers. The next starts a new environment.")
+            self._fatal = self.episode_id, self._call.seq
         if blame:
             stepping = self.last is not None and not isinstance(self._call, p.Invoke)
             where = f"step {self.last.index}" if stepping and self.last else "its last good call"

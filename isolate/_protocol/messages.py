@@ -6,6 +6,7 @@ add new fields last, with defaults.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -18,7 +19,10 @@ VERSION = 1
 MAX_MESSAGE = 600 << 20  # an observation and an info at the codec's limit, and room to spare
 MAX_EPISODE_ID = 1024
 #: What an isolated object passes on although its name starts with an underscore.
-SPECIAL_METHODS = ("__call__", "__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__bool__")
+SPECIAL_METHODS = (
+    *("__call__", "__bool__", "__str__", "__enter__", "__exit__"),
+    *("__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__iter__", "__next__"),
+)
 MAX_PENDING = 1024  # a session makes one call at a time, but asks where it stands after each that it cancels
 TOO_MANY_PENDING = "This session has cancelled too many calls while its worker is busy. Wait, and call again."
 ID_IN_USE = "Another session has this id. Choose another, or attach() to that episode."
@@ -34,6 +38,11 @@ Token = Annotated[str, Meta(pattern=r"\A[0-9a-f]{24}\Z")]
 EpisodeId = Annotated[str, Meta(min_length=1, max_length=MAX_EPISODE_ID)]
 Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
+
+
+class Result(enum.Enum):
+    #: Of an isolated object's method that returns `self`, where a copy would take the calls that follow.
+    ITSELF = 0
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

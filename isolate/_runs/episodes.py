@@ -159,7 +159,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
                 episode.steps += kind is p.StepCall
                 if outcome[3] or outcome[4]:
                     episode.outcome = "done"
-                if (seen := record.seen) is not None:
+                if (seen := record.seen) is not None and not playback.is_object:  # whose reset has no reward
                     episode.reward = (episode.reward or 0.0) + _reward_in(bytes(seen.reward))
             else:
                 _count_other(episode, record, calls - 1, reader)

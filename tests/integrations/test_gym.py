@@ -1,6 +1,8 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import logging
 import multiprocessing
 import os
 import random
@@ -248,6 +250,54 @@ def test_a_fault_may_truncate_one_episode_while_the_batch_goes_on(runtime, mode,
     if mode is AutoresetMode.DISABLED:
         envs.reset(options={"reset_mask": truncated})
     assert envs.step([0, 0])[0].tolist() == [0 if mode is AutoresetMode.NEXT_STEP else 1, 3]
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_level_that_crashes_its_autoreset_isnt_drawn_for_ever(runtime, mode):
+    class Unlucky(Fragile):
+        def reset(self, **kwargs):
+            fault("segfault" if hasattr(self, "resets") else None)
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            return 7, 1.0, True, False, {}
+
+    envs = isolate.gym.make_vec([Unlucky], autoreset_mode=mode, on_fault="truncate", runtime=runtime)
+    envs.reset(seed=0)
+    assert sum(envs.step([0])[1][0] for _ in range(7)) >= 3
+
+
+def test_private_attributes_reach_the_worker_too(runtime):
+    def shortened(env):
+        env._max_episode_steps, env._mine = 1, []
+        env.reset(seed=0), env._mine.append(1)
+        return env.step(0)[3], env._elapsed_steps, env._mine, hasattr(env, "_nothing")
+
+    with isolate.gym.make("CartPole-v1", runtime=runtime) as env:
+        assert shortened(env) == shortened(gymnasium.make("CartPole-v1")) == (True, 1, [1], False)
+
+
+@pytest.mark.parametrize("kind", ["method", "partial", "closure"])
+def test_a_method_that_swaps_a_function_counts_as_a_change(runtime, kind):
+    class Tuned(Fragile):
+        def __init__(self):
+            self.log = logging.getLogger("tuned")
+            self.tune(1)
+
+        def tune(self, worth):
+            choices = {"partial": functools.partial(int, worth), "closure": lambda: worth}
+            self.worth = choices.get(kind, self.one if worth == 1 else self.five)
+
+        def one(self):
+            return 1
+
+        def five(self):
+            return 5
+
+    with isolate.gym.make(Tuned, runtime=runtime) as env:
+        assert env.reset(seed=1) and env.one() == 1 and env.reset(seed=1)[1]["resets"] == 1
+        env.tune(5), env.reset(seed=1)
+        assert env.worth() == 5
 
 
 def test_a_vector_doesnt_repeat_a_fatal_step_that_isnt_replayable(runtime, tmp_path):

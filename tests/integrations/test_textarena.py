@@ -56,6 +56,23 @@ def test_changes_show_at_once_and_a_copy_goes_its_own_way(runtime, name):
     assert (env.state.turn, twin.state.turn) == (0, 1)
 
 
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_state_that_is_kept_stays_that_of_its_own_game(runtime, closed):
+    def kept(env):
+        states = []
+        for moves in ((0, 3, 1, 4, 2), (4,)):
+            env.reset(num_players=2, seed=1)
+            states.append(env.state)
+            for cell in moves:
+                env.step(f"[{cell}]")
+            if closed:
+                env.close()
+        return [(state.rewards, state.game_state) for state in states]
+
+    name = "TicTacToe-v0-raw"
+    assert kept(isolate.textarena.make(name, runtime=runtime)) == kept(textarena.make(name))
+
+
 def test_textarenas_own_wrappers_go_around_it_and_the_shared_runtime_starts_by_itself():
     wrap = textarena.wrappers.LLMObservationWrapper
     assert loop(wrap(isolate.textarena.make("TicTacToe-v0-raw")), ["[4]"]) == loop(

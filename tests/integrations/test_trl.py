@@ -56,6 +56,19 @@ def test_a_lost_rollouts_attributes_are_those_of_its_own_game_though_the_row_had
     assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.secret == secret
 
 
+def test_a_rollout_whose_reset_crashed_has_the_attributes_of_another_and_no_reward_in_the_run(tmp_path):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        factory = environment(Repl, fault_reward=-1, runtime=runtime)
+        early, good, lost = factory(), factory(), factory()
+        early.reset(seed=1, fault="segfault")
+        assert (early.secret, early.reward) == (0.0, -1)
+        good.reset(seed=2, **{f"column{number}": "字" * 1000 for number in range(20)})
+        lost.reset(seed=3, fault="segfault")
+        assert lost.secret == good.secret and good.get_reward() == 1.0
+    found = [(each.seed, each.reward, "stand_in" in each.tags) for each in isolate.read_run(tmp_path)]
+    assert sorted(found, key=repr) == [(1, None, False), (2, 1.0, False), (2, None, True), (3, None, False)]
+
+
 @pytest.mark.parametrize("error", ["StopIteration", "KeyboardInterrupt", "__import__('asyncio').CancelledError"])
 def test_an_error_that_an_event_loop_cant_take_arrives_as_one_that_it_can(runtime, error):
     env = environment(Repl, runtime=runtime)()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import selectors
 import types
 from collections.abc import Callable
 from typing import Any
 
+from isolate._protocol.messages import Result
 from isolate.plugins import Adapter, Transition
 
 from .plain import import_factory
@@ -29,7 +31,7 @@ class ObjectAdapter(Adapter):
     def attribute(self, name: str) -> Any:
         value = getattr(self.env, name)
         is_method = type(value) is types.MethodType or inspect.isroutine(value)
-        return (lambda *args, **kwargs: self._run(value(*args, **kwargs))) if is_method else value
+        return functools.partial(self._call, name, value) if is_method else value
 
     def own_files(self) -> list[int]:
         loop: Any = self.loop
@@ -42,8 +44,10 @@ class ObjectAdapter(Adapter):
             loop._close_self_pipe()
             loop._make_self_pipe()
 
-    def _run(self, result: Any) -> Any:
-        if not inspect.isawaitable(result):
-            return result
-        self.loop = self.loop or asyncio.SelectorEventLoop(selectors.PollSelector())  # forks would share an epoll
-        return self.loop.run_until_complete(result)
+    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if inspect.isawaitable(result := method(*args, **kwargs)):
+            self.loop = self.loop or asyncio.SelectorEventLoop(selectors.PollSelector())  # forks would share an epoll
+            result = self.loop.run_until_complete(result)
+        if result is self.env:
+            return Result.ITSELF
+        return list(result) if name == "__iter__" else result
