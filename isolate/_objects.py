@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, open_object, wait
+from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Result
 from isolate._spec import Spec
 from isolate._values.classes import name_of
 from isolate._values.exceptions import original
-from isolate.errors import ConfigError, EnvError, SpecError
+from isolate.errors import ConfigError, EncodeError, EnvError, EpisodeOver, IsolateError, SpecError
 
 T = TypeVar("T")
 Forward = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -31,7 +33,7 @@ def isolated(cls: type[T], *, runtime: BaseClient | None = None, **spec_fields: 
     members: dict[str, Any] = {"_isolate_spec": spec_with(cls, spec_fields), "_isolate_runtime": runtime}
     members["_isolate_computes"] = staticmethod(functools.partial(_computes, cls))
     for name, method in methods_of(cls, SPECIAL_METHODS):
-        forward: Forward = {"__iter__": _iterate, "__exit__": _exit}.get(name, functools.partial(_call, name))
+        forward = _SPECIAL.get(name, functools.partial(_call, name))
         if name == "reset":
             forward = functools.partial(reset, inspect.signature(method))
         members[name] = stand_in(method, forward, awaited=inspect.iscoroutinefunction(method))
@@ -153,7 +155,26 @@ def _iterate(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _exit(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _call("__exit__", obj, (*args[:2], None), kwargs)  # a traceback can't leave its process
+    kind, error, _ = args  # a traceback can't leave its process
+    if error is None:
+        return _call("__exit__", obj, args, {})
+    with contextlib.suppress(EpisodeOver):  # its worker has died, which the error that is under way says better
+        try:
+            return _call("__exit__", obj, (kind, error, None), {})
+        except EncodeError:
+            return _call("__exit__", obj, (RuntimeError, RuntimeError(describe(error)), None), {})
+    return False
+
+
+def _text(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Printing an object starts no episode, and works whatever has become of it."""
+    try:
+        return _wait(obj._isolate_session, Driver.invoke, "__str__")
+    except IsolateError:
+        return repr(obj)
+
+
+_SPECIAL: dict[str, Forward] = {"__iter__": _iterate, "__exit__": _exit, "__str__": _text}
 
 
 def reset(

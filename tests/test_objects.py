@@ -181,6 +181,17 @@ def test_chains_loops_blocks_and_copies_do_what_they_do_on_the_class_itself(runt
     assert use(functools.partial(isolate.isolated, runtime=runtime)) == use(lambda cls: cls)
 
 
+def test_printing_an_object_or_leaving_its_block_hides_nothing(runtime):
+    deck = isolate.isolated(Deck, runtime=runtime)()
+    assert str(deck) == "cards [1, 2]" and "episode None" in repr(deck)
+    with deck:
+        raise Picky(code=7)  # which its own pickle can't build again
+    assert "Picky: code 7" in deck.left
+    with pytest.raises(isolate.WorkerDied), deck:
+        kill(isolate.session_of(deck).pid), deck.add(3)
+    assert str(deck) == repr(deck)
+
+
 def test_what_a_method_raises_has_its_own_type_and_text(client):
     tools = isolate.isolated(Repl, runtime=client)()
     for code, kind in (

@@ -15,12 +15,12 @@ from typing import Any
 import isolate
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import Recipe
-from isolate._values.classes import load_factory
 from isolate._values.codec import Codec, is_plain
+from isolate._values.pickles import load_factory
 from isolate.errors import SpecError
 from isolate.plugins import Adapter
 
-from . import entropy, families, seeding, strays
+from . import entropy, families, own_forks, seeding
 from .clock import Clock
 from .renewal import ModuleState, Snapshot
 
@@ -177,12 +177,12 @@ class Builder:
         except (SpecError, MemoryError):
             raise
         except Exception as error:
-            strays.end_here(error)
+            own_forks.end_here(error)
             advice = ""
             if isinstance(error, ModuleNotFoundError):
                 advice = f". Check the name, or install it for {sys.executable}."
             raise SpecError(f"{self.recipe.target} can't be {verb}: {describe(error)}{advice}") from error
-        strays.end_here()
+        own_forks.end_here()
 
 
 def forkable(env: Any) -> bool:

@@ -34,7 +34,7 @@ from isolate._values.fingerprint import without_durations
 from isolate.errors import EncodeError, EnvError, EpisodeOver, IsolateError, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
 
-from . import families, inspection, news, seeding, strays
+from . import families, inspection, news, own_forks, seeding
 from .builder import Builder
 
 Result = Stepped | Returned | Failed
@@ -115,14 +115,14 @@ class CallExecutor:
         except SystemExit:
             raise
         except BaseException as error:
-            strays.end_here(error)
+            own_forks.end_here(error)
             if not (isinstance(error, Exception | asyncio.CancelledError) or kind is Invoke):
                 raise
             if isinstance(error, MemoryError) and self._builder.recipe.memory_limit is not None:
                 raise
             self.raised = error if self.debugging else None
             result = Failed(self.seq, failure_of(_env_error(call, error, self.codec))), type(error).__name__
-        strays.end_here()
+        own_forks.end_here()
         return result
 
     def replay(self, reader: journal.Reader) -> Iterator[tuple[Any, Result | None]]:

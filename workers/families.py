@@ -17,6 +17,7 @@ from typing import Any
 
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import Recipe
+from isolate._values import pickles
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, SeedChannel, Transition
 
@@ -48,6 +49,7 @@ def enter(recipe: Recipe) -> None:
         os.chdir(recipe.cwd)
     sys.path[:] = dict.fromkeys([*(recipe.path or ()), *sys.path])
     seeding.adopt(recipe.seeding)
+    pickles.keeps_own_classes = recipe.seeding > 1
     if key := os.environ.pop("ISOLATE_AUTHKEY", None):  # of the host, whose `Manager` the arguments lead to
         importlib.import_module("multiprocessing").current_process().authkey = bytes.fromhex(key)
     hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing, "torch": seeding.seed_torch}

@@ -30,7 +30,7 @@ from isolate._system.posix import MARKS
 from isolate._system.shortage import shortage
 from isolate.errors import AtCapacity, SpecError
 
-from . import entropy, modules, private_cwd, strays
+from . import entropy, modules, own_forks, private_cwd
 
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)
@@ -197,7 +197,7 @@ class Process:
     def _settle(self, control: int, lifeline: int, slot: int, mark: int, folder: str) -> None:
         with contextlib.suppress(PermissionError):  # a new interpreter leads a session already
             os.setpgid(0, 0)
-        strays.adopt_this_process()
+        own_forks.adopt_this_process()
         system.die_with(lifeline)
         system.mark(mark)
         os.set_inheritable(control, False)

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import LARGE, Recipe
 from isolate._spec import Spec
-from isolate._values.classes import dump_pickle
+from isolate._values import pickles
 from isolate._values.codec import MAX_SIZE, Codec
 from isolate.errors import EncodeError, SpecError
 
@@ -23,7 +23,7 @@ def recipe_of(spec: Spec, family: str = "callable") -> Recipe:
         named = getattr(target, "func", target)
         label = f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', type(named).__name__)}"
         try:
-            target, factory = f"{family}:{label}", dump_pickle(target, is_factory=True)
+            target, factory = f"{family}:{label}", pickles.dump(target, is_factory=True)
         except Exception as error:
             raise SpecError(
                 f"{label} can't be sent to a worker: {describe(error)}. Have it build what it needs itself, "

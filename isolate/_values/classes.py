@@ -1,4 +1,4 @@
-"""How objects cross: by class name and state (enums, records, models, spaces), or else as a pickle."""
+"""How objects cross: by class name and state (enums, records, models, spaces). Any other crosses as a pickle."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ import dataclasses
 import enum
 import functools
 import importlib
-import io
-import pickle
 import sys
 from typing import Any
 
 import numpy as np
-
-from isolate._values import generators
 
 # A TCP peer may name a class from these packages, or from a module that is already imported. Importing
 # any other module on its word would run code of its choice.
@@ -75,7 +71,7 @@ def enum_member(name: str, label: str | None, value: Any, may_import: bool) -> A
 def take_apart(value: Any) -> Any:
     """Return the state of `value` as simpler values, or None if it isn't of a kind that we know."""
     cls = value.__class__
-    if _derives(cls, "pydantic", "BaseModel"):
+    if derives(cls, "pydantic", "BaseModel"):
         return value.__getstate__()
     if cls in (collections.OrderedDict, collections.Counter):
         return dict(value)
@@ -96,7 +92,7 @@ def put_together(cls: Any, state: Any) -> Any:
     if not isinstance(cls, type):
         raise TypeError(f"{cls!r} is not a class")
     kind: Any = cls
-    if _derives(kind, "pydantic", "BaseModel"):
+    if derives(kind, "pydantic", "BaseModel"):
         model = kind.__new__(kind)
         model.__setstate__(state)
         return model
@@ -121,57 +117,7 @@ def put_together(cls: Any, state: Any) -> Any:
     raise TypeError(f"a {dotted(cls)} doesn't cross by name")
 
 
-def load_factory(data: bytes) -> Any:
-    """Unpickle a host's callable, and give the classes that came with it the names that they have in its script."""
-    factory = pickle.loads(data)
-    if cloudpickle := sys.modules.get("cloudpickle.cloudpickle"):
-        for cls in list(cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS):
-            if cls.__module__ == "__main__":
-                vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
-    return factory
-
-
-def dump_pickle(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> bytes:
-    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines.
-
-    What a factory holds stands for what a worker would get by importing it, and any other value is data.
-    """
-    import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
-
-    ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            if not in_worker and (how := generators.by_name(part) or (is_factory and generators.made_again(part))):
-                return how
-            if _derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number
-                raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
-            if _derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):
-                return _borrow_memory, (part.name,)
-            if type(part) is functools.cached_property:  # before Python 3.12 it holds a lock
-                return functools.cached_property, (part.func,), {"attrname": part.attrname}
-            # A class made inside a function would get a random id, and a replay's digest would differ.
-            if in_worker and isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
-                ids[part] = f"{dotted(part)}/{len(ids)}"
-                cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ids[part]] = part
-            return super().reducer_override(part)
-
-    Pickler(buffer := io.BytesIO()).dump(value)
-    return buffer.getvalue()
-
-
-def _borrow_memory(name: str) -> Any:
-    """Attach to shared memory with no resource tracker, which would remove it when this process ends."""
-    from multiprocessing import resource_tracker, shared_memory
-
-    register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
-    try:
-        return shared_memory.SharedMemory(name)
-    finally:
-        resource_tracker.register = register
-
-
-def _derives(cls: type, module: str, name: str) -> bool:
+def derives(cls: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and base in cls.__mro__
 
@@ -183,7 +129,7 @@ def _is_named_tuple(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_record(cls: type) -> bool:
     """Is all of an instance's state in its `__dict__`, with no code run as it comes and goes?"""
-    if _derives(cls, "gymnasium", "Space"):
+    if derives(cls, "gymnasium", "Space"):
         return True
     if not dataclasses.is_dataclass(cls) or hasattr(cls, "__del__") or hasattr(cls, "__setstate__"):
         return False

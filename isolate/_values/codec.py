@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import pickle
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ import numpy as np
 from msgspec import Raw
 from msgspec.msgpack import Ext
 
-from isolate._values import arrays, classes
+from isolate._values import arrays, classes, pickles
 from isolate._values.arrays import ARRAY, SCALAR, TABLE
 from isolate.errors import EncodeError
 
@@ -174,7 +173,7 @@ class Codec:
         if not self.local:
             raise _Unfit(f"a {kind.__name__} would need a pickle, which never travels over TCP")
         try:
-            data = classes.dump_pickle(value, self._in_worker)
+            data = pickles.dump(value, self._in_worker)
         except Exception as error:
             raise _Unfit(f"a {kind.__name__} can't be pickled ({error}); send plain data") from None
         _spend(room, len(data))
@@ -205,7 +204,7 @@ class Codec:
         if code == PICKLE:
             if not self.local:
                 raise EncodeError("A pickle came over TCP and was not opened. Send plain data.")
-            return pickle.loads(data)
+            return pickles.load(data)
         return raise_plain(self._unpack, code, data)
 
     def _may_import(self, name: str) -> bool:

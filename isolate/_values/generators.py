@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
+from numpy.random import PCG64, PCG64DXSM, BitGenerator, Generator, Philox, RandomState, SeedSequence
 
 #: The generators that a worker seeds by name. `from random import randint` gives a method of one of them.
 _GLOBAL = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
@@ -33,7 +33,7 @@ def made_again(value: Any) -> Any:
         return (kind, (bits,)) if made_again(bits := bits_of(value)) else None
     if isinstance(value, BitGenerator) and isinstance(seeds := value.seed_seq, SeedSequence):
         from_the_system = type(seeds.entropy) is int and seeds.entropy >> 96 and not seeds.spawn_key
-        return (kind, ()) if from_the_system and keeps_its_stream(value) else None
+        return (kind, ()) if from_the_system and _is_as_seeded(value, _stream_of(value) or ("key", "state")) else None
     return (kind, ()) if kind is random.Random and _has_a_full_key(value) else None
 
 
@@ -42,11 +42,18 @@ def bits_of(generator: Generator | RandomState) -> BitGenerator:
 
 
 def keeps_its_stream(bits: BitGenerator) -> bool:
-    """Drawing leaves PCG's increment and Philox's key as the seed made them, and setting a state doesn't."""
-    now: Any = bits.state["state"]
-    names = now.keys() & {"inc", "key"} if "pos" not in now else ()
-    first: Any = names and type(bits)(bits.seed_seq).state["state"]  # type: ignore[arg-type]
-    return all(np.array_equal(now[name], first[name]) for name in names)
+    """Has it not been given a state, as far as that can be told after draws?"""
+    return not (names := _stream_of(bits)) or _is_as_seeded(bits, names)
+
+
+def _stream_of(bits: BitGenerator) -> tuple[str, ...]:
+    """Name the part of its state that drawing leaves alone, if it has one."""
+    return ("inc",) if isinstance(bits, PCG64 | PCG64DXSM) else ("key",) if isinstance(bits, Philox) else ()
+
+
+def _is_as_seeded(bits: Any, names: tuple[str, ...]) -> bool:
+    now, first = bits.state["state"], type(bits)(bits.seed_seq).state["state"]
+    return all(np.array_equal(now.get(name), first.get(name)) for name in names)
 
 
 def _has_a_full_key(generator: random.Random) -> bool:

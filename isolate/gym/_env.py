@@ -64,7 +64,7 @@ class Env(gymnasium.Env[Any, Any]):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if (path := _path_of(name)) is None:
+        if (path := self._path_of(name)) is None:
             raise AttributeError(name)
         try:
             return self._reach(path)
@@ -76,19 +76,29 @@ class Env(gymnasium.Env[Any, Any]):
             raise ConfigError("This generator is the host's. set_wrapper_attr('np_random', ...) sets the worker's.")
         if name == "render_mode":
             vars(self)[name] = value
-        if (path := _path_of(name)) is not None and self._worker_has(path):
+        if (path := self._path_of(name)) is not None and self._worker_has(path):
             self.set_wrapper_attr(path, value)
         else:
             super().__setattr__(name, value)
+
+    def _path_of(self, name: str) -> str | None:
+        """Say where the worker has an attribute. A private one may be a wrapper's, as `_max_episode_steps` is."""
+        if name in _OWN or name.startswith(("__", "_np_random")):
+            return None
+        if not name.startswith("_"):
+            return f"unwrapped.{name}"
+        try:
+            kind, _ = self._wait(Driver.probe, f"unwrapped.{name}")
+        except (NotAllowed, EpisodeOver):  # a TCP client reaches none
+            return None
+        except EncodeError:
+            kind = "value"
+        return name if kind == "missing" else f"unwrapped.{name}"
 
     def _worker_has(self, path: str) -> bool:
         """Is there a value at this path? Anything else that is assigned is the caller's own."""
         try:
             return not self._wait(_reach.probe, path)[0]
-        except NotAllowed:
-            if not path.startswith("_"):  # which a TCP client never reaches
-                raise
-            return False
         except (AttributeError, EpisodeOver):
             return False
         except EncodeError:
@@ -103,13 +113,6 @@ class Env(gymnasium.Env[Any, Any]):
             return wait(self.session, call, *args, **kwargs)
         except EnvError as error:
             raise _reach.raisable(driver_of(self.session), error) from error.__cause__
-
-
-def _path_of(name: str) -> str | None:
-    """Say where the worker has an attribute. A private one may be a wrapper's, as `_max_episode_steps` is."""
-    if name in _OWN or name.startswith(("__", "_np_random")):
-        return None
-    return name if name.startswith("_") else f"unwrapped.{name}"
 
 
 async def _reset(driver: Driver, seed: int | None, options: dict[str, Any] | None) -> Step:

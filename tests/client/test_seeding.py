@@ -80,7 +80,8 @@ def test_a_generator_that_a_script_seeds_keeps_that_seed_and_is_warned_of(runtim
     source = """
         RNG = random.Random(7)
         OWN = [random.Random(seed) for seed in (0, 2**200 + 5, "text", 0.5, 3)]
-        OWN += np.random.RandomState(7), np.random.default_rng(7), np.random.default_rng()
+        OWN += np.random.RandomState(7), np.random.Generator(np.random.MT19937(7).jumped())
+        OWN += np.random.default_rng(7), np.random.default_rng()
         OWN[4].random()
         OWN[-1].bit_generator.state = OWN[-2].bit_generator.state
         class Env(Base):
@@ -90,6 +91,35 @@ def test_a_generator_that_a_script_seeds_keeps_that_seed_and_is_warned_of(runtim
     with runtime.open(env := sent_by_value(source)) as session:
         assert session.reset(1).observation == session.reset(2).observation == env().observe()
     assert "`RNG`" in caplog.text
+
+
+def test_a_scripts_class_is_left_as_it_is_on_each_side_when_an_instance_crosses(runtime):
+    source = """
+        import functools
+        from random import random as uniform
+        PLAYED = []
+        @functools.cache
+        def factorial(number):
+            return number * factorial(number - 1) if number else 1
+        class Card:
+            made = 0
+            def __init__(self):
+                Card.made += 1
+                self.facts = Card.made, uniform(), factorial(len(PLAYED) + 2)
+            def play(self):
+                PLAYED.append(len(PLAYED))
+        class Env(Base):
+            card = Card
+            def observe(self, action=None):
+                action and action.play()
+                return Card()
+    """
+    env, draw = sent_by_value(source), random.Random(1).random
+    action, expected = env.card(), [(2, draw(), 2), (3, draw(), 6), (4, draw(), 24)]
+    for _ in range(2):
+        with runtime.open(env) as session:
+            assert [step[1].facts for step in play(session, 1, [action] * 2)] == expected
+    assert env.card.made == 1
 
 
 def test_cs_generators(client):

@@ -275,6 +275,9 @@ def test_private_attributes_reach_the_worker_too(runtime):
 
     with isolate.gym.make("CartPole-v1", runtime=runtime) as env:
         assert shortened(env) == shortened(gymnasium.make("CartPole-v1")) == (True, 1, [1], False)
+    counting = type("Counting", (Fragile,), {"_elapsed_steps": 100})
+    with isolate.gym.make(lambda: gymnasium.wrappers.TimeLimit(counting(), 5), runtime=runtime) as env:
+        assert env.reset(seed=0) and env.unwrapped._elapsed_steps == 100
 
 
 @pytest.mark.parametrize("kind", ["method", "partial", "closure"])

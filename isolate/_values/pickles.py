@@ -1,0 +1,106 @@
+"""Pickles: of a callable that builds an environment, and of a value that can cross in no other way.
+
+A class or function of the host's script can't be imported, so cloudpickle sends its code and the globals that it uses.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from isolate._values import generators
+from isolate._values.classes import derives, dotted
+
+#: Off for a journal of release f5dbda1, under which each value that came replaced the members of its class.
+keeps_own_classes = True
+
+_CACHED = type(functools.cache(int))
+_from_values: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that this process has only from them
+
+
+def load_factory(data: bytes) -> Any:
+    """Unpickle a host's callable, and give the classes that came with it the names that they have in its script."""
+    factory = pickle.loads(data)
+    for cls in _sent_by_value():
+        if cls.__module__ == "__main__":
+            vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
+    return factory
+
+
+def load(data: memoryview) -> Any:
+    """Unpickle a value, and leave alone a class of the script's or the factory's that comes with it.
+
+    cloudpickle would give that class the sender's attributes, and methods that use a copy of the sender's globals.
+    """
+    own = {cls for cls in _sent_by_value() if keeps_own_classes and cls not in _from_values}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return functools.partial(fill, found) if name == "_class_setstate" else found
+
+    def fill(set_state: Callable[[type, Any], None], cls: type, state: Any) -> None:
+        if cls not in own:
+            _from_values.add(cls)
+            set_state(cls, state)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> bytes:
+    """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines.
+
+    What a factory holds stands for what a worker would get by importing it, and any other value is data.
+    """
+    import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
+
+    ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            if not in_worker and (how := generators.by_name(part) or (is_factory and generators.made_again(part))):
+                return how
+            if derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number
+                raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
+            if derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):
+                return _borrow_memory, (part.name,)
+            if type(part) is functools.cached_property:  # before Python 3.12 it holds a lock
+                return functools.cached_property, (part.func,), {"attrname": part.attrname}
+            if type(part) is _CACHED and (part.__module__ == "__main__" or "<" in part.__qualname__):
+                return _cached, (part.__wrapped__, part.cache_parameters())  # pickle would send only its name
+            # A class made inside a function would get a random id, and a replay's digest would differ.
+            if in_worker and isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
+                ids[part] = f"{dotted(part)}/{len(ids)}"
+                cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID[ids[part]] = part
+            return super().reducer_override(part)
+
+    Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+def _sent_by_value() -> list[type]:
+    """Return the classes that have come or gone with their code."""
+    if (cloudpickle := sys.modules.get("cloudpickle.cloudpickle")) is None:
+        return []
+    with cloudpickle._DYNAMIC_CLASS_TRACKER_LOCK:
+        return list(cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _borrow_memory(name: str) -> Any:
+    """Attach to shared memory with no resource tracker, which would remove it when this process ends."""
+    from multiprocessing import resource_tracker, shared_memory
+
+    register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
+    try:
+        return shared_memory.SharedMemory(name)
+    finally:
+        resource_tracker.register = register
