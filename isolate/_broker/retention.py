@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -67,22 +68,32 @@ def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since:
         return (each for each in _journals(folders) if each[0] >= since and each[2] not in live.journals)
 
     arguments = _finished_arguments(journal.arguments_of(folders[0]), live)
-    found = np.fromiter(((changed, size) for changed, size, _ in finished()), (float, 2))
+    needed = _last_needed(folders) if arguments else {}
+    charged = ((needed[path], size) for path, size in arguments.items() if path in needed)  # to their newest journals
+    found = np.fromiter(itertools.chain((each[:2] for each in finished()), charged), (float, 2))
     changed, sizes = found[np.argsort(-found[:, 0])].T
-    room = max_size - sum(arguments.values())
-    doomed = changed[(np.cumsum(sizes) > room) | (changed < time.time() - max_age)]
-    for modified, _, path in finished() if len(doomed) else ():
-        if modified <= doomed[0] and not journal.in_use(path):
-            remove(path)
-    for _, _, path in _journals(folders) if arguments else ():
-        with contextlib.suppress(JournalError), journal.Reader(path) as reader:
-            for name in reader.header.recipe.stored.values():
-                arguments.pop(f"{journal.arguments_of(folders[0], reader.header.owner)}/{name}", None)
-        if not arguments:
-            return
-    for path in arguments:
+    last = max([time.time() - max_age, *changed[np.cumsum(sizes) > max_size][:1]])
+    excess = sizes[changed >= last].sum() - max_size  # many may have that very time, and not all of them need go
+    if (changed <= last).any():
+        for modified, size, path in finished():
+            if (modified < last or (modified == last and excess > 0)) and not journal.in_use(path):
+                excess -= size if modified == last else 0
+                remove(path)
+        needed = _last_needed(folders) if arguments else {}
+    for path in arguments.keys() - needed.keys():
         if _age(path) > _JUST_DEPOSITED:
             remove(path)
+
+
+def _last_needed(folders: list[str]) -> dict[str, float]:
+    """Return the path of each large argument that a journal names, with the time of the newest that does."""
+    times: dict[str, float] = {}
+    for modified, _, path in _journals(folders):
+        with contextlib.suppress(JournalError), journal.Reader(path) as reader:
+            for name in reader.header.recipe.stored.values():
+                argument = f"{journal.arguments_of(folders[0], reader.header.owner)}/{name}"
+                times[argument] = max(modified, times.get(argument, modified))
+    return times
 
 
 def _finished_arguments(folder: str, live: Live) -> dict[str, int]:

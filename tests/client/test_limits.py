@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -143,8 +144,9 @@ def test_retention_leaves_a_live_journal_even_after_its_broker_was_killed(tmp_pa
         assert idle.step("go").index == 2
 
 
+@pytest.mark.full
 def test_a_client_tells_a_new_broker_what_is_live_for_when_the_first_lease_is_over(tmp_path):
-    (config := tmp_path / "broker.toml").write_text("keep_bytes = 1\nlease = 2\nstate_dir = 'state'")
+    (config := tmp_path / "broker.toml").write_text("keep_bytes = 1\nlease = 6\nstate_dir = 'state'")
     with Served(*EVERYTHING, "--config", config) as served, isolate.connect(served.address) as client:
         play(idle := client.open(DRAWS), 1, ["go"])
         served.process.kill(), served.process.wait()
@@ -160,6 +162,28 @@ def test_keep_bytes_counts_the_blocks_on_disk(tmp_path):
             play(session, seed, ["go"])
         session.close()
     assert 25_000 < sum(path.stat().st_blocks * 512 for path in (tmp_path / "journals").iterdir()) <= 50_000
+
+
+def test_journals_of_one_moment_go_only_as_far_as_they_must(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime, runtime.open(tiny("Draws", renew=True)) as session:
+        journals = [session.reset(seed) and session.journal for seed in range(10)]
+    for path in journals:
+        os.utime(path, (moment := journals[0].stat().st_mtime // 1, moment))
+    with isolate.Runtime(tmp_path, keep_bytes=4 * 512 * journals[0].stat().st_blocks):
+        pass
+    assert sum(path.exists() for path in journals) == 4
+
+
+def test_a_large_argument_counts_against_keep_bytes_with_its_newest_journal(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime:
+        specs = [evaluates(f"{number}{' ' * 10**6}") for number in range(4)] + [DRAWS]
+        journals = [(session := runtime.open(spec)).reset() and session.journal for spec in specs]
+    for age, path in enumerate([*reversed(journals), *tmp_path.glob("arguments/*")]):
+        os.utime(path, (moment := time.time() - 100 - age, moment))
+    with isolate.Runtime(tmp_path, keep_bytes=2_500_000):
+        pass
+    assert [path.exists() for path in journals] == [False, False, True, True, True]
+    assert len(list(tmp_path.glob("arguments/*"))) == 2
 
 
 def remove_whole(folder):
@@ -191,9 +215,9 @@ def test_after_a_cleaner_the_runtime_can_be_reached_and_its_folders_are_used_aga
 def test_the_time_for_which_a_job_is_suspended_counts_against_no_deadline(tmp_path):
     with isolate.Runtime() as runtime, runtime.open(tiny("Draws")) as session, ThreadPoolExecutor() as pool:
         session.reset(1)
-        stepping = pool.submit(session.step, ("hold", str(tmp_path)), 2)
+        stepping = pool.submit(session.step, ("hold", str(tmp_path)), 4)
         wait_until((tmp_path / "begun").exists)
-        with PRESSURES["suspension"](runtime, seconds=2.2):
+        with PRESSURES["suspension"](runtime, seconds=4.2):
             pass
         (tmp_path / "go").touch()
         assert stepping.result().index == 1
