@@ -3,7 +3,7 @@ import datetime  # noqa: F401 (a cure is evaluated as it is written)
 import pytest
 
 import isolate
-from tests.support import evaluates, tiny
+from tests.support import command, evaluates, tiny
 
 
 @pytest.mark.full
@@ -29,7 +29,7 @@ from tests.support import evaluates, tiny
     ],
 )
 def test_each_cause_is_told_from_the_others(runtime, name, causes, alone, isolated, detail):
-    report = isolate.check(tiny(name), steps=5, timeout=3, runtime=runtime)
+    report = isolate.check(tiny(name), steps=5, timeout=3 if name == "Hangs" else 20, runtime=runtime)
     assert (report.causes, report.alone, report.isolated, bool(report)) == (causes, alone, isolated, isolated)
     assert all(detail in finding.detail for finding in report.findings) and not report.warnings
     if name not in ("Seeded", "Draws", "Buffer", "Hangs"):
@@ -63,6 +63,29 @@ def test_it_warns_of_a_pass_that_proves_little_and_advises_only_what_is_safe(run
         ("prebuild",),
         ("renew",),
     ]
+    assert [report.renewal for report in reports.values()] == ["safe", "unsafe", "safe"]
+
+
+@pytest.mark.full
+def test_it_says_what_renewal_did_and_not_what_it_didnt_advise(runtime):
+    threaded = evaluates(setup="threading.Thread(target=time.sleep, args=(600,), daemon=True).start()")
+    report = isolate.check(threaded, [0], actions=["go"], runtime=runtime)
+    assert report.renewal == "impossible" and "renew" not in report.advice
+    assert "Spec(renew=True) is safe" in command("check", "textarena:TicTacToe-v0", "--seeds", 0, "--steps", 4).stdout
+
+
+@pytest.mark.full
+def test_a_cure_is_one_that_works_for_every_seed(runtime):
+    spec = evaluates("str(uuid.uuid4()) if random.random() > 0.5 else datetime.now().year")  # seeds 0 and 1
+    (finding,) = isolate.check(spec, [0, 1], steps=0, runtime=runtime).findings
+    assert finding.seed == 0 and "seed_entropy=True, clock=" in finding.cure
+
+
+@pytest.mark.full
+def test_a_file_that_only_a_second_episode_writes_is_noticed(runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spec = evaluates("next(count) > 1 and open('late.log', 'w').close()", "count = __import__('itertools').count()")
+    assert "shared-files" in isolate.check(spec, [0], actions=["end"], runtime=runtime).causes
 
 
 @pytest.mark.full

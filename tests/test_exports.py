@@ -22,7 +22,7 @@ SIGNATURES = {
     "Step": "observation reward terminated truncated info episode_id seed index",
     "Episode": "episode_id target state pid steps seed node age memory client",
     "check": "env seeds * steps actions timeout runtime",
-    "Report": "target alone isolated findings warnings advice seeds steps episodes",
+    "Report": "target alone isolated findings warnings advice seeds steps episodes renewal",
     "Finding": "cause detail seed step field cure",
     "plugins.Adapter.reset": "self seed episode_id kwargs",
     "plugins.Adapter.suggest": "self observation rng",

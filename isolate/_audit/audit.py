@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from isolate._audit.cures import Cures
-from isolate._audit.report import Cause, Finding, Report
+from isolate._audit.report import Cause, Finding, Renewal, Report
 from isolate._audit.trials import NEXT_EPISODE, Conditions, Run, Trials, faulted, first_episode, parting
 from isolate._client.lowlevel import BaseClient, Runtime, Session, as_seed, as_timeout, client_of, driver_of
 from isolate._spec import EnvLike, as_spec
@@ -19,6 +19,8 @@ from isolate.errors import ConfigError, IsolateError
 SEEDS = (0, 42, 12345)
 STEPS = 2000
 TIMEOUT = 20.0
+
+Episodes = dict[int, tuple[Run, list[Any]]]  # by seed, each with its actions
 
 _ACROSS_PROCESSES = {
     "seed-ignored",
@@ -62,8 +64,8 @@ class _Audit:
 
     def report(self, seeds: tuple[int, ...], steps: int, given: Sequence[Any] | None) -> Report:
         trials = self._trials
-        episodes: dict[int, tuple[Run, list[Any]]] = {}
-        warnings, ends = [], []
+        episodes: Episodes = {}
+        warnings, ends, varying = [], [], []
         for seed in seeds:
             self._seed = seed
             with trials.open() as session:
@@ -87,30 +89,34 @@ class _Audit:
                 error, action = run[-1]["error"], "reset" if actions[-1] is NEXT_EPISODE else reprlib.repr(actions[-1])
                 reason = f": {textwrap.shorten(trials.reason, 300).rstrip('.')}" if trials.reason else ""
                 warnings.append(f"With seed {seed}, step {len(run) - 1} raised {error} at the action {action}{reason}.")
-            if seed == seeds[0] and not trials.spec.private_cwd:
+            if "shared-files" not in self._findings and not trials.spec.private_cwd:
                 self._find_shared_files(cures)
-            if "unreachable" not in self._findings and (where := difference or cures.varies(run)):
-                detail, cure = cures.explain()
-                self._find("unreachable", detail, where, cure)
+            if where := difference or cures.varies(run):
+                varying.append(cures)
+                self._find("unreachable", "", where)  # to be explained once every seed has been played
             self._audit_alone()
+        if varying:
+            found = self._findings["unreachable"]
+            detail, cure = varying[0].explain(varying[1:])
+            self._findings["unreachable"] = replace(found, detail=_with_cure(detail, cure), cure=cure)
         self._isolated &= not self._findings.keys() & {"unreachable", "shared-files"}
         if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
             advice = "Mend that, or pass other actions."
             raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} {advice}")
         if self._isolated and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
             warnings.append("Every seed gives the same trajectory, so this pass proves little.")
+        renewal = self._try("renew", episodes) if self._isolated and "hang" not in self._findings else None
         return Report(
             target,
             self._alone and self._isolated,
             self._isolated,
             tuple(self._findings.values()),
             tuple(warnings),
-            tuple(self._advise(episodes) if self._isolated else ()),
+            tuple(self._advise(episodes, renewal) if self._isolated else ()),
             seeds,
-            max(
-                max(first := len(first_episode(actions)), len(actions) - first - 1) for _, actions in episodes.values()
-            ),
+            max(max(one := len(first_episode(actions)), len(actions) - one - 1) for _, actions in episodes.values()),
             min(ends),
+            renewal,
         )
 
     def _find_shared_files(self, cures: Cures) -> None:
@@ -226,23 +232,30 @@ class _Audit:
         with self._trials.open() as session:
             return not any(parting(run, self._trials.isolated(session, seed, actions, run)) for seed in seeds[1:])
 
-    def _advise(self, episodes: dict[int, tuple[Run, list[Any]]]) -> list[str]:
+    def _advise(self, episodes: Episodes, renewal: Renewal | None) -> list[str]:
         """Name the speed-ups that were tried and left every episode as it was."""
-        trials, facts, found = self._trials, self._trials.facts, self._findings.keys()
+        spec, facts, found = self._trials.spec, self._trials.facts, self._findings.keys()
         candidates = {
             "prebuild": facts.get("forkable") and not facts["drew"] and not facts["prebuilt_by_default"],
             "reuse_worker": not found & {"residue", "constructor", "hang"},
-            "renew": "hang" not in found and not facts["prebuilt_by_default"],  # those are renewed already, or can't be
         }
-        advice = []
-        for option in (name for name, possible in candidates.items() if possible and not getattr(trials.spec, name)):
-            with contextlib.suppress(IsolateError), trials.open(**{option: True}) as session:
-                twice = [*episodes.items()] * 2
-                if not any(
-                    parting(run, trials.isolated(session, seed, actions, run)) for seed, (run, actions) in twice
-                ):
-                    advice.append(option)
-        return advice
+        untried = (option for option, possible in candidates.items() if possible and not getattr(spec, option))
+        advice = [option for option in untried if self._try(option, episodes) != "unsafe"]
+        is_on = spec.renew or (spec.renew is None and facts["prebuilt_by_default"])
+        return [*advice, "renew"] if renewal == "safe" and not is_on else advice
+
+    def _try(self, option: str, episodes: Episodes) -> Renewal:
+        """Play every episode twice with this option."""
+        workers = []
+        try:
+            with self._trials.open(**{option: True}) as session:
+                for seed, (run, actions) in [*episodes.items()] * 2:
+                    if parting(run, self._trials.isolated(session, seed, actions, run)):
+                        return "unsafe"
+                    workers.append(session.pid)
+        except IsolateError:
+            return "unsafe"
+        return "safe" if len(set(workers)) < len(workers) else "impossible"
 
     def _pinned(self) -> Conditions:
         return Conditions(self._seed, (self._seed,) * 3, (self._seed,) * 3)
@@ -255,5 +268,8 @@ class _Audit:
 
     def _find(self, cause: Cause, detail: str, where: tuple[int, str] | None, cure: str | None = None) -> None:
         if where is not None:
-            detail += f". Spec({cure}) cures that" if cure else ""
-            self._findings.setdefault(cause, Finding(cause, detail, self._seed, *where, cure))
+            self._findings.setdefault(cause, Finding(cause, _with_cure(detail, cure), self._seed, *where, cure))
+
+
+def _with_cure(detail: str, cure: str | None) -> str:
+    return f"{detail}. Spec({cure}) cures that" if cure else detail

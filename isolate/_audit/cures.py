@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+from collections.abc import Sequence
 from typing import Any
 
 from isolate._audit.trials import Conditions, Run, Trials, faulted, first_episode, parting
@@ -43,12 +44,12 @@ class Cures:
                 return None if faulted(later) else parting(run, later)
         return None
 
-    def explain(self) -> tuple[str, str | None]:
-        """Return why it varies, and the cure if there is one."""
+    def explain(self, others: Sequence[Cures] = ()) -> tuple[str, str | None]:
+        """Return why it varies, and the cure if there is one that works for these `others` too."""
         for changes, cause in () if self._depends_on_addresses() else _CURES:
             spec = self._trials.spec
             needed = {name: value for name, value in changes.items() if bool(getattr(spec, name)) != bool(value)}
-            if needed and self.cured_by(needed):
+            if needed and all(each.cured_by(needed) for each in (self, *others)):
                 return cause, ", ".join(f"{name}={value!r}" for name, value in needed.items())
         return _NO_CURE, None
 
@@ -65,6 +66,9 @@ class Cures:
             with contextlib.suppress(IsolateError), self._trials.baseline(conditions, private_cwd=private) as baseline:
                 baseline.call("watch_writes")
                 run = self._trials.play(baseline, conditions, first_episode(self._actions), None)
+                if len(self._actions) > len(first_episode(self._actions)) and not faulted(run):
+                    with contextlib.suppress(IsolateError):  # the same instance goes on to a second episode
+                        self._trials.play(baseline, conditions, first_episode(self._actions), None, construct=False)
                 if (written := baseline.call("written")) or "error" not in run[-1]:
                     return next(iter(written), None)
         return None

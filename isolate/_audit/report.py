@@ -20,6 +20,9 @@ Cause = Literal[
     "crash",
 ]
 
+#: What `renew=True` did: it kept the worker and every episode, it changed one, or each reset still took a new process.
+Renewal = Literal["safe", "unsafe", "impossible"]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -46,6 +49,7 @@ class Report:
     seeds: tuple[int, ...]
     steps: int  # the most that any seed's episode lasted
     episodes: int = 0  # how many were played to their end with every seed, of the two that are tried
+    renewal: Renewal | None = None  # None if it wasn't tried
 
     @property
     def causes(self) -> frozenset[Cause]:

@@ -20,6 +20,12 @@ from isolate._protocol.failures import printable
 from isolate._spec import Spec
 from isolate.errors import IsolateError, SpecError
 
+_RENEWAL = {
+    "safe": "is safe for these episodes, and is on already",
+    "unsafe": "is not safe: it changed an episode",
+    "impossible": "has no effect: each reset still took a new process",
+}
+
 
 class _SeedsInARow(click.Command):
     """Lets `--seeds 0 1 2` stand for the option given three times."""
@@ -143,8 +149,8 @@ def _print_readably(results: dict[str, Report | IsolateError]) -> None:
             notes += [
                 f"advice: Spec({option}=True) left these episodes unchanged, and is faster." for option in result.advice
             ]
-            if result.isolated and "renew" not in result.advice:
-                notes.append("advice: Spec(renew=True) is not safe: it changed an episode.")
+            if result.renewal is not None and "renew" not in result.advice:
+                notes.append(f"advice: Spec(renew=True) {_RENEWAL[result.renewal]}.")
             if result.episodes < 2:
                 notes.append(
                     f"note: {result.episodes} of 2 episodes ended, so the verdict says nothing of what follows."
