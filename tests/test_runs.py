@@ -187,6 +187,29 @@ def test_with_no_recording_a_transcript_is_replayed_or_says_why_not(tmp_path):
     assert episodes["kept 2"].reward is None
 
 
+def test_a_large_argument_is_replayed_unless_it_holds_a_pickle(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime:
+        for name, setup in (("plain", ""), ("pickled", fractions.Fraction(1, 3))):
+            kwargs = {"moment": ["x" * 10**5, setup]}
+            steps = play(runtime.open(tiny("Draws", kwargs, replayable=True)), 1, ["go"], episode_id=name)
+    plain, pickled = (
+        [turn.observation for turn in by_id(tmp_path)[name].transcript()] for name in ("plain", "pickled")
+    )
+    assert (plain, pickled) == ([step[1] for step in steps], [None, None])
+
+
+def test_huge_rewards_and_an_id_that_isnt_text_dont_stop_a_command(tmp_path):
+    class Rich(Base):
+        def step(self, action):
+            return 0, action, True, False, {}
+
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(Rich) as session:
+        for reward in (1e308, 1e308, 2**2000):
+            play(session, 1, [reward])
+    assert "mean 1e+308" in command("ls", tmp_path).stdout
+    assert "has no episode" in command("show", tmp_path, "\udcff").stderr
+
+
 def test_a_released_folder_is_read(tmp_path):
     episode = by_id(ROOT / "tests" / "fixtures" / "f5dbda1" / "broker" / "state")["c-rand"]
     assert [turn.action for turn in episode.transcript()] == [None, "go"] and episode.note is None

@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import signal
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -169,7 +170,7 @@ def _summary(episodes: list[StoredEpisode]) -> str:
 
 
 def _mean(numbers: list[float]) -> str:
-    return f"{math.fsum(numbers) / len(numbers):.4g}"
+    return f"{statistics.mean(numbers):.4g}"
 
 
 def _report(problem: str) -> None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from isolate import _journal as journal
 from isolate._journal import Fatal
 from isolate._protocol import messages as p
-from isolate._protocol.failures import printable
+from isolate._protocol.failures import as_unicode, printable
 from isolate._runs import transcript
 from isolate._values import inert
 from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisode
@@ -89,7 +89,7 @@ class Run:
 
     def find(self, episode_id: str) -> StoredEpisode:
         """Return the latest episode with this id."""
-        likely = journal.path_of(os.path.join(self._root, "journals"), "", episode_id.partition("#")[0])
+        likely = journal.path_of(os.path.join(self._root, "journals"), "", as_unicode(episode_id.partition("#")[0]))
         for episodes in (self._with_crashes(iter([likely]), orphans=False), self):
             if found := [each for each in episodes if each.episode_id == episode_id]:
                 return max(found, key=lambda each: each.started)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def as_number(reward: Any) -> float:
     """Return NaN for a reward that can't be summed, so that it passes for no number."""
     if type(reward) is float or reward is None:
         return reward or 0.0
-    with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # a reward may be any value, such as a dict
         return float(np.sum(reward))
     return math.nan
 
@@ -160,7 +161,7 @@ def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator
     from isolate._client.lowlevel import client_of  # a recorded run is read with none of the client
     from isolate._runs import replaying
 
-    why_not = _why_not_replay(header, executed())
+    why_not = _why_not_replay(replaying.recipe_for(path, header), header.replayable, executed())
     if why_not is None:
         try:
             for result in replaying.results(client_of(None), path, header, (record.call for record in executed())):
@@ -174,18 +175,18 @@ def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator
     )
 
 
-def _why_not_replay(header: journal.Header, records: Iterator[journal.Executed]) -> str | None:
-    recipe = header.recipe
-    if not header.replayable:
+def _why_not_replay(recipe: p.Recipe, replayable: bool, records: Iterator[journal.Executed]) -> str | None:
+    if not replayable:
         return "it isn't replayable, so it is never executed again."
+    try:
+        large = [Path(recipe.stored_in or "", digest).read_bytes() for name, digest in recipe.stored.items() if name]
+    except OSError as error:
+        return f"a large argument of it can't be read: {error.strerror}."
     parts = (
         getattr(record.call, name, None) for record in records for name in ("action", "kwargs", "value", "arguments")
     )
-    if (
-        recipe.factory is not None
-        or recipe.stored
-        or any(map(inert.holds_a_pickle, itertools.chain(recipe.kwargs.values(), filter(None, parts))))
-    ):
+    values = filter(None, itertools.chain(recipe.kwargs.values(), large, parts))
+    if recipe.factory is not None or any(map(inert.holds_a_pickle, values)):
         return (
             "a replay might open a pickle, which reading never does. `isolate replay` does, if you trust the journal."
         )
