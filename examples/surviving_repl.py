@@ -12,7 +12,7 @@ class Repl:
         return f"x = {self.names['x']}"
 
 
-repl = isolate.isolated(Repl, checkpoint=1, step_timeout=1)()
+repl = isolate.isolated(Repl, checkpoint=1, step_timeout=3)()
 print(repl.run("import ctypes, time; x = time.time_ns() % 1000"))  # no replay could repeat this
 for code in ("x = 0; ctypes.string_at(0)", "x = 0; time.sleep(60)", "x += 1"):
     try:

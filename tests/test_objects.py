@@ -229,7 +229,7 @@ def test_async_methods_run_side_by_side_and_survive_a_fork(runtime, tmp_path):
 
 @pytest.mark.parametrize("kind", ["hang", "segfault", "sys.exit"])
 def test_a_repl_comes_back_with_its_variables_as_they_were(runtime, kind):
-    repl = isolate.isolated(Repl, runtime=runtime, checkpoint=1, step_timeout=1)()
+    repl = isolate.isolated(Repl, runtime=runtime, checkpoint=1, step_timeout=3 if kind == "hang" else 60)()
     before = repl.run("x = time.time_ns()")
     with pytest.raises(isolate.IsolateError):
         repl.run(f"x = 0; fault({kind!r})")

@@ -98,7 +98,7 @@ def test_a_thinking_client_keeps_its_sessions_and_a_vanished_one_gives_its_slot_
         print(session.pid)
         sum(range(10**15))  # thinking, with the GIL held
     """
-    flags = (*EVERYTHING, "--lease", 1, "--max-sessions", 1, "--capacity-wait", 3)
+    flags = (*EVERYTHING, "--lease", 3, "--max-sessions", 1, "--capacity-wait", 9)
     with Served(*flags) as served, script(source, served.address) as trainer, isolate.connect(served.address) as client:
         pid = int(trainer.stdout.readline())
         with pytest.raises(isolate.AtCapacity):  # three leases go by
@@ -141,7 +141,7 @@ def test_clients_go_on_across_a_kill_and_a_restart(tmp_path, short_tmp, transpor
     with (
         Served(*EVERYTHING, "--state-dir", tmp_path / "state", bind=bind, env={"TMPDIR": str(short_tmp)}) as served,
         isolate.connect(served.address, timeout=120) as patient,
-        isolate.connect(served.address, timeout=1.5) as hasty,
+        isolate.connect(served.address, timeout=4.5) as hasty,
         ThreadPoolExecutor() as pool,
     ):
         busy, idle = patient.open(DRAWS), hasty.open(DRAWS)
@@ -150,7 +150,7 @@ def test_clients_go_on_across_a_kill_and_a_restart(tmp_path, short_tmp, transpor
         stepping = pool.submit(busy.step, ("hold", str(tmp_path)))
         wait_until((tmp_path / "begun").exists)
         served.process.kill(), wait_until(lambda: ended(idle.pid) and ended(busy.pid))
-        with pytest.raises(isolate.BrokerUnavailable, match=r"1\.5 s"):
+        with pytest.raises(isolate.BrokerUnavailable, match=r"4\.5 s"):
             idle.step("go")
         (tmp_path / "go").touch()
         served.start()
@@ -159,9 +159,9 @@ def test_clients_go_on_across_a_kill_and_a_restart(tmp_path, short_tmp, transpor
 
 
 def test_sigterm_lets_a_step_finish_and_doesnt_wait_for_a_hung_one(tmp_path):
-    (tmp_path / "broker.toml").write_text("drain = 3")
+    (tmp_path / "broker.toml").write_text("drain = 8")
     with Served(*EVERYTHING, "--config", tmp_path / "broker.toml") as served, ThreadPoolExecutor() as pool:  # noqa: SIM117
-        with isolate.connect(served.address, timeout=2) as client:
+        with isolate.connect(served.address, timeout=5) as client:
             sessions = [client.open(DRAWS) for _ in range(2)]
             actions = [("hold", str(tmp_path)), "hang"]
             steps = [

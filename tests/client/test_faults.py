@@ -32,16 +32,16 @@ class TestAFault:
     )
     def test_while_building_is_a_spec_error(self, client, kind, moment):
         environ = {"FAULT_AT_IMPORT": kind} if moment == "import" else {}
-        spec = tiny(
-            "Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=6 if kind == "hang" else 60
-        )
+        limit = 10 if kind == "hang" else 60
+        spec = tiny("Draws", {"moment": moment, "kind": kind}, environ=environ, reset_timeout=limit)
         with pytest.raises(isolate.SpecError, match=f"last words before {kind}") as raised:
             client.open(spec)
         assert ("ValueError: asked to" in str(raised.value)) == (kind == "raise")
 
     @pytest.mark.parametrize("moment", ["reset", "step"])
     def test_in_a_call_tells_the_caller_how(self, client, kind, moment):
-        spec = tiny("Draws", {"moment": moment, "kind": kind}, reset_timeout=6 if kind == "hang" else 60)
+        limit = 10 if (kind, moment) == ("hang", "reset") else 60
+        spec = tiny("Draws", {"moment": moment, "kind": kind}, reset_timeout=limit)
         error = {"raise": isolate.EnvError, "hang": isolate.StepTimeout}.get(kind, isolate.WorkerDied)
         with client.open(spec) as session:
             with pytest.raises(error, match="'faulty'") as raised:

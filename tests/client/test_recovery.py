@@ -35,7 +35,7 @@ def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(client, tmp_p
 
 def test_a_divergence_names_the_step_the_field_and_changed_versions(client, tmp_path):
     (file := tmp_path / "file").write_text("before")
-    with client.open(tiny("Drifts", {"path": str(file)}, replayable=True)) as session:
+    with client.open(tiny("Drifts", {"path": str(file)}, replayable=True, checkpoint=0)) as session:
         play(session, 1, ["go", "read", "go"])
         kill(session.pid)
         with journal.Reader(session.journal) as reader:

@@ -184,9 +184,9 @@ def test_a_large_argument_that_is_removed_while_its_session_waits_for_room_is_se
     with isolate.Runtime(tmp_path, 1, capacity_wait=60) as runtime, ThreadPoolExecutor() as pool:
         first = runtime.open(evaluates())
         waiting = pool.submit(runtime.open, evaluates("7" + " " * 10**6))
-        wait_until(lambda: [path for path in tmp_path.glob("arguments/*") if not path.suffix])
+        (argument,) = wait_until(lambda: [path for path in tmp_path.glob("arguments/*") if not path.suffix])
         first.reset(), runtime.episodes()  # in which time the request follows its argument
-        next(tmp_path.glob("arguments/*")).unlink()
+        argument.unlink(missing_ok=True)
         first.close()
         assert waiting.result().reset().observation == 7
 

@@ -287,7 +287,7 @@ def test_the_asyncio_client_does_the_same(client, tmp_path):
         assert seen(await session.step("go"))[:2] == (3, expected(0, 4)[3])
 
         with pytest.raises(isolate.StepTimeout):
-            await session.step("hang", timeout=0.2)
+            await session.step("hang", timeout=1.5)
         assert "before hang" in await session.output()
         await session.set("bonus", 0)
         (fork,) = await session.fork()

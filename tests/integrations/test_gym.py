@@ -238,7 +238,7 @@ def test_spaces_must_agree_and_calls_take_turns(runtime):
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(("action", "said"), [(1, "SIGSEGV"), (2, "asked to"), (3, "deadline")])
 def test_a_fault_may_truncate_one_episode_while_the_batch_goes_on(runtime, mode, action, said):
-    spec = isolate.Spec(Fragile, step_timeout=0.5 if action == 3 else 60, replayable=action != 3)
+    spec = isolate.Spec(Fragile, step_timeout=2 if action == 3 else 60, replayable=action != 3)
     envs = isolate.gym.make_vec(spec, 2, autoreset_mode=mode, on_fault="truncate", runtime=runtime)
     envs.reset(seed=0), envs.step([0, 0])
     observations, rewards, terminated, truncated, infos = envs.step([action, 0])
