@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, open_object, wait
 from isolate._protocol.failures import describe
-from isolate._protocol.messages import SPECIAL_METHODS, Result
+from isolate._protocol.messages import SPECIAL_METHODS, Instance
 from isolate._spec import Spec
 from isolate._values.classes import name_of
 from isolate._values.exceptions import original
@@ -146,7 +146,7 @@ async def _start(driver: Driver) -> None:
 
 def _call(name: str, obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = _wait(_started(obj), Driver.invoke, name, args, kwargs)
-    return obj if result is Result.ITSELF else result
+    return obj if result is Instance.ITSELF else result
 
 
 def _iterate(obj: _Isolated, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -188,7 +188,7 @@ def reset(
         kwargs = {name: value for name, value in kwargs.items() if name != "seed"}  # which is then ours alone
     seed = otherwise if seed is None else seed
     result = _wait(obj._isolate_session, Driver.reset, seed, None, {"args": args, "kwargs": kwargs}).observation
-    return obj if result is Result.ITSELF else result
+    return obj if result is Instance.ITSELF else result
 
 
 def _wait(session: Session, call: Any, *args: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -68,32 +67,33 @@ def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since:
         return (each for each in _journals(folders) if each[0] >= since and each[2] not in live.journals)
 
     arguments = _finished_arguments(journal.arguments_of(folders[0]), live)
-    needed = _last_needed(folders) if arguments else {}
-    charged = ((needed[path], size) for path, size in arguments.items() if path in needed)  # to their newest journals
-    found = np.fromiter(itertools.chain((each[:2] for each in finished()), charged), (float, 2))
+    found = np.fromiter(((changed, size) for changed, size, _ in finished()), (float, 2))
+    if arguments and found[:, 1].sum() + sum(arguments.values()) > max_size:
+        newest: dict[str, float] = {}  # an argument is as old as the newest journal that needs it
+        for path, modified in _needs(folders):
+            newest[path] = max(modified, newest.get(path, modified))
+        found = np.vstack([found, *([newest[path], size] for path, size in arguments.items() if path in newest)])
     changed, sizes = found[np.argsort(-found[:, 0])].T
     last = max([time.time() - max_age, *changed[np.cumsum(sizes) > max_size][:1]])
     excess = sizes[changed >= last].sum() - max_size  # many may have that very time, and not all of them need go
-    if (changed <= last).any():
-        for modified, size, path in finished():
-            if (modified < last or (modified == last and excess > 0)) and not journal.in_use(path):
-                excess -= size if modified == last else 0
-                remove(path)
-        needed = _last_needed(folders) if arguments else {}
-    for path in arguments.keys() - needed.keys():
+    for modified, size, path in finished() if (changed <= last).any() else ():
+        if (modified < last or (modified == last and excess > 0)) and not journal.in_use(path):
+            excess -= size if modified == last else 0
+            remove(path)
+    needs = _needs(folders)
+    while arguments and (need := next(needs, None)):
+        arguments.pop(need[0], None)
+    for path in arguments:
         if _age(path) > _JUST_DEPOSITED:
             remove(path)
 
 
-def _last_needed(folders: list[str]) -> dict[str, float]:
-    """Return the path of each large argument that a journal names, with the time of the newest that does."""
-    times: dict[str, float] = {}
+def _needs(folders: list[str]) -> Iterator[tuple[str, float]]:
+    """Yield the path of each large argument that a journal names, with the time of that journal."""
     for modified, _, path in _journals(folders):
         with contextlib.suppress(JournalError), journal.Reader(path) as reader:
-            for name in reader.header.recipe.stored.values():
-                argument = f"{journal.arguments_of(folders[0], reader.header.owner)}/{name}"
-                times[argument] = max(modified, times.get(argument, modified))
-    return times
+            folder = journal.arguments_of(folders[0], reader.header.owner)
+            yield from ((f"{folder}/{name}", modified) for name in reader.header.recipe.stored.values())
 
 
 def _finished_arguments(folder: str, live: Live) -> dict[str, int]:

@@ -10,7 +10,6 @@ import json
 import logging
 import math
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -170,7 +169,7 @@ def _summary(episodes: list[StoredEpisode]) -> str:
 
 
 def _mean(numbers: list[float]) -> str:
-    return f"{statistics.mean(numbers):.4g}"
+    return f"{sum(number / len(numbers) for number in numbers):.4g}"  # their own sum may overflow
 
 
 def _report(problem: str) -> None:

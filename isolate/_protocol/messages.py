@@ -40,8 +40,9 @@ Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Result(enum.Enum):
-    #: Of an isolated object's method that returns `self`, where a copy would take the calls that follow.
+class Instance(enum.Enum):
+    """What crosses when an isolated object's method returns `self`. Journals have digests of these names."""
+
     ITSELF = 0
 
 

@@ -20,7 +20,7 @@ from isolate._values.classes import derives, dotted
 keeps_own_classes = True
 
 _CACHED = type(functools.cache(int))
-_from_values: weakref.WeakSet[type] = weakref.WeakSet()  # the classes that this process has only from them
+_from_values: weakref.WeakSet[type] = weakref.WeakSet()  # classes that first came here with one of their instances
 
 
 def load_factory(data: bytes) -> Any:
@@ -33,23 +33,28 @@ def load_factory(data: bytes) -> Any:
 
 
 def load(data: memoryview) -> Any:
-    """Unpickle a value, and leave alone a class of the script's or the factory's that comes with it.
+    return _Unpickler(data).load()
 
-    cloudpickle would give that class the sender's attributes, and methods that use a copy of the sender's globals.
+
+class _Unpickler(pickle.Unpickler):
+    """Leaves alone a class of the script's or the factory's, when that comes again with an instance.
+
+    cloudpickle would give it the sender's attributes, and methods that use a copy of the sender's globals.
     """
-    own = {cls for cls in _sent_by_value() if keeps_own_classes and cls not in _from_values}
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return functools.partial(fill, found) if name == "_class_setstate" else found
+    def __init__(self, data: memoryview) -> None:
+        super().__init__(io.BytesIO(data))
+        self._own = {cls for cls in _sent_by_value() if keeps_own_classes and cls not in _from_values}
 
-    def fill(set_state: Callable[[type, Any], None], cls: type, state: Any) -> None:
-        if cls not in own:
-            _from_values.add(cls)
-            set_state(cls, state)
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(_fill, self._own, found) if name == "_class_setstate" else found
 
-    return Unpickler(io.BytesIO(data)).load()
+
+def _fill(own: set[type], set_state: Callable[[type, Any], None], cls: type, state: Any) -> None:
+    if cls not in own:
+        _from_values.add(cls)
+        set_state(cls, state)
 
 
 def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> bytes:

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from isolate._protocol.messages import Result
+from isolate._protocol.messages import Instance
 from isolate.plugins import Adapter, Transition
 
 from .plain import import_factory
@@ -49,5 +49,5 @@ class ObjectAdapter(Adapter):
             self.loop = self.loop or asyncio.SelectorEventLoop(selectors.PollSelector())  # forks would share an epoll
             result = self.loop.run_until_complete(result)
         if result is self.env:
-            return Result.ITSELF
+            return Instance.ITSELF
         return list(result) if name == "__iter__" else result
