@@ -9,7 +9,6 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import isolate
@@ -156,7 +155,7 @@ class Builder:
         if name not in self.recipe.stored:
             return data
         try:
-            return Path(self.recipe.stored_in or "", self.recipe.stored[name]).read_bytes()
+            return self.recipe.file_of(name).read_bytes()
         except OSError as error:
             raise SpecError(f"A large argument of {self.recipe.target} can't be read: {error}.") from None
 

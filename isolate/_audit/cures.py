@@ -62,13 +62,14 @@ class Cures:
 
     def file_written(self, conditions: Conditions) -> str | None:
         """Name a file that it writes to the working directory. An empty one shows what any language writes."""
+        episode = first_episode(self._actions)
         for private in (True, False):
             with contextlib.suppress(IsolateError), self._trials.baseline(conditions, private_cwd=private) as baseline:
                 baseline.call("watch_writes")
-                run = self._trials.play(baseline, conditions, first_episode(self._actions), None)
-                if len(self._actions) > len(first_episode(self._actions)) and not faulted(run):
+                run = self._trials.play(baseline, conditions, episode, None)
+                if len(self._actions) > len(episode) and not faulted(run):
                     with contextlib.suppress(IsolateError):  # the same instance goes on to a second episode
-                        self._trials.play(baseline, conditions, first_episode(self._actions), None, construct=False)
+                        self._trials.play(baseline, conditions, episode, None, construct=False)
                 if (written := baseline.call("written")) or "error" not in run[-1]:
                     return next(iter(written), None)
         return None

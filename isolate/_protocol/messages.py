@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
@@ -73,6 +74,10 @@ class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     stored_in: str | None = None  # their folder; None for the broker's own
     host_environ: dict[str, str | None] = {}  # what the host has set or removed since its broker began. Never stored
     seeding: int = SEEDING
+
+    def file_of(self, name: str) -> Path:
+        """Where the large argument with this name is stored."""
+        return Path(self.stored_in or "", self.stored[name])
 
 
 class Traits(Struct, frozen=True):

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -179,7 +178,7 @@ def _why_not_replay(recipe: p.Recipe, replayable: bool, records: Iterator[journa
     if not replayable:
         return "it isn't replayable, so it is never executed again."
     try:
-        large = [Path(recipe.stored_in or "", digest).read_bytes() for name, digest in recipe.stored.items() if name]
+        large = [recipe.file_of(name).read_bytes() for name in recipe.stored if name]
     except OSError as error:
         return f"a large argument of it can't be read: {error.strerror}."
     parts = (
