@@ -161,6 +161,15 @@ def test_an_instance_is_seeded_forked_recovered_and_closed_when_dropped(client):
     wait_until(lambda: ended(pid))
 
 
+def test_a_constructor_gets_exactly_its_arguments(runtime):
+    class Given:
+        def __init__(self, first, /, *rest, **names):
+            self.given = first, rest, names
+
+    many = tuple(range(12))
+    assert isolate.isolated(Given, runtime=runtime)("north", *many, x=1).given == ("north", many, {"x": 1})
+
+
 def test_a_class_with_no_reset_works_and_its_instances_differ(client):
     Isolated = isolate.isolated(Shelf, runtime=client)
     one, other = Isolated(), Isolated()

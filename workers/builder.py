@@ -118,7 +118,8 @@ class Builder:
         with self._explained("built"):
             decode = Codec(local=True).decode
             kwargs = {name: decode(self._argument(name, data)) for name, data in self.recipe.kwargs.items()}
-            env = factory(*(kwargs.pop(name) for name in list(kwargs) if name.startswith("*")), **kwargs)
+            args = [kwargs.pop(name) for name in list(kwargs) if name.startswith("*")]
+            env = factory(*args, **kwargs)
             if families.name_of(self.recipe) == "python":
                 return next((family for family in families.candidates() if family.accepts(env)), self.family)(env)
             return self.family(env)
