@@ -1,0 +1,56 @@
+"""What each release printed, stored and sent. Each fixture was made by that release, and is never made again."""
+
+import shutil
+
+import pytest
+
+import isolate
+from tests.support import ROOT, Served, command, kill, started
+
+
+@pytest.fixture(scope="module", params=["f5dbda1", "07fafbb"])
+def release(request):
+    return ROOT / "tests" / "fixtures" / request.param
+
+
+@pytest.fixture(scope="module")
+def folder(release, tmp_path_factory):
+    return shutil.copytree(release / "broker", tmp_path_factory.mktemp("release") / "broker")
+
+
+def printed_by(release, *words, **options):
+    with started("-P", ROOT / "tests" / "release" / f"program_{release.name}.py", *words, **options) as program:
+        return program.stdout.read()
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    with Served("--config", folder / "broker.toml") as served:
+        yield served
+
+
+def test_its_program_prints_the_same(release):
+    assert printed_by(release) == (release / "printed.txt").read_text()
+
+
+@pytest.mark.parametrize("transport", ["ipc", "tcp"])
+def test_its_client_works_with_this_broker(runtime, release, served, folder, transport):
+    where = [runtime.address] if transport == "ipc" else [served.address, folder / "keys" / "trainer.key"]
+    released = {"PYTHONPATH": f"{release / 'client.zip'}:{ROOT}"}
+    with started("-P", "-c", "import isolate; print(isolate.__file__)", env=released) as probe:
+        assert "client.zip" in probe.stdout.read()
+    assert printed_by(release, *where, env=released) == (release / "printed.txt").read_text()
+
+
+def test_its_config_keys_and_journals_open_and_the_episodes_go_on(release, served, folder):
+    lines = [line.split(" ", 2) for line in (release / "next-steps.txt").read_text().splitlines()]
+    assert {line[0] for line in lines} <= {episode.episode_id for episode in isolate.read_run(folder / "state")}
+    with isolate.connect(served.address, folder / "keys" / "trainer.key") as client:
+        for episode_id, action, observed in lines:
+            with client.attach(episode_id) as session, session.fork()[0] as fork:
+                kill(session.pid)  # so the journal is replayed a second time, as this release has rewritten it
+                for each in (session, fork):
+                    assert ascii(each.step(action).observation)[-120:] == observed
+                assert command("replay", fork.journal).returncode == 0
+    for crash in (release / "broker" / "state").glob("crashes/*"):
+        assert "SIGSEGV" in command("replay", crash).stdout
