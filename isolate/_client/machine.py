@@ -281,7 +281,9 @@ class Machine:
             self._note_reset(running=False)
         elif isinstance(self._call, p.UnseededReset) and answer.seq == self._call.seq:
             self.last, self.past.running = None, False
-        self.past.calls, self._unanswered, self._renamed, self._redo, self.state = answer.seq, None, None, [], "idle"
+        if answer.seq == self._call.seq:
+            del self._redo[:1]
+        self.past.calls, self._unanswered, self._renamed, self.state = answer.seq, None, None, "idle"
         return self._with_news(answer, lambda: error_of(answer.failure, self.episode_id))
 
     def _declined(self, answer: p.Declined) -> Action:

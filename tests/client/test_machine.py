@@ -52,7 +52,8 @@ class Worker:
         resets = [at for at, call in enumerate(self.calls) if isinstance(call, p.Reset)]
         if not resets:
             return p.Position(len(self.calls), None, None, None)
-        reset, steps = self.calls[resets[-1]], [call for call in self.calls[resets[-1] :] if type(call) is p.StepCall]
+        reset = self.calls[resets[-1]]
+        steps = [call for call in self.calls[resets[-1] :] if type(call) is p.StepCall]
         last = p.Stepped(len(self.calls), len(steps), NIL, NIL, False, False, NIL, NIL)
         return p.Position(len(self.calls), reset.episode_id, reset.seed, last)
 
@@ -61,20 +62,23 @@ class World:
     """A broker and a worker, as the protocol describes them."""
 
     def __init__(self, chosen):
-        self.chosen, self.worker = chosen, None
+        self.chosen, self.worker, self.checkpoint = dict(chosen), None, None
+        self.has_checkpoints = self.chosen.pop("checkpoints")
+        self.executed = []  # the number of each step, whenever any worker has executed it
+        self.last = None, None
 
     def grant(self):
-        return p.Grant(
-            1, traits=traits(built_under=self.worker.built_under, **self.chosen), position=self.worker.position()
-        )
+        position, self.last = self.worker.position(), (None, None)
+        capable = traits(built_under=self.worker.built_under, **self.chosen)
+        return p.Grant(1, traits=capable, position=position, checkpoint=self.checkpoint == position.seq)
 
-    def respond(self, action):
+    def respond(self, action, mishap="none"):
         worker = self.worker
         if isinstance(action, p.Begin):
-            self.worker = Worker(action.seed)
+            self.worker, self.checkpoint = Worker(action.seed), None
             return self.grant()
         if isinstance(action, p.Restore):
-            if not self.chosen["replayable"]:
+            if not (self.chosen["replayable"] or self.checkpoint == action.seq):
                 return Refused(isolate.NotReplayable("No."))
             if action.seq > len(worker.calls):
                 return Refused(isolate.JournalError("It is shorter."))
@@ -84,17 +88,40 @@ class World:
             return p.Done()
         if not worker.alive:
             return p.Gone(DEATH)
+        if isinstance(action, p.Checkpoint):
+            self.checkpoint = action.seq
+            return p.Done()
         if isinstance(action, p.Fork):
             assert action.seq == len(worker.calls)
             return p.Grants([])
         if isinstance(action, p.Locate):
             return worker.position()
-        if isinstance(action, p.Renew):
+        if action == self.last[0]:
+            return self.last[1]
+        if mishap == "declined" and isinstance(action, p.Renew):
+            return p.Declined(len(worker.calls))
+        if mishap == "not executed" and not isinstance(action, p.Renew):
+            return p.Failed(len(worker.calls), p.Failure("JournalError", "No room."))
+        self.last = copy.copy(action), self.execute(action, mishap)
+        return self.last[1]
+
+    def execute(self, call, mishap):
+        worker = self.worker
+        if isinstance(call, p.Renew):
             assert self.chosen["renewable"]
-            worker.calls, worker.built_under = [], action.seed
-        assert action.seq == len(worker.calls) + 1, "a call is out of order"
-        worker.calls.append(copy.copy(action))
-        return p.Returned(action.seq, NIL) if isinstance(action, p.Set) else worker.position().last
+            worker.calls, worker.built_under, self.checkpoint = [], call.seed, None
+        assert call.seq == len(worker.calls) + 1, "a call is out of order"
+        self.executed += [call.timeout] * (type(call) is p.StepCall)
+        if mishap == "unjournaled":
+            worker.alive = False
+            return p.Failed(call.seq - 1, p.Failure("JournalError", "No room."), fatal=True)
+        worker.calls.append(copy.copy(call))
+        if mishap == "raises" and type(call) is p.StepCall:
+            answer = p.Failed(call.seq, p.Failure("EnvError", "It raised."))
+        else:
+            answer = p.Returned(call.seq, NIL) if isinstance(call, p.Set) else worker.position().last
+        answer.news = p.News(checkpoint=True) if self.has_checkpoints else None
+        return answer
 
 
 GOALS = {
@@ -104,8 +131,13 @@ GOALS = {
     "named reset": lambda number: machine.Reset(number, number, f"id{number}", True, NIL),
     "fork": lambda number: machine.Fork([]),
 }
-MISHAPS = ["none"] * 4 + ["dies idle", "dies in the call", "refused", "cancelled before", "cancelled after", "closed"]
-kinds = st.fixed_dictionaries(dict.fromkeys(("replayable", "prebuilt", "reuse_worker", "renewable"), st.booleans()))
+MISHAPS = [
+    *["none"] * 6,
+    *("dies idle", "dies in the call", "refused", "cancelled before", "cancelled after", "closed"),
+    *("declined", "raises", "not executed", "unjournaled", "silence before", "silence after"),
+]
+OPTIONS = ("replayable", "prebuilt", "reuse_worker", "renewable", "checkpoints")
+kinds = st.fixed_dictionaries(dict.fromkeys(OPTIONS, st.booleans()))
 scripts = st.lists(st.tuples(st.sampled_from(list(GOALS)), st.lists(st.sampled_from(MISHAPS), max_size=3)), max_size=25)
 
 
@@ -123,9 +155,11 @@ def carry_out(session, world, goal, mishaps):
             event = Refused(isolate.AtCapacity("Full."))
         elif mishap == "dies in the call" and isinstance(action, p.Call) and world.worker.alive:
             world.worker.alive, event = False, p.Gone(DEATH, in_call=True)
-        else:
+        elif mishap != "silence before":
             world.worker.alive &= mishap != "dies idle"
-            event = world.respond(action)
+            event = world.respond(action, mishap)
+        if mishap.startswith("silence"):
+            event = Refused(isolate.BrokerUnavailable("Silence."))
         if mishap == "cancelled after":
             return None
         session.closed = session.closed or ("Closed." if mishap == "closed" else None)
@@ -133,7 +167,7 @@ def carry_out(session, world, goal, mishaps):
     raise AssertionError("the goal never ended")
 
 
-@settings(max_examples=600)
+@settings(max_examples=1000)
 @given(kinds, scripts)
 def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(chosen, script):
     session, world = Machine("0" * 24, p.Recipe("a:b")), World(chosen)
@@ -144,6 +178,7 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
         before = session.last, session.episode_id
         result = carry_out(session, world, GOALS[name](number), mishaps)
         calls = world.worker.calls
+        assert chosen["replayable"] or len(set(world.executed)) == len(world.executed), "a step was executed again"
         if session.closed:
             assert result is None or isinstance(result, isolate.EpisodeOver)
         elif isinstance(result, isolate.AtCapacity) and session.state == "idle" and len(mishaps) == 1:
