@@ -120,7 +120,7 @@ def _fetch_word_lists() -> None:
     """Download NLTK's data if it is missing, while there is a network and before any runner is timed."""
     import nltk
 
-    from workers.adapters import nltk_data
+    from workers.simulators import nltk_data
 
     nltk_data.download_only_if_missing()
     nltk.download(["words", "averaged_perceptron_tagger_eng"])

@@ -35,17 +35,20 @@ from isolate.errors import (
 if TYPE_CHECKING:
     from isolate import aio as aio
     from isolate import gym as gym
+    from isolate import mcp as mcp
     from isolate import openenv as openenv
+    from isolate import pettingzoo as pettingzoo
     from isolate import plugins as plugins
     from isolate import ray as ray
     from isolate import sb3 as sb3
+    from isolate import skyrl as skyrl
     from isolate import textarena as textarena
     from isolate import trl as trl
     from isolate._audit.audit import check
     from isolate._audit.report import Finding, Report
     from isolate._client.blocking import Client, Runtime, connect
-    from isolate._client.session import Session
-    from isolate._objects import isolated, session_of
+    from isolate._client.session import Session, Snapshot
+    from isolate._objects.classes import isolated, session_of
     from isolate._runs.episodes import read_run
 
 __version__ = "0.1.0"
@@ -72,6 +75,7 @@ __all__ = [
     "Runtime",
     "SeedError",
     "Session",
+    "Snapshot",
     "Spec",
     "SpecError",
     "Step",
@@ -87,12 +91,12 @@ __all__ = [
 
 # Workers import this package too, maybe in a virtualenv with no ZeroMQ, and each integration needs its own
 # library. So everything above the low layers is imported on first use.
-_SUBMODULES = ("aio", "gym", "openenv", "plugins", "ray", "sb3", "textarena", "trl")
+_SUBMODULES = ("aio", "gym", "mcp", "openenv", "pettingzoo", "plugins", "ray", "sb3", "skyrl", "textarena", "trl")
 _HOMES = {
     **dict.fromkeys(("Client", "Runtime", "connect"), "_client.blocking"),
-    "Session": "_client.session",
+    **dict.fromkeys(("Session", "Snapshot"), "_client.session"),
     **dict.fromkeys(("Finding", "Report"), "_audit.report"),
-    **dict.fromkeys(("isolated", "session_of"), "_objects"),
+    **dict.fromkeys(("isolated", "session_of"), "_objects.classes"),
     "check": "_audit.audit",
     "read_run": "_runs.episodes",
 }

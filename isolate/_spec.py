@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
 from numbers import Integral, Real
@@ -15,6 +15,7 @@ from isolate.errors import SpecError
 
 STEP_TIMEOUT = 60.0
 RESET_TIMEOUT = 300.0
+CLOSE_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Spec:
     seed_entropy: bool = False
     clock: datetime | None = None
     checkpoint: int | None = None
+    stable_paths: bool = False
+    external: Sequence[str] = ()
+    close_timeout: float = CLOSE_TIMEOUT
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, str) and not callable(self.target):
@@ -59,7 +63,7 @@ class Spec:
                 raise SpecError(f"{name} must be {wanted} or None, not {value!r}.")
         if self.memory_limit is not None and self.memory_limit >= 2**63:
             raise SpecError("memory_limit must be below 2**63. Pass None for no limit.")
-        for name in ("prebuild", "reuse_worker", "replayable", "renew", "seed_entropy"):
+        for name in ("prebuild", "reuse_worker", "replayable", "renew", "seed_entropy", "stable_paths"):
             if not isinstance(getattr(self, name), bool | None):
                 raise SpecError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if not isinstance(self.private_cwd, bool | str | os.PathLike) or self.private_cwd == "":
@@ -69,6 +73,17 @@ class Spec:
         every = self.checkpoint
         if every is not None and (isinstance(every, bool) or not isinstance(every, Integral) or not 0 <= every < 2**63):
             raise SpecError(f"checkpoint must be a number of calls, 0 for never, or None, not {every!r}.")
+        patience: Any = self.close_timeout
+        if isinstance(patience, bool) or not isinstance(patience, Real) or not 0 < float(patience) <= 86_400:
+            raise SpecError(f"close_timeout must be a positive number of seconds, up to a day, not {patience!r}.")
+        names = [self.external] if isinstance(self.external, str) else self.external
+        if not isinstance(names, Sequence) or not all(map(_is_dotted, names)):
+            raise SpecError(f"external must list dotted names such as 'litellm.completion', not {self.external!r}.")
+        object.__setattr__(self, "external", tuple(dict.fromkeys(names)))
+
+
+def _is_dotted(name: object) -> bool:
+    return isinstance(name, str) and "." in name and all(part.isidentifier() for part in name.split("."))
 
 
 EnvLike = str | Spec | Callable[[], Any]

@@ -2,74 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Self
 
+from isolate._client.awaited import Session, Snapshot
 from isolate._client.base import BaseClient, BaseRuntime
 from isolate._client.broker_pool import PATIENCE, RemotePool
-from isolate._client.session import BaseSession, Driver
+from isolate._client.driver import Driver
 from isolate._client.waiting import ASYNC
+from isolate._objects.classes import isolated_class
+from isolate._objects.rollouts import Rollouts
 from isolate._spec import EnvLike, Episode, Step, as_spec
 from isolate.errors import IsolateError
 
-__all__ = ["Client", "Runtime", "Session", "connect"]
-
-
-class Session(BaseSession):
-    """One environment, in a process of its own. A cancelled call may still take effect."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._lock = asyncio.Lock()
-
-    async def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Step:
-        async with self._lock:
-            return await self._driver.reset(seed, episode_id, kwargs)
-
-    async def step(self, action: Any, timeout: float | None = None) -> Step:
-        async with self._lock:
-            return await self._driver.step(action, timeout)
-
-    async def get(self, path: str) -> Any:
-        async with self._lock:
-            return await self._driver.get(path)
-
-    async def set(self, path: str, value: Any) -> None:
-        async with self._lock:
-            await self._driver.set(path, value)
-
-    async def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        async with self._lock:
-            return await self._driver.invoke(path, args, kwargs)
-
-    async def tag(self, /, **tags: Any) -> None:
-        async with self._lock:
-            await self._driver.tag(tags)
-
-    async def fork(self, n: int = 1) -> list[Session]:
-        async with self._lock:
-            return [Session(driver) for driver in await self._driver.fork(n)]
-
-    async def output(self) -> str:
-        return await self._driver.output()
-
-    async def close(self) -> None:
-        await self._driver.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
+__all__ = ["Client", "Rollouts", "Runtime", "Session", "Snapshot", "connect", "isolated"]
 
 
 class Client(BaseClient):
     """A client of a broker. It connects on `async with`, on `await`, or at its first call."""
 
     async def open(self, env: EnvLike) -> Session:
-        return Session(await Driver.open(self._pool, ASYNC, self._pool.recipe(as_spec(env))))
+        return Session(await Driver.open(self._pool, ASYNC, self._pool.encode(as_spec(env))))
 
     async def attach(self, episode_id: str) -> Session:
         return Session(await Driver.attach(self._pool, ASYNC, episode_id))
@@ -112,3 +66,8 @@ def connect(
 ) -> Client:
     """Return a client of a running broker, as `isolate.connect` does."""
     return Client(RemotePool(address, key, timeout))
+
+
+def isolated(cls: Callable[..., Any], *, runtime: BaseClient | None = None, **spec_fields: Any) -> Any:
+    """Like `isolate.isolated`, but the constructor and every method are awaited, and nothing blocks the loop."""
+    return isolated_class(cls, runtime, spec_fields, True)

@@ -1,6 +1,6 @@
-"""What a package implements to teach isolate a family of environments, or a simulator's own seeding.
+"""What a package implements to teach isolate a family of environments, a simulator's seeding, or a kind of resource.
 
-Both run inside workers, and are found by entry point. `docs/plugins.md` has an example of each.
+All three run inside workers, and are found by entry point. `docs/plugins.md` has an example of each.
 """
 
 from __future__ import annotations
@@ -8,10 +8,10 @@ from __future__ import annotations
 import copy
 import random
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
-__all__ = ["Adapter", "SeedChannel", "Transition"]
+__all__ = ["Adapter", "Resource", "SeedChannel", "Transition"]
 
 #: observation, reward, terminated, truncated, info
 Transition = tuple[Any, Any, bool, bool, Any]
@@ -30,6 +30,10 @@ class Adapter:
     needs_close: ClassVar[bool] = True
     #: The event loop of an async environment. Its tasks then go on running between calls.
     loop: AbstractEventLoop | None = None
+    #: The services that change nothing. A `get` calls them, and no journal has them.
+    queries: ClassVar[Collection[str]] = ("describe",)
+    #: Whose observation the latest one is. A recorded run stores each as a change to that player's last.
+    player: int = 0
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -50,6 +54,14 @@ class Adapter:
         return False
 
     @classmethod
+    def renewal_modules(cls, name: str) -> dict[str, bool]:
+        """Return the modules in which this target keeps state, if putting those back is known to renew it.
+
+        Each comes with whether an episode may assign to its globals and class attributes.
+        """
+        return {}
+
+    @classmethod
     def accepts(cls, env: Any) -> bool:
         """Is `env`, which a callable or a `python:` target built, of this family?"""
         return False
@@ -68,6 +80,14 @@ class Adapter:
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
+
+    def close_replaced(self) -> None:
+        """Close an environment because a reset builds another."""
+        self.close()
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call what a dotted path leads to."""
+        return function(*args, **kwargs)
 
     def attribute(self, name: str) -> Any:
         """Look up the first name of a dotted path."""
@@ -116,3 +136,27 @@ class SeedChannel:
 
     def after_reset(self, env: Any, seed: int) -> None:
         """Pin whatever the reset itself took from elsewhere."""
+
+
+class Resource:
+    """Carries one kind of thing through snapshots, checkpoints and forks, which copy only a process's memory.
+
+    Register a subclass in the group `isolate.resources`. An instance is made each time that a worker is paused. Any
+    thread, child process or descriptor that is left when all have prepared keeps the worker from being paused.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+
+    def prepare(self, files: Collection[int]) -> Collection[int]:
+        """In the worker, which goes on afterwards: end what can be started again on demand, and note the rest.
+
+        `files` are the descriptors that no resource has claimed yet. Return those that this one will see to.
+        """
+        return ()
+
+    def pause(self) -> None:
+        """In the paused process, while the worker waits: save what is needed, and let go of what the two share."""
+
+    def wake(self) -> None:
+        """In each process that is woken from it, once the session's files are back: take it all up again."""

@@ -60,14 +60,14 @@ class VecEnv(vec_env.VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         batch, nothing = self._batch, [None] * self.num_envs
         rewards, terminated, truncated, infos = zip(*batch.step(list(self._actions)), strict=True)
-        for at, info in enumerate(infos):
-            info["TimeLimit.truncated"] = truncated[at] and not terminated[at]
+        for index, info in enumerate(infos):
+            info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
         dones = np.array(batch.finished)
         if ended := np.flatnonzero(dones).tolist():
-            for at in ended:
-                infos[at]["terminal_observation"] = batch.observation(at)
-            for at, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
-                self.reset_infos[at] = info
+            for index in ended:
+                infos[index]["terminal_observation"] = batch.observation(index)
+            for index, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
+                self.reset_infos[index] = info
         return batch.observations(self.observation_space), np.array(rewards, np.float32).reshape(-1), dones, list(infos)
 
     def close(self) -> None:
@@ -77,16 +77,16 @@ class VecEnv(vec_env.VecEnv):
         return self.env_method("render") if self.render_mode == "rgb_array" else [None] * self.num_envs
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        async def read(at: int, driver: Driver) -> Any:
+        async def read(index: int, driver: Driver) -> Any:
             is_method, value = await _reach.probe(driver, attr_name)
-            return functools.partial(self._call_one, at, attr_name) if is_method else value
+            return functools.partial(self._call_one, index, attr_name) if is_method else value
 
         return self._batch.each(self._get_indices(indices), read)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set it on the outermost wrapper, as Stable-Baselines3 does."""
         path = f"outermost.{attr_name}"
-        self._batch.each(self._get_indices(indices), lambda at, driver: driver.set(path, value, lasting=True))
+        self._batch.each(self._get_indices(indices), lambda index, driver: driver.set(path, value, lasting=True))
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         chosen = list(self._get_indices(indices))
@@ -94,12 +94,12 @@ class VecEnv(vec_env.VecEnv):
             infos = self._batch.reset(
                 chosen, [kwargs.get("seed")] * self.num_envs, [kwargs.get("options")] * self.num_envs
             )
-            return [(self._batch.observation(at), info) for at, info in zip(chosen, infos, strict=True)]
-        return self._batch.each(chosen, lambda at, driver: _reach.call(driver, method_name, *args, **kwargs))
+            return [(self._batch.observation(index), info) for index, info in zip(chosen, infos, strict=True)]
+        return self._batch.each(chosen, lambda index, driver: _reach.call(driver, method_name, *args, **kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        wrappers = self._batch.each(self._get_indices(indices), lambda at, driver: driver.get("@wrappers"))
+        wrappers = self._batch.each(self._get_indices(indices), lambda index, driver: driver.get("@wrappers"))
         return [short_name(wrapper_class) in names for names in wrappers]
 
-    def _call_one(self, at: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self.env_method(name, *args, indices=at, **kwargs)[0]
+    def _call_one(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self.env_method(name, *args, indices=index, **kwargs)[0]

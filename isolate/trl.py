@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
-import json
-import logging
-import math
+import itertools
 import os
-from collections.abc import Callable
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any, ClassVar
 
-from isolate._client.lowlevel import BaseClient, Session, client_of, driver_of
-from isolate._objects import Forward, isolated, methods_of, named_after, reset, session_of, spec_with, stand_in
+from isolate._client.lowlevel import BaseClient, client_of
+from isolate._objects import classes, faults, games
+from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED, FAULTS, Fate
+from isolate._objects.link import Link
+from isolate._objects.remote import Remote, link_of, stand_in
 from isolate._spec import Spec
-from isolate._values.delta import new_text
-from isolate.errors import EncodeError, EpisodeOver, IsolateError, ReplayDiverged, SpecError, StepTimeout, WorkerDied
+from isolate.errors import AtCapacity, BrokerUnavailable, EnvError, SpecError
 
-__all__ = ["environment"]
+__all__ = ["CALL_FAILED", "ENVIRONMENT_FAILED", "environment"]
 
-log = logging.getLogger("isolate")
+Start = tuple[int, dict[str, Any]]  # a reset's seed and row
 
-# What the model sees. It is the same in every rollout, so it has no id and no path.
-CALL_FAILED = "This call failed and was undone. The environment is as it was before it."
-ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
-
-Start = tuple[dict[str, Any], int | None]  # a reset's row and seed
-
-_FAULTS = (WorkerDied, StepTimeout, ReplayDiverged, EpisodeOver, EncodeError, MemoryError)
-_LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
+#: At a reset, these end the run, as an error of the environment's own does.
+_REFUSALS = (AtCapacity, BrokerUnavailable, EnvError, SpecError)
 
 
 def environment(
@@ -40,141 +38,207 @@ def environment(
 
     `spec_fields` are those of `Spec`. One instance is built here, so that a broken one fails before training.
     """
-    build: Callable[[], Any]
-    if isinstance(env, type):
-        cls, build = env, isolated(env, runtime=runtime, **spec_fields)
-    elif str(getattr(env, "target", env)).startswith("textarena:"):
-        cls, build = TextArenaGame, functools.partial(TextArenaGame, runtime, spec_with(env, spec_fields))
-    else:
-        raise SpecError(f"environment() takes a class or a 'textarena:' target, not {env!r}.")
-    methods = dict(methods_of(cls))
-    if "reset" not in methods:
-        raise SpecError(f"{cls.__name__} has no reset method, which GRPOTrainer needs.")
-    members: dict[str, Any] = {"_build": staticmethod(build), "_fault_reward": float(fault_reward)}
-    for name, method in methods.items():
-        forward = {"reset": _Rollout._reset, "get_reward": _Rollout._reward}.get(name, functools.partial(_tool, name))
-        is_tool = name not in ("reset", "get_reward")  # the trainer runs async tools side by side
-        awaited = is_tool or (name == "get_reward" and inspect.iscoroutinefunction(method))
-        members[name] = stand_in(
-            method, functools.partial(_for_a_loop, forward) if awaited else forward, awaited=awaited
-        )
-    if "get_reward" not in methods and fault_reward:
-        members["get_reward"] = lambda self: fault_reward if self._failed else 0.0
+    factory: Any = _factory(env, runtime, fault_reward, spec_fields)
     if "ISOLATE_WORKER" not in os.environ:  # a worker that imports the trainer's module comes through here too
-        _close(build())
-    return named_after(cls, _Rollout, members)  # type: ignore[no-any-return]
+        link_of(factory()).session.close()
+    return factory  # type: ignore[no-any-return]
 
 
-class TextArenaGame:
-    """A TextArena game with one tool. In a game of several players, the model makes everyone's moves."""
+class TextArenaGame(games.TextArenaGame):
+    __doc__ = games.TextArenaGame.__doc__
 
     def __init__(self, runtime: BaseClient | None = None, spec: Spec | None = None) -> None:
+        super().__init__()
         assert spec is not None
-        self._session = client_of(runtime).open(spec)
-        self._seen: dict[int, str] = {}
-        self.reward, self.done = 0.0, False
+        self._isolate_link = Link(client_of(runtime).open(spec))
 
     def reset(self, **row: Any) -> str:
-        players = {} if row.get("num_players") is None else {"num_players": row["num_players"]}
-        self._seen = {}
-        return self._show(self._session.reset(row.get("seed"), **players))
+        return self._show(self._isolate_link.session.reset(row.get("seed"), **games.reset_options(row)))
 
+    @functools.wraps(games.TextArenaGame.move)
     def move(self, action: str) -> str:
-        """Make a move in the game.
-
-        Args:
-            action: The move, in the form that the game's rules give.
-
-        Returns:
-            What the game says next.
-        """
-        return "The game is over." if self.done else self._show(self._session.step(str(action)))
+        link = self._isolate_link
+        return games.GAME_OVER if self.done else self._show(link.run(link.driver.step, str(action)))
 
     def get_reward(self) -> float:
         return self.reward
 
-    def _show(self, step: Any) -> str:
-        """Return what is new to the player, since the conversation holds the rest."""
-        self.reward, self.done, player = float(step.reward), step.done, step.info["player_id"]
-        if not isinstance(text := step.observation, str):
-            return "\n".join(str(message[1]) for message in text)
-        earlier, self._seen[player] = self._seen.get(player, ""), text
-        return new_text(earlier, text)
+
+def _factory(env: Any, runtime: BaseClient | None, fault_reward: float, spec_fields: dict[str, Any]) -> Any:
+    if isinstance(env, type):
+        cls, build = env, classes.isolated_class(env, runtime, spec_fields, False)
+    elif games.is_game(env):
+        cls, build = TextArenaGame, functools.partial(TextArenaGame, runtime, classes.spec_with(env, spec_fields))
+    else:
+        raise SpecError(f"environment() takes a class or a 'textarena:' target, not {env!r}.")
+    functions = {name: each for name, each in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")}
+    if "reset" not in functions:
+        raise SpecError(f"{cls.__name__} has no reset method, which GRPOTrainer needs.")
+    members: dict[str, Any] = {"_build": staticmethod(build), "_fault_reward": float(fault_reward), "_blocking": {}}
+    members["_isolate_origin"] = classes.Origin(_factory, env, runtime, (fault_reward, spec_fields))
+    for name, function in functions.items():
+        forward = {"reset": _Rollout._reset, "get_reward": _Rollout._reward}.get(name, functools.partial(_use, name))
+        is_tool, is_async = name not in ("reset", "get_reward"), inspect.iscoroutinefunction(function)
+        if is_tool and not is_async:
+            members["_blocking"][name] = classes.member_for(
+                cls, name, functools.partial(_in_turn, name), is_async=False
+            )
+        if is_async := is_tool or (is_async and name != "reset"):
+            forward = functools.partial(_for_a_loop, forward)
+        members[name] = classes.member_for(cls, name, forward, is_async=is_async)
+    if "get_reward" not in functions and fault_reward:
+        members["get_reward"] = stand_in(lambda self, *_: fault_reward if self._fate.lost else 0.0, False)
+    return classes.named_after(cls, _Rollout, members)
 
 
 class _Rollout:
-    """Its own names are private, since the trainer takes every public method for a tool."""
+    """Its own names are private, since the trainer takes every public function for a tool."""
 
     _build: ClassVar[Callable[[], Any]]
+    _blocking: ClassVar[dict[str, Any]]  # the tools that aren't async, in their own form
     _fault_reward: ClassVar[float]
+    _isolate_original: ClassVar[Any]
     _any_start: ClassVar[Start | None] = None  # the latest that worked, in any rollout
 
     def __init__(self) -> None:
-        vars(self).update(_env=type(self)._build(), _failed=False, _start=None, _understudy=None)
+        env = type(self)._build()
+        vars(self).update(_env=env, _isolate_link=link_of(env), _fate=Fate(), _start=None, _replacement=None)
+        vars(self)["_begun"] = collections.deque()  # the calls that were started before the trainer got to them
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that a reward function's `isinstance` holds. The trainer itself compares `type`."""
+        return type(self)._isolate_original
+
+    def __getattribute__(self, name: str) -> Any:
+        """Every tool can be awaited. But the trainer orders results by their kind, so it gets each as it was."""
+        blocking = type(self)._blocking.get(name)
+        if blocking is not None and _is_for_the_trainer(sys._getframe(1)):
+            return blocking.__get__(self, type(self))
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
         """Reward functions read attributes. Those of a failed rollout are as they were after its reset."""
         if name.startswith("__") or name == "_env":
             raise AttributeError(name)
-        if not self._failed:
-            with contextlib.suppress(*_FAULTS):
+        if not self._fate.lost:
+            try:
                 return getattr(self._env, name)
-            vars(self)["_failed"] = True
+            except FAULTS as fault:
+                self._fate.after(fault)
         start = self._start or self._any_start
-        if self._understudy is None:
-            vars(self)["_understudy"] = self._as_after(start)
+        if self._replacement is None:
+            vars(self)["_replacement"] = self._as_after(start)
         if start is None and not name.startswith("_"):  # no reset has worked yet, so it may well be missing
-            return getattr(self._understudy, name, self._fault_reward if name == "reward" else 0.0)
-        return getattr(self._understudy, name)
+            return getattr(self._replacement, name, self._fault_reward if name == "reward" else 0.0)
+        return getattr(self._replacement, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._env, name, value)
 
     def _reset(self, args: tuple[Any, ...], row: dict[str, Any]) -> Any:
-        vars(self).update(_failed=False, _start=None, _understudy=None)
+        vars(self).update(_fate=Fate(), _start=None, _replacement=None)
+        self._begun.clear()
+        # The trainer has seeded `random`, from which the environment itself would have drawn.
+        seed = random.getrandbits(31) if row.get("seed") is None else faults.seed_from(row["seed"])
         try:
-            first = _blocking(self._env.reset)(*args, **row)
-            _session(self._env).tag(**_tags_of(row))
-        except _FAULTS as fault:
-            self._note(fault, can_go_on=False)
-            return ENVIRONMENT_FAILED
-        type(self)._any_start = vars(self)["_start"] = row, driver_of(_session(self._env)).seed
+            first = self._begin(self._env, seed, args, row)
+            self._isolate_link.session.tag(**faults.tags_of(row))
+        except _REFUSALS:
+            raise
+        except FAULTS as fault:
+            return self._fate.after(fault)
+        type(self)._any_start = vars(self)["_start"] = seed, row
         return first
+
+    def _begin(self, env: Any, seed: int, args: tuple[Any, ...], row: dict[str, Any]) -> Any:
+        if isinstance(env, TextArenaGame):
+            return env.reset(**{**row, "seed": seed})
+        given, envelope = classes.reset_arguments(self._isolate_original.reset, args, row)
+        seed = seed if given is None else faults.seed_from(given)
+        return link_of(env).reset(env, seed, {**envelope, "fault_reward": self._fault_reward})
 
     def _reward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._fault_reward if self._failed else _blocking(self._env.get_reward)(*args, **kwargs)
-        except _FAULTS as fault:
-            self._note(fault, can_go_on=False)
+            return self._fault_reward if self._fate.lost else _call(self._env, "get_reward", args, kwargs)
+        except FAULTS as fault:
+            self._fate.after(fault)
             return self._fault_reward
-
-    def _note(self, fault: BaseException, *, can_go_on: bool) -> None:
-        log.warning("A rollout %s: %s", "goes on after a fault" if can_go_on else "is lost", fault)
-        vars(self)["_failed"] = not can_go_on
 
     def _as_after(self, start: Start | None) -> Any:
         if start is not None and not isinstance(self._env, TextArenaGame):  # whose attributes every reset leaves alike
-            with contextlib.suppress(*_FAULTS):
-                env = type(self)._build()
-                reset(inspect.signature(type(env).reset), env, (), *start)
-                session_of(env).tag(stand_in=True)
+            with contextlib.suppress(*FAULTS):
+                self._begin(env := type(self)._build(), start[0], (), start[1])
+                link_of(env).session.tag(stand_in=True)
                 return env
         return type(self)._build()
 
 
-def _tool(name: str, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not rollout._failed:
-        try:
-            return _blocking(getattr(rollout._env, name))(*args, **kwargs)
-        except (IsolateError, MemoryError) as fault:
-            if isinstance(rollout._env, TextArenaGame) and (reason := getattr(fault, "reason", "")):
-                raise RuntimeError(reason) from fault
-            undone = isinstance(fault, WorkerDied | StepTimeout) and driver_of(_session(rollout._env)).running
-            rollout._note(fault, can_go_on=undone)
-    return ENVIRONMENT_FAILED if rollout._failed else CALL_FAILED
+def _in_turn(name: str, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not rollout._begun:
+        _begin_turn(sys._getframe(2))
+    return rollout._begun.popleft().result() if rollout._begun else _use(name, rollout, args, kwargs)
 
 
-def _for_a_loop(forward: Forward, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _use(name: str, rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if rollout._fate.lost:
+        return ENVIRONMENT_FAILED
+    try:
+        result = _call(rollout._env, name, args, kwargs)
+        return str(result) if isinstance(result, Remote) else result
+    except FAULTS as fault:
+        return rollout._fate.after(fault, rollout._isolate_link.driver)
+
+
+def _call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (
+        getattr(env, name)(*args, **kwargs)
+        if isinstance(env, TextArenaGame)
+        else link_of(env).call(env, name, args, kwargs)
+    )
+
+
+def _begin_turn(caller: types.FrameType) -> None:
+    """The trainer calls ordinary tools one after another. So at the first, start those that it is about to call.
+
+    Its own variables say which they are. If a later TRL has others, the calls are simply made as they come.
+    """
+    with contextlib.suppress(KeyError, AttributeError, TypeError):
+        if caller.f_code.co_name == "_tool_call_loop":
+            names = caller.f_locals
+            turns = zip(names["idxs_with_tool"], names["tool_calls"], strict=True)
+            for index, calls in itertools.islice(turns, names["idx"] + 1, None):
+                planned = list(_leading_calls(names["self"]._sync_tool_dicts[index], calls))
+                if planned and not planned[0][0]._begun:
+                    for rollout, work in planned:
+                        rollout._begun.append(rollout._isolate_link.start_in_thread(work))
+
+
+def _leading_calls(tools: dict[str, Any], calls: list[Any]) -> Iterator[tuple[_Rollout, Callable[[], Any]]]:
+    """Yield a rollout's calls, up to the first of a function that isn't its own and might depend on their order."""
+    for function in (each["function"] for each in calls if each["type"] == "function"):
+        if (tool := tools.get(name := function["name"])) is not None:
+            rollout = getattr(tool, "__self__", None)
+            if not (issubclass(type(rollout), _Rollout) and isinstance(function["arguments"], dict)):
+                return
+            yield rollout, functools.partial(_use, name, rollout, (), function["arguments"])  # type: ignore[arg-type, misc]
+
+
+def _is_for_the_trainer(frame: types.FrameType) -> bool:
+    """Is this the trainer's own code, or a function that it has called and that has no way to await?"""
+    if frame.f_code.co_flags & inspect.CO_COROUTINE:
+        return _is_trls(frame)
+    caller: types.FrameType | None = frame
+    while caller is not None and not _is_trls(caller):
+        caller = caller.f_back
+    return caller is not None
+
+
+def _is_trls(frame: types.FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("trl.")
+
+
+def _for_a_loop(forward: Callable[..., Any], rollout: _Rollout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raise as a plain error what would stop the trainer's event loop, or what asyncio can't pass on."""
     try:
         return forward(rollout, args, kwargs)
@@ -182,34 +246,3 @@ def _for_a_loop(forward: Forward, rollout: _Rollout, args: tuple[Any, ...], kwar
         if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
             raise
         raise RuntimeError(str(error) or type(error).__name__) from error
-
-
-def _blocking(method: Any) -> Any:
-    """An isolated method is async only on its surface, and we are on a thread already."""
-    return (
-        functools.partial(method.__func__._isolate_blocking, method.__self__)
-        if inspect.iscoroutinefunction(method)
-        else method
-    )
-
-
-def _session(env: Any) -> Session:
-    return env._session if isinstance(env, TextArenaGame) else session_of(env)
-
-
-def _close(env: Any) -> None:
-    (env._session if isinstance(env, TextArenaGame) else env._isolate_session).close()
-
-
-def _tags_of(row: dict[str, Any]) -> dict[str, Any]:
-    """Return the plain columns, less the longest of them if together they are too long."""
-    tags = {name: value for name, value in row.items() if _is_plain(value)}
-    while len(json.dumps(tags)) > _MOST_TAGGED:
-        del tags[max(tags, key=lambda name: len(f"{name}{tags[name]}"))]
-    return tags
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, str):
-        return len(value) <= _LONGEST_TAG
-    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)

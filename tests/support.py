@@ -74,6 +74,16 @@ def family(pid):
     return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
+def paused(client):
+    """The snapshots' and checkpoints' processes, which unlike templates have a worker's scheduling."""
+    found = psutil.Process(client.broker_pid).children(recursive=True)
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        workers = {episode.pid for episode in client.episodes()}
+        batch = [each for each in found if each.status() != "zombie" and os.sched_getscheduler(each.pid) != 0]
+        return [each.pid for each in batch if each.pid not in workers]
+    return paused(client)
+
+
 def play(session, seed, actions, **kwargs):
     steps = [session.reset(seed, **kwargs)]
     for action in actions:

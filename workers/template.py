@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import fcntl
-import gc
 import os
 import signal
 import stat
 import sys
 import traceback
+from typing import Any
 
 from isolate._protocol import status_table
 from isolate._protocol.failures import failure_of
-from isolate._protocol.supervisor_messages import Boot, ForkProcess, Load, Prebuild, Ready, Reap, Report, Unsafe
+from isolate._protocol.supervisor_messages import Boot, Load, Prebuild, Ready, Report, Start, Unsafe
 from isolate._system import system
 from isolate.errors import IsolateError
 
-from . import buffers, entropy, families, heap, modules, news
-from .builder import Builder
-from .process import Process
-from .worker import Worker
+from .forking import buffers, heap
+from .forking.blockers import Holdings
+from .forking.process import Process, looked_up, use_as_temporary
+from .running import families, modules
+from .running.builder import Builder
+from .seeding import entropy
+from .serving import notices
+from .serving.worker import Worker
 
 
 def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folder: str) -> None:
     for signum in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those two itself
         if signal.getsignal(signum) == signal.SIG_IGN:  # as under nohup. An episode isn't to depend on that
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
+    system.can_bind()  # once, for all the forks
     process = Process(int(control), int(lifeline), int(table_fd), int(slot), int(mark), folder)
     if sys.version_info >= (3, 14):
         faulthandler.enable(c_stack=False)  # which would crowd the environment's last words out of an error
     else:
         faulthandler.enable()
-    news.listen()
+    notices.listen()
     modules.distrust_old_bytecode()
     code = 1
     try:
-        _serve(process)
+        Template(process).serve()
         code = 0
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
@@ -44,7 +50,7 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
         else:
             print(stop.code, file=sys.stderr)
     except BaseException as error:
-        process.cells[status_table.OUT_OF_MEMORY] = isinstance(error, MemoryError)
+        process.status[status_table.OUT_OF_MEMORY] = isinstance(error, MemoryError)
         traceback.print_exc()
     finally:
         # Not an ordinary exit: that would wait for the environment's threads, and run exit handlers
@@ -52,81 +58,82 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
         os._exit(code & 0xFF)
 
 
-def _serve(process: Process) -> None:
-    """Obey instructions. Forks go on in this same loop, until one is told to be a worker."""
-    builder = None
-    while True:
-        instruction, _ = process.receive()
-        if isinstance(instruction, ForkProcess):
-            if not process.fork(instruction):
-                news.take()  # what the import logged is for the first worker to pass on
-        elif isinstance(instruction, Reap):
-            process.reap(instruction)
-        elif isinstance(instruction, Boot | Load | Prebuild):
-            process.allow(instruction.recipe.reset_timeout)
+class Template:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._holdings = Holdings(process)
+        self._builder: Builder
+
+    def serve(self) -> None:
+        """Obey instructions. Forks go on in this same loop, until one is told to be a worker."""
+        process = self._process
+        # What an import logged is for the first worker to pass on, and the template then drops it.
+        while isinstance(instruction := process.serve_forks(notices.take).content, Boot | Load | Prebuild):
+            process.own_output()
+            process.set_deadline(instruction.spec.reset_timeout)
+            with contextlib.suppress(OSError):
+                os.makedirs(process.folder, exist_ok=True)
+            use_as_temporary(process.folder)
+            looked_up.clear()
             try:
-                if isinstance(instruction, Boot):
-                    report = _boot(instruction)
-                elif isinstance(instruction, Load):
-                    report = _load(process, builder := Builder(instruction.recipe), instruction.unless)
-                else:
-                    assert builder is not None
-                    report = _prebuild(process, builder, instruction)
+                report = self._obey(instruction)
             except IsolateError as error:
                 report = failure_of(error)
-            if "ISOLATE_SLOT" in process.looked_up and not isinstance(instruction, Boot):
+            if "ISOLATE_SLOT" in looked_up and not isinstance(instruction, Boot):
                 report = Unsafe("reads ISOLATE_SLOT, which is each session's own")
-            _freeze(process, report)
-        else:
-            if builder is not None:
-                Worker(process, builder).serve(instruction)
-            return
+            self._freeze(report)
+        if isinstance(instruction, Start):
+            Worker(process, self._builder, self._holdings).serve(instruction)
 
+    def _obey(self, instruction: Boot | Load | Prebuild) -> Report:
+        if isinstance(instruction, Boot):
+            families.enter(instruction.spec)
+            if instruction.load:
+                families.of_target(instruction.spec)
+            return Ready(sources=modules.stamps(None)) if system.thread_count() == 1 else Unsafe("starts threads")
+        report = self._load(instruction) if isinstance(instruction, Load) else self._prebuild(instruction)
+        self._builder.note_versions()
+        return report
 
-def _freeze(process: Process, report: Report) -> None:
-    buffers.find()
-    buffers.flush()
-    entropy.before_freeze()
-    heap.fill_holes()
-    gc.freeze()  # or each fork's first collection would copy every page
-    process.rest()
-    if isinstance(report, Ready):
-        system.use_huge_pages()
-    process.take_stock()
-    process.report(report)
+    def _load(self, instruction: Load) -> Report:
+        self._builder = builder = Builder(instruction.spec)
+        builder.slow_because = instruction.unless
+        if instruction.unless or builder.spec.target.endswith(":"):  # a bare family is only asked for its names
+            return Ready()
+        factory = builder.load()
+        if system.thread_count() > 1:
+            return Unsafe("starts threads")
+        if reason := self._blocker(factory, [fd for fd in self._holdings.new_files() if not _has_a_position(fd)]):
+            return Unsafe(reason)
+        return Ready(prebuilds=builder.family.prebuild, sources=modules.stamps(getattr(factory, "__module__", None)))
 
+    def _prebuild(self, instruction: Prebuild) -> Report:
+        self._builder.adopt(instruction.spec)
+        if instruction.spec.private_cwd:
+            return Unsafe("is to be built in a working directory of its own")
+        if reason := self._builder.prebuild() or self._blocker(self._builder.prebuilt, []):
+            return Unsafe(reason)
+        return Ready(sources=modules.stamps(None))
 
-def _boot(instruction: Boot) -> Report:
-    families.enter(instruction.recipe)
-    if instruction.load:
-        families.of_target(instruction.recipe)
-    return Ready(sources=modules.stamps(None)) if system.thread_count() == 1 else Unsafe("starts threads")
+    def _blocker(self, made: Any, harmless: list[int]) -> str | None:
+        if reason := self._holdings.blocker(harmless):
+            return reason
+        with contextlib.suppress(FileNotFoundError):
+            if os.listdir(self._process.folder):
+                return "keeps temporary files"
+        if "TMPDIR" in looked_up and (verb := modules.remembers(self._process.folder, made)):
+            return f"{verb} a path in its temporary folder"
+        return None
 
-
-def _load(process: Process, builder: Builder, unless: str | None) -> Report:
-    builder.slow_because = unless
-    if unless or builder.recipe.target.endswith(":"):  # a bare family is only asked for its names
-        builder.note_versions()
-        return Ready()
-    factory = builder.load()
-    if system.thread_count() > 1:
-        return Unsafe("starts threads")
-    if any(map(_has_a_position, files := process.new_files())):
-        return Unsafe("opens files or sockets")
-    if reason := process.hazard(factory, files):
-        return Unsafe(reason)
-    builder.note_versions()
-    return Ready(prebuilds=builder.family.prebuild, sources=modules.stamps(getattr(factory, "__module__", None)))
-
-
-def _prebuild(process: Process, builder: Builder, instruction: Prebuild) -> Report:
-    builder.adopt(instruction.recipe)
-    if instruction.recipe.private_cwd:
-        return Unsafe("is to be built in a working directory of its own")
-    if reason := builder.prebuild() or process.hazard(builder.prebuilt):
-        return Unsafe(reason)
-    builder.note_versions()
-    return Ready(sources=modules.stamps(None))
+    def _freeze(self, report: Report) -> None:
+        buffers.flush()
+        entropy.before_freeze()
+        self._holdings = Holdings(self._process)
+        heap.freeze()
+        self._process.clear_deadline()
+        if isinstance(report, Ready):
+            system.use_huge_pages()
+        self._process.report(report)
 
 
 def _has_a_position(fd: int) -> bool:

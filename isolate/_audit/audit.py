@@ -225,7 +225,7 @@ class _Audit:
     def _with_generators(self, conditions: Conditions) -> tuple[Run, int | None]:
         with self._trials.baseline(conditions) as baseline:
             run = self._trials.play(baseline, conditions, self._actions, None)
-            return run, None if faulted(run) else baseline.call("generators")
+            return run, None if faulted(run) else baseline.call("generator_states")
 
     def _seeds_agree(self, seeds: tuple[int, ...], run: Run, actions: list[Any]) -> bool:
         run = run[: len(actions := first_episode(actions)) + 1]

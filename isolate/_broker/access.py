@@ -13,21 +13,21 @@ from msgspec.structs import asdict, replace
 from isolate._broker.session_table import Peer, SessionEntry
 from isolate._broker.store import Store
 from isolate._files.settings import NamedSpec, Settings
+from isolate._protocol.encoded_specs import encode_spec, without_large
 from isolate._protocol.messages import (
     RESETS,
     SEEDING,
     SPECIAL_METHODS,
     AnyCall,
+    Capabilities,
+    EncodedSpec,
     Get,
+    GetPosition,
     Invoke,
-    Locate,
-    Recipe,
     Set,
     SetLevels,
-    Traits,
 )
-from isolate._protocol.recipes import recipe_of, without_large
-from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Spec
+from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Spec
 from isolate._system import worker_environ
 from isolate._values.codec import is_plain
 from isolate.errors import ConfigError, NotAllowed, SpecError
@@ -36,6 +36,7 @@ from isolate.errors import ConfigError, NotAllowed, SpecError
 _INTEGRATIONS_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
 _INTEGRATIONS_SET = ("state.error_allowance",)
 _INTEGRATIONS_CALL = ("@*", "render")
+_EVERYTHING = ("@itself", "@variables")  # of an object, so only for a client that may get anything
 
 
 class Access:
@@ -53,16 +54,16 @@ class Access:
             Invoke: ("call", (*_INTEGRATIONS_CALL, *settings.allow_call)),
         }
 
-    def admit(self, recipe: Recipe, peer: Peer, owner: str) -> Recipe | None:
-        """Return the recipe as it will be run, or refuse it. None if its large arguments aren't here."""
-        if recipe.target in self.named and recipe.factory is None:
-            if replace(recipe, path=None, cwd=None, host_environ={}) != Recipe(recipe.target):
-                raise NotAllowed(f"The operator has fixed the spec {recipe.target!r}: open it by name alone.")
-            return self.named[recipe.target]
+    def admit(self, spec: EncodedSpec, peer: Peer, owner: str) -> EncodedSpec | None:
+        """Return the spec as it will be run, or refuse it. None if its large arguments aren't here."""
+        if spec.target in self.named and spec.factory is None:
+            if replace(spec, path=None, cwd=None, host_environ={}) != EncodedSpec(spec.target):
+                raise NotAllowed(f"The operator has fixed the spec {spec.target!r}: open it by name alone.")
+            return self.named[spec.target]
         if peer.guest:
-            recipe = self._limited(recipe)
-        folder = recipe.stored_in if peer.local and recipe.stored_in else self._store.arguments(owner)
-        stored = [f"{folder}/{name}" for name in recipe.stored.values()]
+            spec = self._limited(spec)
+        folder = spec.stored_in if peer.local and spec.stored_in else self._store.arguments(owner)
+        stored = [f"{folder}/{name}" for name in spec.stored.values()]
         try:
             for path in stored:
                 os.utime(path)  # retention leaves what has just been asked for
@@ -71,82 +72,91 @@ class Access:
         except OSError:
             pass  # a folder that is only being read
         if not peer.local:
-            small = (data for name, data in recipe.kwargs.items() if name not in recipe.stored)
-            if "" in recipe.stored or not all(map(is_plain, small)) or not all(map(self._is_plain, stored)):
+            small = (data for name, data in spec.kwargs.items() if name not in spec.stored)
+            if "" in spec.stored or not all(map(is_plain, small)) or not all(map(self._is_plain, stored)):
                 raise NotAllowed("Constructor arguments that come over TCP must be plain data.")
-        if not peer.local and recipe.factory is not None:
-            recipe = replace(recipe, factory=self._deposited(recipe.factory))
-        if not peer.local and recipe.path is not None:  # a driver on another node: ours come after its own
-            ours = worker_environ.module_path(self._path, foreign=recipe.python is not None)
-            recipe = replace(recipe, path=tuple(dict.fromkeys([*recipe.path, *ours])))
-        return self._placed(replace(recipe, alias=None, stored_in=folder), owner)
+        if not peer.local and spec.factory is not None:
+            spec = replace(spec, factory=self._deposited(spec.factory))
+        if not peer.local and spec.path is not None:  # a driver on another node: ours come after its own
+            ours = worker_environ.module_path(self._path, foreign=spec.python is not None)
+            spec = replace(spec, path=tuple(dict.fromkeys([*spec.path, *ours])))
+        return self._placed(replace(spec, alias=None, stored_in=folder), owner)
 
-    def readmit(self, recipe: Recipe, context: Recipe | None, entry: SessionEntry) -> Recipe:
-        """Return a journal's recipe as it will be run, or refuse it."""
-        arguments = self._store.arguments("" if recipe.alias else entry.owner)
-        if entry.peer.guest and recipe.alias not in self.named:
-            self._check_target(recipe.target)
+    def readmit(self, spec: EncodedSpec, context: EncodedSpec | None, entry: SessionEntry) -> EncodedSpec:
+        """Return a journal's spec as it will be run, or refuse it."""
+        arguments = self._store.arguments("" if spec.alias else entry.owner)
+        if entry.peer.guest and spec.alias not in self.named:
+            self._check_target(spec.target)
         if context is None or context.path is None or entry.peer.guest:
-            return worker_environ.relocated(recipe, self._path, self._cwd, arguments)
-        recipe = worker_environ.relocated(recipe, context.path, context.cwd or self._cwd, arguments)
-        return replace(recipe, host_environ=context.host_environ)
+            return worker_environ.relocated(spec, self._path, self._cwd, arguments)
+        spec = worker_environ.relocated(spec, context.path, context.cwd or self._cwd, arguments)
+        return replace(spec, host_environ=context.host_environ)
 
-    def shown(self, recipe: Recipe, peer: Peer) -> Recipe:
+    def shown(self, spec: EncodedSpec, peer: Peer) -> EncodedSpec:
         """Return what a client that attaches is to send when it resets."""
-        if recipe.alias is not None:
-            return Recipe(recipe.alias)
-        recipe = replace(recipe, seeding=SEEDING, stored_in=None)
-        return replace(recipe, path=None, cwd=None) if peer.guest else recipe
+        if spec.alias is not None:
+            return EncodedSpec(spec.alias)
+        spec = replace(spec, seeding=SEEDING, stored_in=None)
+        return replace(spec, path=None, cwd=None) if peer.guest else spec
 
-    def check_call(self, call: AnyCall, traits: Traits, peer: Peer) -> None:
+    def check_call(self, call: AnyCall, capabilities: Capabilities, peer: Peer) -> None:
         """Refuse a guest's call if it reaches too far, or would run for longer than the operator allows."""
         if isinstance(call, SetLevels):
             raise NotAllowed("A relay carries the levels in a field of its own.")
         if not peer.guest:
             return
         if isinstance(call, RESETS):
-            limit = max(traits.reset_timeout or 0, self._settings.reset_timeout)
+            limit = max(capabilities.reset_timeout or 0, self._settings.reset_timeout)
         else:
-            limit = max(traits.step_timeout or 0, self._settings.step_timeout)
-        if not isinstance(call, Locate) and (call.timeout is None or call.timeout > limit):
+            limit = max(capabilities.step_timeout or 0, self._settings.step_timeout)
+        if not isinstance(call, GetPosition) and (call.timeout is None or call.timeout > limit):
             raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
         if isinstance(call, Get | Set | Invoke):
             verb, patterns = self._reach[Get if isinstance(call, Invoke) and call.read else type(call)]
-            special = isinstance(call, Invoke) and call.path in SPECIAL_METHODS
-            if not special and any(name.lstrip("@").startswith("_") for name in call.path.split(".")):
+            special = isinstance(call, Invoke) and call.path.rpartition(".")[2] in SPECIAL_METHODS
+            if any(name.lstrip("@").startswith("_") for name in call.path.split(".")[: -1 if special else None]):
                 raise NotAllowed(f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore.")
-            if not _matches(call.path, patterns):
+            if not _matches(call.path, patterns) or (call.path in _EVERYTHING and "*" not in patterns):
                 raise NotAllowed(f"A TCP client can't {verb} {call.path!r}. The operator may add it to allow_{verb}.")
 
-    def _limited(self, recipe: Recipe) -> Recipe:
-        """Hold a guest's recipe to the operator's rules."""
+    def _limited(self, spec: EncodedSpec) -> EncodedSpec:
+        """Hold a guest's spec to the operator's rules."""
         settings = self._settings
-        if isinstance(recipe.private_cwd, str):
+        if isinstance(spec.private_cwd, str):
             raise NotAllowed(
                 "A TCP client can't name a folder as `private_cwd`. The operator may name a spec that does."
             )
         for field in ("factory", "python", "environ", "host_environ", "path", "cwd", "alias", "baseline"):
-            if getattr(recipe, field) not in (None, {}):
+            if getattr(spec, field) not in (None, {}):
                 what = "a callable" if field == "factory" else f"`{field}`"
                 raise NotAllowed(f"A TCP client can't send {what}. The operator may name a spec that has it.")
-        self._check_target(recipe.target)
-        for name in recipe.kwargs:
+        self._check_target(spec.target)
+        for name in spec.kwargs:
             if name.startswith("_") or not _matches(name, settings.allow_kwargs):
                 raise NotAllowed(f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs.")
-        if recipe.prebuild and settings.memory_limit is not None:
+        for name in spec.external:
+            if not _matches(name, settings.allow_external):
+                raise NotAllowed(
+                    f"A TCP client can't name {name!r} as external. The operator may add it to allow_external."
+                )
+        if spec.prebuild and settings.memory_limit is not None:
             raise NotAllowed("prebuild=True would build outside the operator's memory_limit. Ask for a named spec.")
+        if spec.close_timeout > max(settings.reset_timeout, CLOSE_TIMEOUT):
+            raise NotAllowed(
+                f"The operator's limit for close_timeout is {settings.reset_timeout:g} s. Ask for no more."
+            )
         limits = {}
         for field, default in (
             ("step_timeout", STEP_TIMEOUT),
             ("reset_timeout", RESET_TIMEOUT),
             ("memory_limit", None),
         ):
-            asked, limit = getattr(recipe, field), getattr(settings, field)
+            asked, limit = getattr(spec, field), getattr(settings, field)
             if limit is not None and (asked is None or asked > limit):
                 if asked != default:
                     raise NotAllowed(f"The operator's {field} is {limit:g}. Ask for no more than that.")
                 limits[field] = limit
-        return replace(recipe, **limits)
+        return replace(spec, **limits)
 
     def _check_target(self, target: str) -> None:
         patterns = self._settings.allow
@@ -165,24 +175,24 @@ class Access:
             self._plain.add(path)
         return path in self._plain
 
-    def _placed(self, recipe: Recipe, owner: str) -> Recipe:
-        recipe, large = without_large(recipe)
+    def _placed(self, spec: EncodedSpec, owner: str) -> EncodedSpec:
+        spec, large = without_large(spec)
         for data in large:
             self._store.deposit(owner, data)
-        folder = self._store.arguments(owner) if large else recipe.stored_in
-        recipe = replace(recipe, stored_in=folder if recipe.stored else None)
-        if recipe.path is not None:
-            return recipe
+        folder = self._store.arguments(owner) if large else spec.stored_in
+        spec = replace(spec, stored_in=folder if spec.stored else None)
+        if spec.path is not None:
+            return spec
         return replace(
-            recipe, path=worker_environ.module_path(self._path, foreign=recipe.python is not None), cwd=self._cwd
+            spec, path=worker_environ.module_path(self._path, foreign=spec.python is not None), cwd=self._cwd
         )
 
-    def _named(self, name: str, spec: NamedSpec) -> Recipe:
+    def _named(self, name: str, spec: NamedSpec) -> EncodedSpec:
         fields = asdict(spec)
         for limit in ("step_timeout", "reset_timeout", "memory_limit"):
             fields[limit] = fields[limit] or getattr(self._settings, limit)
         try:
-            return self._placed(replace(recipe_of(Spec(**fields)), alias=name), "")
+            return self._placed(replace(encode_spec(Spec(**fields)), alias=name), "")
         except SpecError as error:
             raise ConfigError(f"Setting `specs.{name}`: {error}") from None
 

@@ -15,14 +15,16 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate._broker.access import Access
 from isolate._broker.monitor import Monitor
-from isolate._broker.processes.child import Child, Death
+from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death
 from isolate._broker.provisioning import Provisioning
 from isolate._broker.retention import Live
 from isolate._broker.session_table import Peer, SessionEntry, SessionTable
+from isolate._broker.snapshots import Snapshot, Snapshots
 from isolate._broker.store import Store, remove
 from isolate._protocol import messages as p
 from isolate._protocol import status_table
 from isolate._protocol.failures import error_of
+from isolate._protocol.supervisor_messages import Destination
 from isolate._spec import Episode
 from isolate._system import system
 from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
@@ -38,6 +40,7 @@ class Broker:
         sessions: SessionTable,
         access: Access,
         provisioning: Provisioning,
+        snapshots: Snapshots,
         store: Store,
         monitor: Monitor,
     ) -> None:
@@ -46,6 +49,7 @@ class Broker:
         self._sessions = sessions
         self._access = access
         self._provisioning = provisioning
+        self._snapshots = snapshots
         self._store = store
         self._monitor = monitor
         self._attaching: set[tuple[Peer, str]] = set()  # sessions that wait for an entry, so don't have it yet
@@ -58,9 +62,13 @@ class Broker:
             case p.Claim():
                 return self._claim(peer, request.session, request.episode_id)
             case p.Checkpoint():
-                return await self._checkpoint(peer, request)
+                return self._has_checkpoint(peer, request)
+            case p.TakeSnapshot():
+                return await self._take_snapshot(peer, request)
+            case p.CloseSnapshot():
+                self._snapshots.close(peer, request.snapshot)
             case p.Restore():
-                return await self._restore(peer, request)
+                return await (self._restore if request.point is None else self._branch)(peer, request)
             case p.Attach():
                 return await self._attach(peer, request)
             case p.Fork():
@@ -77,10 +85,11 @@ class Broker:
             case p.Retain():
                 episodes = request.episodes[: self._sessions.capacity]
                 self._retained[peer] = {session: name for session, name in episodes if not self._find(peer, session)}
+                self._snapshots.retain(peer, request.snapshots)
             case p.Close():
-                await self._close(peer, request)
+                return _done(await self._close(peer, request))
             case p.Leave():
-                await _ended(self.close_all(peer, "closed"))
+                return _done(await _ended(self.close_all(peer, "closed")))
             case p.Hello():
                 return p.Welcome(os.getpid(), self._node)
         return p.Done()
@@ -90,19 +99,19 @@ class Broker:
     ) -> None:
         """Pass a call to the worker. This is a TCP client's every step, so it makes no task."""
         entry = self._find(peer, request.session)
-        if entry is None or entry.worker is None or entry.traits is None:
+        if entry is None or entry.worker is None or entry.capabilities is None:
             reply(p.Gone())
             return
         worker, call = entry.worker, p.decode_call(request.call)
-        self._access.check_call(call, entry.traits, peer)
-        if worker.backlog > (p.MAX_PENDING if isinstance(call, p.Locate) else _MOST_RELAYED):
+        self._access.check_call(call, entry.capabilities, peer)
+        if worker.backlog > (p.MAX_PENDING if isinstance(call, p.GetPosition) else _MOST_RELAYED):
             raise AtCapacity(p.TOO_MANY_PENDING)
         if isinstance(call, p.Reset):
             self._sessions.claim(entry, call.episode_id)
         if request.levels is not None and request.levels != worker.levels:
             entry.levels = worker.levels = request.levels
             worker.send(p.SetLevels(0, None, request.levels))
-        worker.allow(call.timeout)
+        worker.set_deadline(call.timeout)
         worker.send(
             request.call,
             lambda data: reply(self._gone(entry, worker, request.call) if data is None else p.Relayed(Raw(data))),
@@ -110,6 +119,7 @@ class Broker:
 
     def close_all(self, peer: Peer, event: Literal["closed", "abandoned"]) -> list[Child | None]:
         self._retained.pop(peer, None)
+        self._snapshots.close_all(peer)
         return [self._close_entry(entry, event) for entry in list(peer.sessions)]
 
     def live(self) -> Live:
@@ -117,51 +127,58 @@ class Broker:
         entries, store = self._sessions.current(), self._store
         journals = {store.journal_of(entry.owner, entry.episode_id, entry.session) for entry in entries}
         journals |= {store.path(peer.owner, name) for peer, held in self._retained.items() for name in held.values()}
-        recipes = [*(entry.recipe for entry in entries if entry.recipe), *self._access.named.values()]
-        return Live(journals, {f"{each.stored_in}/{name}" for each in recipes for name in each.stored.values()})
+        specs = [*(entry.spec for entry in entries if entry.spec), *self._access.named.values()]
+        arguments = {f"{each.stored_in}/{name}" for each in specs for name in each.stored.values()}
+        parents = filter(None, [*(entry.parent for entry in entries), *self._snapshots.parents()])
+        return Live(journals, arguments, set(map(store.parent, parents)))
 
-    def _close_entry(self, entry: SessionEntry, event: Literal["closed", "abandoned", "dropped"]) -> Child | None:
+    def _close_entry(
+        self, entry: SessionEntry, event: Literal["closed", "abandoned", "dropped"], *, replaced: bool = False
+    ) -> Child | None:
         """Free the session. If its lease ran out or its request failed, the journal stays, to be attached."""
         if entry.task is not None and entry.task is not asyncio.current_task():
             entry.task.cancel()
-        worker = self._provisioning.end_worker(entry)
+        worker = self._provisioning.end_worker(entry, replaced=replaced)
         self._monitor.event(event, entry)
         self._provisioning.assign(entry, None)
+        self._provisioning.release_folders(entry, worker)
         if event == "closed" or entry.episode_id is None:
             self._finish(entry)
         self._sessions.remove(entry, worker)
         return worker
 
-    async def _close(self, peer: Peer, request: p.Close) -> None:
+    async def _close(self, peer: Peer, request: p.Close) -> list[Child]:
         self._attaching.discard((peer, request.session))
         self._retained.get(peer, {}).pop(request.session, None)
         entry = self._find(peer, request.session)
         if entry is None:
-            return
-        if request.abandon and entry.traits is not None and not entry.traits.replayable:
+            return []
+        if request.abandon and entry.capabilities is not None and not entry.capabilities.replayable:
             # Its worker is all there is of the episode, so that stays for a lease, in which it can be attached.
             asyncio.get_running_loop().call_later(self._lease, self._expire, peer, request.session)
-        else:
-            paused = None if entry.checkpoint is None else entry.checkpoint.process
-            await _ended([self._close_entry(entry, "dropped" if request.abandon else "closed"), paused])
+            return []
+        paused = [each.process for each in entry.checkpoints.paused]
+        return await _ended(
+            [self._close_entry(entry, "dropped" if request.abandon else "closed", replaced=request.replaced), *paused]
+        )
 
     def _expire(self, peer: Peer, session: str) -> None:
         if (entry := self._find(peer, session)) is not None:
             self._close_entry(entry, "abandoned")
 
-    async def _begin(self, peer: Peer, request: p.Begin) -> p.Grant | p.Missing:
+    async def _begin(self, peer: Peer, request: p.Begin) -> p.WorkerAssigned | p.Missing:
         known = self._find(peer, request.session)
-        recipe = self._access.admit(request.recipe, peer, peer.owner if known is None else known.owner)
-        if recipe is None:
+        spec = self._access.admit(request.spec, peer, peer.owner if known is None else known.owner)
+        if spec is None:
             return p.Missing()
         if request.keep and request.episode_id and known is not None and known.state in ("idle", "over"):
             self._claim(peer, request.session, request.episode_id)
-            return self._provisioning.grant(known)
+            return self._provisioning.assigned(known)
         async with self._working_on(peer, request.session) as entry:
-            if recipe.stored and self._access.admit(request.recipe, peer, entry.owner) is None:
+            if spec.stored and self._access.admit(request.spec, peer, entry.owner) is None:
                 return p.Missing()  # retention has removed an argument while this waited for room
             self._sessions.claim(entry, request.episode_id, search=request.chosen)
-            self._provisioning.assign(entry, recipe)
+            self._provisioning.assign(entry, spec)
 
             def commit() -> None:
                 self._finish(entry)
@@ -173,7 +190,7 @@ class Broker:
             try:
                 return await self._provisioning.build(entry, request.seed, commit)
             except Death as death:
-                subject = f"{recipe.target} can't be built: its worker"
+                subject = f"{spec.target} can't be built: its worker"
                 raise error_of(death.failure(subject, None if request.episode_id else "SpecError")) from None
             except AtCapacity:
                 self._sessions.claim(entry, None)
@@ -188,15 +205,11 @@ class Broker:
         self._monitor.event("began", entry)
         return p.Done()
 
-    async def _checkpoint(self, peer: Peer, request: p.Checkpoint) -> p.Done | p.Gone:
-        if (entry := self._find(peer, request.session)) is not None and entry.traits is not None:
-            async with self._working_on(peer, request.session):
-                with contextlib.suppress(Death):
-                    await self._provisioning.checkpoint(entry, request.seq)
-                    return p.Done()
-        return p.Gone()
+    def _has_checkpoint(self, peer: Peer, request: p.Checkpoint) -> p.Done | p.Gone:
+        entry = self._find(peer, request.session)
+        return p.Done() if entry and any(each.seq == request.seq for each in entry.checkpoints.paused) else p.Gone()
 
-    async def _restore(self, peer: Peer, request: p.Restore) -> p.Grant:
+    async def _restore(self, peer: Peer, request: p.Restore) -> p.WorkerAssigned:
         known = self._find(peer, request.session)
         owner = peer.owner if known is None else known.owner
         if request.episode_id and self._sessions.holder(owner, request.episode_id) not in (None, known):
@@ -205,12 +218,14 @@ class Broker:
             names = [request.episode_id, *filter(None, [request.renamed])]  # a reset renames a continued journal
             paths = [self._store.journal_of(owner, name, request.session) for name in names]
             source = next(filter(os.path.exists, paths), paths[0])
-            grant = await self._revive(entry, request.episode_id, source, request.context, request.seq, request.session)
+            assigned = await self._revive(
+                entry, request.episode_id, source, request.context, request.seq, request.session
+            )
             if source != paths[0]:
                 remove(source)
-            return grant
+            return assigned
 
-    async def _attach(self, peer: Peer, request: p.Attach) -> p.Grant:
+    async def _attach(self, peer: Peer, request: p.Attach) -> p.WorkerAssigned:
         self._attaching.add(waiter := (peer, request.session))
         while (entry := self._holder_of(peer, request.episode_id)) is not None and entry.task is not None:
             await asyncio.wait([entry.task])
@@ -223,107 +238,167 @@ class Broker:
         if entry is not None and request.session not in self._sessions.by_session:
             self._sessions.move(entry, request.session, peer)
         async with self._working_on(peer, request.session) as entry:
-            grant = None
+            assigned = None
             if earlier and entry.worker is not None and entry.state not in ("lost", "starting"):
                 remove(entry.worker.socket_for(earlier[0]))
                 try:
                     with contextlib.suppress(Death):
-                        grant = await self._provisioning.change_holder(entry)
+                        assigned = await self._provisioning.change_holder(entry)
                 except UnknownEpisode:  # its holder has just begun another, and keeps that
                     self._sessions.move(entry, *earlier)
                     raise
             try:
                 source = self._store.path(entry.owner, request.episode_id)
-                grant = grant or await self._revive(entry, request.episode_id, source, request.context, None, None)
+                assigned = assigned or await self._revive(
+                    entry, request.episode_id, source, request.context, None, None
+                )
             except Exception:
                 self._close_entry(entry, "dropped")
                 raise
-            assert entry.recipe is not None
+            assert entry.spec is not None
             self._monitor.event("attached", entry)
-            return replace(grant, recipe=self._access.shown(entry.recipe, peer))
+            return replace(assigned, spec=self._access.shown(entry.spec, peer))
 
     async def _revive(
         self,
         entry: SessionEntry,
         episode_id: str | None,
         source: str,
-        context: p.Recipe | None,
+        context: p.EncodedSpec | None,
         seq: int | None,
         expect: str | None,
-    ) -> p.Grant:
+    ) -> p.WorkerAssigned:
         """Go on from a checkpoint, or else from the start of the journal."""
         self._sessions.refresh(entry)
         self._sessions.name(entry, episode_id)
         try:
-            replayable = entry.traits is not None and entry.traits.replayable
-            if grant := await self._provisioning.resume(entry, source, seq, replayable=replayable):
+            replayable = entry.capabilities is not None and entry.capabilities.replayable
+            destination = Destination(seq, source if self._store.keeps_journals and seq != 0 else None, None, expect)
+            destination.folder = entry.seen_folder.path if entry.seen_folder else None
+            paused = entry.checkpoints.paused
+            if self._provisioning.nearest(entry, seq, paused, replayable=replayable):
                 self._monitor.event("resumed", entry)
-                return grant
-            recorded = await self._replayable_recipe(source, expect)
-            self._provisioning.assign(entry, entry.recipe or self._access.readmit(recorded, context, entry))
-            self._monitor.event("replaying", entry)
-            return await self._provisioning.replay(entry, source, seq, expect)
+            else:
+                replayable, destination = True, await self._from_journal(entry, source, destination, context)
+                self._monitor.event("replaying", entry)
+            return await self._provisioning.go_to(entry, destination, paused, replayable=replayable)
         except Death as death:
             raise error_of(death.failure("The worker that was replaying it")) from None
         except EpisodeTaken:
             self._sessions.name(entry, None)
             raise
 
-    async def _replayable_recipe(self, path: str, expect: str | None) -> p.Recipe:
+    async def _from_journal(
+        self, entry: SessionEntry, path: str, destination: Destination, context: p.EncodedSpec | None
+    ) -> Destination:
+        """Check that the journal may be replayed, and learn from it what this broker doesn't know of the episode."""
         if not os.path.exists(path):
             raise UnknownEpisode("It isn't live here and has no journal. episodes() lists the live ones.")
         with journal.Reader(path) as reader:
-            if reader.header.replayable:
-                return reader.header.recipe
-            # A worker checks this as it replays. Here it keeps another session's journal from passing as ours.
-            if expect and (await asyncio.to_thread(reader.extent)).session != expect:
-                raise EpisodeTaken("Another session has taken its id. Call reset().")
-        raise NotReplayable("Its worker is gone, and it isn't replayable, so it is never executed again.")
+            header = reader.header
+            if header.owner != entry.owner and entry.peer.guest:
+                raise UnknownEpisode("It isn't live here and has no journal. episodes() lists the live ones.")
+            if destination.folder is None or not header.replayable:
+                extent = await asyncio.to_thread(reader.extent, destination.seq)
+                if destination.holder not in (None, extent.session) and not header.replayable:
+                    raise EpisodeTaken("Another session has taken its id. Call reset().")  # or else a worker says so
+                destination = replace(destination, folder=extent.folder)
+        if not header.replayable:
+            raise NotReplayable("Its worker is gone, and it isn't replayable, so it is never executed again.")
+        self._provisioning.assign(entry, entry.spec or self._access.readmit(header.spec, context, entry))
+        return destination
 
-    async def _fork(self, peer: Peer, request: p.Fork) -> p.Grants | p.Gone:
-        if (parent := self._find(peer, request.session)) is not None:
-            self._sessions.refresh(parent)
-        if parent is None or parent.episode_id is None or parent.state in ("lost", "starting"):
+    async def _take_snapshot(self, peer: Peer, request: p.TakeSnapshot) -> p.Point | p.Gone:
+        entry = self._find(peer, request.session)
+        snapshot = entry and await self._snapshots.take(entry, request.seq, request.snapshot)
+        return p.Point(request.snapshot, request.seq, snapshot.parent) if snapshot else p.Gone()
+
+    async def _branch(self, peer: Peer, request: p.Restore) -> p.WorkerAssigned:
+        """Restore a snapshot, in a session old or new."""
+        point = request.point
+        assert point is not None
+        if (
+            snapshot := self._snapshots.find(peer, point.snapshot)
+        ) and request.session not in self._sessions.by_session:
+            self._sessions.add(request.session, peer, snapshot.owner)
+        async with self._working_on(peer, request.session) as entry:
+            if snapshot is not None:
+                return await self._start_branch(entry, request.episode_id, snapshot)
+            if point.parent is None:
+                raise NotReplayable("The snapshot has been closed, or its broker has died, and it has no journal.")
+            path = self._store.parent(point.parent)
+            destination = Destination(point.seq, path, point.parent.size)
+            destination = await self._from_journal(entry, path, destination, request.context)
+            return await self._go_to_branch(entry, request.episode_id, destination, [], replayable=True)
+
+    async def _start_branch(self, entry: SessionEntry, episode_id: str | None, origin: Snapshot) -> p.WorkerAssigned:
+        paused = self._snapshots.lend(origin, entry)
+        how = {"replayable": origin.replayable, "seed": origin.capabilities.built_under}
+        return await self._go_to_branch(entry, episode_id, origin.destination, paused, **how)
+
+    async def _go_to_branch(
+        self, entry: SessionEntry, episode_id: str | None, destination: Destination, paused: Any, **how: Any
+    ) -> p.WorkerAssigned:
+        def commit() -> None:
+            self._finish(entry)
+            self._sessions.free(entry.checkpoints)
+            self._sessions.name(entry, episode_id)
+            entry.began = time.monotonic()
+
+        self._sessions.claim(entry, episode_id)
+        try:
+            return await self._provisioning.go_to(entry, destination, paused, on_commit=commit, **how)
+        except Death as death:
+            raise error_of(death.failure("The worker that was replaying it")) from None
+        finally:
+            self._sessions.claim(entry, None)
+
+    async def _fork(self, peer: Peer, request: p.Fork) -> p.WorkersAssigned | p.Gone:
+        """A fork is a snapshot that nobody keeps, restored in new sessions."""
+        if (parent := self._find(peer, request.session)) is None:
             return p.Gone()
         if len(request.children) >= self._sessions.capacity:
             raise AtCapacity(f"That many forks can't fit in the broker's {self._sessions.capacity} sessions.")
 
-        async def fork(session: str, episode_id: str) -> p.Grant:
+        async def fork(origin: Snapshot, session: str, episode_id: str) -> p.WorkerAssigned:
             if self._find(peer, session) is None:
                 raise EpisodeOver("The fork was closed before it was made.")
             async with self._working_on(peer, session) as entry:
-                if parent.session != request.session or parent.traits is None or parent.episode_id is None:
-                    raise EpisodeOver("It ended, or was attached elsewhere, while it was being forked.")
-                self._sessions.claim(entry, episode_id)
-                self._sessions.name(entry, episode_id)
-                assert parent.template is not None
-                entry.recipe, entry.template, entry.levels = parent.recipe, parent.template.hold(), parent.levels
-                self._monitor.event("forked", entry, parent=parent.episode_id)
-                try:
-                    return await self._provisioning.fork(entry, parent, request.seq)
-                except Death as death:
-                    raise error_of(death.failure("The worker that was replaying it")) from None
+                assigned = await self._start_branch(entry, episode_id if origin.episode_id else None, origin)
+                self._monitor.event("forked", entry, parent=origin.episode_id)
+                return assigned
 
-        for session, _ in request.children:  # now, so that a `Close` right behind this request finds them
-            if session not in self._sessions.by_session:
-                self._sessions.add(session, peer, parent.owner)
-        tasks = [asyncio.ensure_future(fork(*child)) for child in request.children]
+        # Now, so that a `Close` right behind this request finds them.
+        by_session = self._sessions.by_session
+        added = [self._sessions.add(name, peer, parent.owner) for name, _ in request.children if name not in by_session]
+        tasks, origin = [], None
         try:
-            return p.Grants(await asyncio.gather(*tasks))
-        except BaseException:
-            for task, (session, _) in zip(tasks, request.children, strict=True):
+            if origin := await self._snapshots.take(parent, request.seq, None):
+                tasks = [asyncio.ensure_future(fork(origin, *child)) for child in request.children]
+                forks, added = await asyncio.gather(*tasks), []
+                return p.WorkersAssigned(forks)
+            return p.Gone()
+        finally:
+            for task in tasks:
                 task.cancel()
-                if (entry := self._find(peer, session)) is not None:
+            for entry in added:
+                if by_session.get(entry.session) is entry:
                     self._close_entry(entry, "closed")
-            raise
+            if origin:
+                self._snapshots.end(origin)
 
-    async def _explain_death(self, peer: Peer, request: p.ExplainDeath) -> p.Gone:
+    async def _explain_death(self, peer: Peer, request: p.ExplainDeath) -> p.Gone | p.Relayed:
         entry = self._find(peer, request.session)
         if entry is None or (worker := entry.worker) is None:
             return p.Gone()
-        if request.silent and worker.death is None:
+        if request.silent and worker.status[status_table.DEADLINE] > time.monotonic():  # a checkpoint takes its time
+            answer: asyncio.Future[memoryview | None] = asyncio.get_running_loop().create_future()
+            worker.send(request.call, lambda data: None if answer.done() else answer.set_result(data))
+            if (data := await answer) is not None:
+                return p.Relayed(Raw(data))
+        elif request.silent and worker.death is None:
             worker.timed_out = True
-            worker.cells[status_table.LIMIT] = p.decode_call(request.call).timeout or 0.0
+            worker.status[status_table.LIMIT] = p.decode_call(request.call).timeout or 0.0
         else:
             await asyncio.wait([worker.ended], timeout=0.5)  # let a dying worker tell its own cause
         worker.kill()
@@ -335,16 +410,16 @@ class Broker:
         if death is None or worker.retired:
             return p.Gone()
         asked, advice = p.decode_call(call), ""
-        if death.in_call and entry.recipe is not None and entry.recipe.baseline is None:
+        if death.in_call and entry.spec is not None and entry.spec.baseline is None:
             self._sessions.refresh(entry)
             path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
-            size, fatal = int(worker.cells[status_table.JOURNAL_SIZE]), journal.Fatal(asked, death.summary())
+            size, fatal = int(worker.status[status_table.JOURNAL_SIZE]), journal.Fatal(asked, death.summary())
             if command := await self._store.keep_crash(path, size, fatal):
                 advice = f"\nTo reproduce it: {command}"
         # A call that was executed, and whose answer was lost, is sent again only if it may be repeated.
-        replayable = entry.traits is not None and entry.traits.replayable
-        executed = not isinstance(asked, p.Renew) and 0 < asked.seq == worker.cells[status_table.CALLS]
-        return p.Gone(death.failure(advice=advice), death.in_call or (executed and not replayable))
+        replayable = entry.capabilities is not None and entry.capabilities.replayable
+        executed = not isinstance(asked, p.Renew) and 0 < asked.seq == worker.status[status_table.CALLS]
+        return p.Gone(death.failure(advice=advice), death.in_call or (executed and not replayable), death.notices)
 
     async def _list_episodes(self, peer: Peer, request: p.ListEpisodes) -> p.Listing:
         if request.episode_id is None:
@@ -363,11 +438,11 @@ class Broker:
         worker, state = entry.worker, entry.state
         return Episode(
             entry.episode_id or entry.claimed or "",
-            "" if entry.recipe is None else entry.recipe.alias or entry.recipe.target,
+            "" if entry.spec is None else entry.spec.alias or entry.spec.target,
             state,
             None if worker is None or state == "lost" else worker.pid,
-            0 if worker is None else int(worker.cells[status_table.STEPS]),
-            entry.seed if entry.traits is None or entry.traits.seedable else None,
+            0 if worker is None else int(worker.status[status_table.STEPS]),
+            entry.seed if entry.capabilities is None or entry.capabilities.seedable else None,
             self._node,
             time.monotonic() - entry.began,
             client=entry.peer.name,
@@ -415,6 +490,12 @@ class Broker:
         return entry
 
 
-async def _ended(workers: list[Child | None]) -> None:
-    if endings := [worker.ended for worker in workers if worker is not None]:
-        await asyncio.wait(endings, timeout=15)
+async def _ended(workers: list[Child | None]) -> list[Child]:
+    if ending := [worker for worker in workers if worker is not None]:
+        patience = 3 * DYING_TIMEOUT + max(worker.close_timeout for worker in ending)
+        await asyncio.wait([worker.ended for worker in ending], timeout=patience)
+    return ending
+
+
+def _done(closed: list[Child]) -> p.Done:
+    return p.Done(next((worker.close_problem for worker in closed if worker.close_problem), None))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -17,14 +16,15 @@ def main() -> None:
     from isolate._broker.service import serve
     from isolate._files.settings import Embedding
     from isolate._protocol.failures import failure_of
+    from isolate._system.trees import remove_tree
     from isolate.errors import IsolateError
 
     with Connection(int(sys.argv[1])) as host:
         embedding = msgspec.msgpack.decode(host.recv_bytes(), type=Embedding)
 
-        def tell(news: object) -> None:
+        def tell(report: object) -> None:
             with contextlib.suppress(OSError):
-                host.send_bytes(msgspec.msgpack.encode(news))
+                host.send_bytes(msgspec.msgpack.encode(report))
 
         try:
             asyncio.run(serve(embedding.settings, embedding.folder, embedding.sockets, tell, embedding))
@@ -33,7 +33,7 @@ def main() -> None:
         finally:
             if embedding.host != os.getppid():  # or else the host may start another broker there
                 for folder in (embedding.folder, embedding.sockets):
-                    shutil.rmtree(folder, ignore_errors=True)
+                    remove_tree(folder)
 
 
 if __name__ == "__main__":

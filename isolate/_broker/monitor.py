@@ -15,6 +15,7 @@ from isolate._broker.log import Log
 from isolate._broker.processes.child import Child
 from isolate._broker.session_table import SessionEntry, SessionTable
 from isolate._protocol import status_table
+from isolate._protocol.failures import printable
 from isolate.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Monitor:
         self._events[event] += 1
         if not self._quiet:
             if entry is not None:
-                target = entry.recipe and (entry.recipe.alias or entry.recipe.target)
+                target = entry.spec and (entry.spec.alias or entry.spec.target)
                 fields = {
                     "episode_id": entry.claimed or entry.episode_id,
                     "target": target,
@@ -50,6 +51,10 @@ class Monitor:
                     **fields,
                 }
             self.log.write(json.dumps({"time": round(time.time(), 3), "event": event, **fields}))
+
+    def warning(self, text: str) -> None:
+        """Unlike an event, this is also written by an embedded broker."""
+        self.log.write(f"isolate: {printable(text)}") if self._quiet else self.event("warning", message=text)
 
     def bug(self, error: BaseException) -> None:
         self.log.write("".join(traceback.format_exception(error)).rstrip())
@@ -64,7 +69,7 @@ class Monitor:
 
     def ended(self, child: Child) -> None:
         if self._metered:
-            self._times = [total + cell for total, cell in zip(self._times, child.cells.tolist(), strict=True)]
+            self._times = [total + cell for total, cell in zip(self._times, child.status.tolist(), strict=True)]
         if child.death is not None and not child.retired:
             self._deaths[child.death.cause] += 1
             entry = next((entry for entry in self._sessions.by_session.values() if entry.worker is child), None)
@@ -118,7 +123,7 @@ class Monitor:
         yield CounterMetricFamily("isolate_replays", "Episodes revived from journals.", self._events["replaying"])
         yield CounterMetricFamily("isolate_abandoned", "Sessions whose lease ran out.", self._events["abandoned"])
         yield CounterMetricFamily("isolate_dropped_log_lines", "Lines lost to a slow reader.", self.log.dropped)
-        rows = [self._times, *(child.cells.tolist() for child in self.children.values())]
+        rows = [self._times, *(child.status.tolist() for child in self.children.values())]
         totals = [sum(column) for column in zip(*rows, strict=True)]
         for name, start in (("step", status_table.STEP_TIMES), ("reset", status_table.RESET_TIMES)):
             buckets = [

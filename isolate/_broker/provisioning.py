@@ -1,23 +1,37 @@
-"""Gets a session its worker: a new one, one that replays a journal, a checkpoint, or a fork of another."""
+"""Gets a session its worker. There is one way: fork the nearest paused process, and replay up to the destination.
+
+A template is the paused process that has no calls yet, so a new episode is only the shortest such journey.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death
+from isolate._broker.folders import Folders
+from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death
+from isolate._broker.processes.paused import PausedProcess
 from isolate._broker.processes.supervisor import Supervisor
 from isolate._broker.processes.templates import ATTEMPTS, Templates
-from isolate._broker.session_table import Checkpoint, SessionEntry, SessionTable
+from isolate._broker.session_table import SessionEntry, SessionTable
 from isolate._broker.store import Store, remove
 from isolate._files.settings import Settings
-from isolate._protocol.failures import error_of
-from isolate._protocol.messages import Failure, Grant, Position, Recipe
-from isolate._protocol.status_table import RENEWALS
-from isolate._protocol.supervisor_messages import Build, ChangeHolder, Holder, Instruction, Ready, Replay, Unsafe
+from isolate._protocol.failures import error_of, failure_of
+from isolate._protocol.messages import EncodedSpec, Failure, Notices, Position, WorkerAssigned
+from isolate._protocol.supervisor_messages import (
+    ChangeHolder,
+    Destination,
+    KeepCheckpoint,
+    NoRoom,
+    Ready,
+    Report,
+    SessionConfig,
+    Start,
+    Unasked,
+)
 from isolate._spec import RESET_TIMEOUT
-from isolate.errors import AtCapacity, EpisodeOver, IsolateError, NotReplayable, SpecError, UnknownEpisode
+from isolate.errors import AtCapacity, EpisodeOver, NotReplayable, UnknownEpisode
 
 
 class Provisioning:
@@ -28,6 +42,7 @@ class Provisioning:
         supervisor: Supervisor,
         templates: Templates,
         store: Store,
+        folders: Folders,
         *,
         shared: bool,
     ) -> None:
@@ -36,180 +51,217 @@ class Provisioning:
         self._supervisor = supervisor
         self._templates = templates
         self._store = store
+        self._folders = folders
         self._shared = shared
 
     def warm(self) -> list[str]:
         return self._templates.targets()
 
-    def assign(self, entry: SessionEntry, recipe: Recipe | None) -> None:
-        if recipe != entry.recipe:
+    def assign(self, entry: SessionEntry, spec: EncodedSpec | None) -> None:
+        if spec != entry.spec:
             if entry.template is not None:
                 entry.template.release()
-            entry.recipe, entry.template = recipe, None if recipe is None else self._templates.use(recipe)
+            entry.spec, entry.template = spec, None if spec is None else self._templates.use(spec)
 
-    def end_worker(self, entry: SessionEntry, *, gently: bool = True) -> Child | None:
+    def take_folder(self, entry: SessionEntry, wish: str | None) -> None:
+        entry.folder = entry.folder or self._folders.take(wish)
+
+    def end_worker(self, entry: SessionEntry, *, gently: bool = True, replaced: bool = False) -> Child | None:
         """End the session's worker, and return it."""
         self._sessions.refresh(entry)
-        worker, traits, entry.worker, entry.traits = entry.worker, entry.traits, None, None
+        worker, capabilities, entry.worker, entry.capabilities = entry.worker, entry.capabilities, None, None
         if worker is not None:
-            worker.retire(gently=gently and (traits is None or traits.quits_gently))
+            gently = gently and capabilities is not None and capabilities.quits_gently
+            worker.retire(entry.spec.close_timeout if gently and entry.spec else None, replaced=replaced)
             remove(worker.socket_for(entry.session))
         return worker
 
-    async def build(self, entry: SessionEntry, seed: int, on_commit: Callable[[], None] = lambda: None) -> Grant:
+    def release_folders(self, entry: SessionEntry, worker: Child | None) -> None:
+        """Once the session's last worker has ended."""
+        own, seen, entry.folder, entry.seen_folder = entry.folder, entry.seen_folder, None, None
+
+        def release(_: object = None) -> None:
+            if own is not None:
+                own.vacate()
+            if seen is not None:
+                seen.release()
+
+        release() if worker is None or worker.death is not None else worker.ended.add_done_callback(release)
+
+    def nearest(
+        self, entry: SessionEntry, seq: int | None, paused: Sequence[PausedProcess], *, replayable: bool
+    ) -> PausedProcess | None:
+        """Return the paused process from which the session can get to `seq` calls with the least to replay."""
+
+        def will_do(each: PausedProcess) -> bool:
+            on_the_way = each.seq == seq or (replayable and (seq is None or (each.seq or 0) < seq))
+            return each.usable and on_the_way and (each.folder is entry.folder or each.copy_blocker is None)
+
+        return max(filter(will_do, paused), key=lambda each: each.seq or 0, default=None)
+
+    async def build(
+        self, entry: SessionEntry, seed: int, on_commit: Callable[[], None] = lambda: None
+    ) -> WorkerAssigned:
+        return await self.go_to(entry, Destination(), [], replayable=True, seed=seed, on_commit=on_commit)
+
+    async def go_to(
+        self,
+        entry: SessionEntry,
+        destination: Destination,
+        paused: Sequence[PausedProcess],
+        *,
+        replayable: bool,
+        seed: int = 0,
+        on_commit: Callable[[], None] = lambda: None,
+    ) -> WorkerAssigned:
         """`on_commit` is called once there is a process for it. Until then a refusal leaves the session as it was."""
-        recipe = entry.recipe
-        assert recipe is not None
-        return await self._new_worker(entry, lambda: Build(self._holder(entry), recipe, seed), on_commit)
+        self._supervisor.mend_folders()
+        self.take_folder(entry, destination.folder)
+        committed, earlier, attempts = False, None, ATTEMPTS
+        while True:
+            nearest = self.nearest(entry, destination.seq, paused, replayable=replayable)
+            if nearest is None and not replayable:
+                kind = EpisodeOver if committed else NotReplayable
+                raise kind("Its paused process is gone, and it isn't replayable, so it is never executed again.")
+            worker = await self._fork(entry, nearest)
+            same = nearest is not None and nearest.instance is entry.instance  # whose `close` would release its own
+            could_hold = (
+                entry.capabilities is None or entry.capabilities.quits_gently or not entry.capabilities.prebuilt
+            )
+            ending, entry.worker = self.end_worker(entry, gently=not same, replaced=True), worker
+            entry.instance = object() if nearest is None else nearest.instance
+            worker.on_unasked = functools.partial(self._on_unasked, entry, worker)
+            if nearest not in entry.checkpoints.paused:
+                self._sessions.free(entry.checkpoints)
+            if not committed:
+                committed, earlier = True, ending
+                on_commit()
+            self._see_at(entry, destination.folder)
+            if ending is not None and could_hold:
+                await self._await_end(entry, ending)
+            keeps, follows = nearest in entry.checkpoints.paused, entry.claimed is not None
+            assert entry.spec is not None
+            try:
+                start = Start(self._config(entry), entry.spec, seed, entry.episode_id, destination, keeps, follows)
+                return _with_warning(await self._instruct(entry, start), earlier)
+            except Death as death:
+                attempts -= 1
+                if not (attempts and (death.accidental or nearest)):
+                    raise
+                paused = [each for each in paused if each is not nearest or death.accidental]
 
-    async def replay(self, entry: SessionEntry, source: str, seq: int | None, expect: str | None) -> Grant:
-        return await self._new_worker(entry, lambda: self._replay(entry, source, seq, expect), lambda: None)
-
-    async def resume(self, entry: SessionEntry, source: str, seq: int | None, *, replayable: bool) -> Grant | None:
-        """Have the session's checkpoint take over, if it has one that will do."""
-        checkpoint, worker = entry.checkpoint, entry.worker
-        if checkpoint is None or worker is None or checkpoint.renewals != worker.cells[RENEWALS]:
-            return None
-        if checkpoint.seq != seq and (not replayable or (seq is not None and checkpoint.seq > seq)):
-            return None
-        worker.kill()
-        await asyncio.wait([worker.ended], timeout=CLOSE_TIMEOUT)  # the checkpoint is to write to the same file
-        if worker.death is None or entry.checkpoint is not checkpoint:
-            return None
-        self.end_worker(entry)
-        entry.worker, entry.checkpoint = checkpoint.process, None
-        with contextlib.suppress(Death):
-            return await self._instruct(entry, self._replay(entry, source, seq, None))
-        return None
-
-    async def change_holder(self, entry: SessionEntry) -> Grant:
+    async def change_holder(self, entry: SessionEntry) -> WorkerAssigned:
         """Have the live worker serve the entry's present session. Raises `Death`."""
         assert entry.episode_id is not None
-        return await self._instruct(entry, ChangeHolder(self._holder(entry), entry.episode_id))
+        return await self._instruct(entry, ChangeHolder(self._config(entry), entry.episode_id))
 
-    async def fork(self, entry: SessionEntry, parent: SessionEntry, seq: int) -> Grant:
-        """Copy the parent's process if that is safe, or else replay its journal."""
-        assert parent.traits is not None and parent.episode_id is not None
-        replayable, source = parent.traits.replayable, self._store.path(parent.owner, parent.episode_id)
-        session, seedable, reason = parent.session, parent.traits.seedable, "has lost its worker"
-        async with entry.peer.turn:
-            if parent.worker is not None and parent.worker.death is None:
-                entry.worker, born = self._supervisor.fork(parent.worker)
-                if isinstance(report := await born, Failure):
-                    raise error_of(report)
-                reason = report.reason if isinstance(report, Unsafe) else reason
+    def pause(
+        self, entry: SessionEntry, on_report: Callable[[Report | None], object], *, checkpoint: bool = False
+    ) -> PausedProcess:
+        assert entry.worker is not None and entry.folder is not None
+        paused = PausedProcess(entry.instance, entry.folder, entry.seen_folder)
+
+        def note(report: Report | None) -> None:
+            paused.note(report)
+            on_report(report)
+
         try:
-            if entry.worker is not None:
-                with contextlib.suppress(Death):
-                    return await self.change_holder(entry)
-            if replayable:
-                return await self.replay(entry, source, seq, session)
-            why_not = "its spec forbids that. Pass Spec(replayable=True) if its steps have no outside effects"
-            if not (seedable and self._settings.journal):
-                why_not = "journals are off" if seedable else "it forbids seeding"
-            raise NotReplayable(f"It can't be forked live, as the environment {reason}. Nor by replay, as {why_not}.")
-        except IsolateError:
-            if self._sessions.by_session.get(session) is not parent:
-                raise EpisodeOver("It was closed, or attached elsewhere, while it was being forked.") from None
+            paused.process = self._supervisor.pause(entry.worker, note, checkpoint=checkpoint)
+        except AtCapacity:
+            paused.end()
             raise
+        return paused
 
-    async def checkpoint(self, entry: SessionEntry, seq: int) -> None:
-        """Keep a paused fork of the worker, in place of the last one. Raises `Death`."""
-        worker, recipe = entry.worker, entry.recipe
-        assert worker is not None and recipe is not None
-        self._sessions.admit_checkpoint(entry, asked=bool(recipe.checkpoint))
-        renewals = worker.cells[RENEWALS]  # before the fork, so that a later episode can't pass for this one
-        process, born = self._supervisor.fork(worker)
-        try:
-            report = await born
-            if isinstance(report, Ready) and entry.worker is worker:
-                self._sessions.admit_checkpoint(entry, asked=bool(recipe.checkpoint))  # it may have had to give way
-                earlier, entry.checkpoint = entry.checkpoint, Checkpoint(process, seq, renewals)
-                if earlier is not None:
-                    earlier.process.retire(gently=False)
-                return
-        finally:
-            if entry.checkpoint is None or entry.checkpoint.process is not process:
-                process.retire(gently=False)
-            if entry.checkpoint is None:
-                self._sessions.drop_checkpoint(entry)
-        if isinstance(report, Unsafe):
-            raise SpecError(f"{recipe.target} can't have a checkpoint: it {report.reason}, which a fork can't copy.")
-        raise error_of(report) if isinstance(report, Failure) else worker.death or Death("signal")
-
-    def grant(self, entry: SessionEntry, position: Position | None = None) -> Grant:
-        assert entry.worker is not None
+    def assigned(self, entry: SessionEntry, position: Position | None = None) -> WorkerAssigned:
+        assert entry.worker is not None and entry.folder is not None and entry.spec is not None
         episode_id, journals = entry.claimed or entry.episode_id, self._settings.journal
-        return Grant(
+        return WorkerAssigned(
             entry.worker.pid,
             entry.worker.socket_for(entry.session) if entry.peer.local else None,
             self._store.path(entry.owner, episode_id) if episode_id and journals else None,
-            entry.traits,
+            entry.capabilities,
             position,
             journals=(self._store.journals, entry.owner) if journals else None,
-            checkpoint=position is not None and entry.checkpoint is not None and entry.checkpoint.seq == position.seq,
+            checkpoint=position is not None and any(each.seq == position.seq for each in entry.checkpoints.paused),
+            folder=f"{entry.folder.path}/{'cwd' if entry.spec.private_cwd else 'tmp'}",
         )
 
-    async def _new_worker(
-        self, entry: SessionEntry, instruction: Callable[[], Instruction], on_commit: Callable[[], None]
-    ) -> Grant:
-        assert entry.template is not None and entry.recipe is not None
-        attempts = ATTEMPTS
-        while True:
-            self._supervisor.mend_folders()
-            entry.template = await self._templates.best(entry.template, entry.recipe)
-            worker = await self._templates.take(entry.template, entry.peer.turn)
-            prebuilt = entry.traits is not None and entry.traits.prebuilt
-            earlier, entry.worker = self.end_worker(entry), worker
-            if entry.checkpoint is not None:
-                entry.checkpoint.process.retire(gently=False)
-                entry.checkpoint = None
-            on_commit()
-            if earlier is not None and not prebuilt:
-                # The constructor may want a port or a file that the earlier instance still holds.
-                await asyncio.wait([earlier.ended], timeout=2 * CLOSE_TIMEOUT)
+    async def _fork(self, entry: SessionEntry, paused: PausedProcess | None) -> Child:
+        if paused is None:
+            assert entry.template is not None and entry.spec is not None
+            entry.template = await self._templates.best(entry.template, entry.spec)
+            return await self._templates.take(entry.template, entry.peer.turn)
+        async with entry.peer.turn:
+            worker, born = self._supervisor.fork(paused.process)
             try:
-                return await self._instruct(entry, instruction())
-            except Death as death:
-                attempts -= 1
-                if not (death.accidental and attempts):
-                    raise
+                report = await born
+            except BaseException:
+                worker.retire()
+                raise
+        if isinstance(report, Failure):
+            raise error_of(report)
+        return worker
 
-    async def _instruct(self, entry: SessionEntry, instruction: Instruction) -> Grant:
-        assert entry.worker is not None and entry.recipe is not None
-        report = await entry.worker.ask(instruction, max(entry.recipe.reset_timeout or 0, RESET_TIMEOUT))
-        if isinstance(report, Unsafe):
-            raise UnknownEpisode(f"It has just ended: the environment {report.reason}.")
+    async def _await_end(self, entry: SessionEntry, worker: Child) -> None:
+        """The next worker may want a port that this one holds, and is about to change their folder."""
+        if worker.death is None:
+            await asyncio.wait([worker.ended], timeout=worker.close_timeout + DYING_TIMEOUT)
+        if entry.folder is not None and entry.folder.has_files():
+            self._supervisor.sweep()  # its daemons might go on writing there
+
+    def _see_at(self, entry: SessionEntry, path: str | None) -> None:
+        earlier, entry.seen_folder = entry.seen_folder, self._folders.at(path)
+        if earlier is not None:
+            earlier.release()
+
+    async def _instruct(self, entry: SessionEntry, instruction: Start | ChangeHolder) -> WorkerAssigned:
+        assert entry.worker is not None and entry.spec is not None
+        report = await entry.worker.ask(instruction, max(entry.spec.reset_timeout or 0, RESET_TIMEOUT))
         if isinstance(report, Failure):
             self.end_worker(entry, gently=False)
             raise error_of(report)
-        assert report.position is not None
-        entry.traits, position = report.traits, report.position
-        if position.episode_id is not None:
-            entry.seed = position.seed
-        if position.news and position.news.checkpoint and entry.claimed is None:  # or else its reset asks for one
-            try:
-                await self.checkpoint(entry, position.seq)
-            except (SpecError, AtCapacity) as error:
-                if isinstance(instruction, Build):
-                    raise
-                position.news.advice += [f"No checkpoint was made. {error}"] if entry.recipe.checkpoint else []
-        return self.grant(entry, position)
+        if not isinstance(report, Ready) or report.position is None:
+            raise UnknownEpisode("It has just ended: the environment has been reset since.")
+        entry.capabilities, entry.parent = report.capabilities, report.parent
+        entry.checkpoints.keep(entry.checkpoints.paused[-1:])
+        self._see_at(entry, report.folder)
+        if report.position.episode_id is not None:
+            entry.seed = report.position.seed
+        return self.assigned(entry, report.position)
 
-    def _replay(self, entry: SessionEntry, source: str, seq: int | None, expect: str | None) -> Replay:
-        assert entry.recipe is not None
-        return Replay(self._holder(entry), entry.recipe, source, entry.episode_id, seq, expect)
+    def _on_unasked(self, entry: SessionEntry, worker: Child, message: Unasked) -> None:
+        place = entry.checkpoints
 
-    def _holder(self, entry: SessionEntry) -> Holder:
+        def keep(wanted: Callable[[PausedProcess], bool]) -> None:
+            place.keep(list(filter(wanted, place.paused)))
+            if not place.paused:
+                self._sessions.free(place)
+
+        if entry.worker is not worker or entry.spec is None:
+            return  # it is being ended
+        if isinstance(message, KeepCheckpoint):
+            keep(lambda each: each.seq == message.seq)
+            return
+        try:
+            place.needed = bool(entry.spec.checkpoint)
+            self._sessions.reserve(place, "a checkpoint", evict=place.needed)
+            place.keep(place.paused[-1:])
+            place.paused.append(self.pause(entry, lambda _: keep(lambda each: each.usable), checkpoint=True))
+        except AtCapacity as error:
+            keep(lambda each: each.usable)
+            worker.send(NoRoom(failure_of(error)))
+
+    def _config(self, entry: SessionEntry) -> SessionConfig:
         settings = self._settings
-        assert entry.worker is not None
-        return Holder(
+        assert entry.worker is not None and entry.folder is not None
+        return SessionConfig(
             entry.session,
             entry.owner,
             entry.peer.local,
             entry.worker.socket_for(entry.session),
             entry.slot,
             entry.levels,
+            entry.folder.path,
             self._store.journals if settings.journal else "",
             self._store.temporary,
             settings.record,
@@ -217,3 +269,10 @@ class Provisioning:
             self._shared,
             settings.metrics is not None,
         )
+
+
+def _with_warning(assigned: WorkerAssigned, earlier: Child | None) -> WorkerAssigned:
+    if earlier is not None and (warning := earlier.close_problem) and (position := assigned.position) is not None:
+        position.notices = position.notices or Notices()
+        position.notices.advice.append(warning)
+    return assigned

@@ -1,24 +1,28 @@
-"""Removes finished journals that are too old or don't fit, and the large arguments that none needs any more."""
+"""Removes finished journals that are too old or don't fit, and the parents and arguments that none needs any more."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from isolate import _journal as journal
 from isolate._broker.store import Store, remove
 from isolate._files.settings import Settings
+from isolate._protocol.failures import describe
 from isolate.errors import JournalError
 
 _CRASH_BYTES = 256 << 20  # in the user's own folder, where there is no state folder
-_JUST_DEPOSITED = 5.0  # seconds in which the request that needs an argument follows it
+_JUST_ASKED_FOR = 5.0  # seconds in which the journal that needs a parent or an argument follows it
+_ASKED_FOR_ELSEWHERE = 600.0  # on shared storage, where each broker keeps touching the parents that it needs
 _SELDOM = 5.0  # workers finish most journals with no word to the broker, so look this often in any case
 
 
@@ -26,16 +30,28 @@ _SELDOM = 5.0  # workers finish most journals with no word to the broker, so loo
 class Live:
     journals: Collection[str]
     arguments: Collection[str]
+    parents: Collection[str]
 
 
 class Retention:
-    def __init__(self, settings: Settings, store: Store, live: Callable[[], Live], *, first: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        live: Callable[[], Live],
+        warn: Callable[[str], None],
+        *,
+        first: bool,
+        shared: bool,
+    ) -> None:
         """A broker that may not be the `first` gives the clients of the last one a lease to say what is live."""
         self._settings = settings
         self._store = store
         self._live = live
+        self._warn = functools.cache(warn)
         self._started = time.time()
         self._patience = 0.0 if first else settings.lease
+        self._grace = _ASKED_FOR_ELSEWHERE if shared else _JUST_ASKED_FOR
 
     async def run(self) -> None:
         """Apply retention as journals are finished, spending at most a fiftieth of the time on it."""
@@ -48,16 +64,21 @@ class Retention:
                 await asyncio.wait_for(self._store.changed.wait(), min(_SELDOM, self._settings.keep_seconds / 2))
 
     async def prune(self) -> None:
+        """No failure of this may end the broker."""
         store, size = self._store, self._settings.keep_bytes
         groups = [([store.journals, store.crashes], size)]
         if store.temporary:
             groups = [([store.journals], size), ([store.crashes], _CRASH_BYTES)]
         since = self._started if time.time() < self._started + self._patience else 0.0
+        grace = math.inf if since else self._grace
         for folders, limit in groups:
-            await asyncio.to_thread(_prune, folders, self._settings.keep_seconds, limit, self._live(), since)
+            try:
+                await asyncio.to_thread(_prune, folders, self._settings.keep_seconds, limit, self._live(), since, grace)
+            except Exception as error:
+                self._warn(f"Old journals in {folders[0]!r} can't be removed: {describe(error)}")
 
 
-def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since: float) -> None:
+def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since: float, grace: float) -> None:
     """Remove journals that were finished `since` then, oldest first, until the rest are young enough and fit.
 
     There may be millions, so one pass keeps only two numbers for each, and a second does the removing.
@@ -66,13 +87,19 @@ def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since:
     def finished() -> Iterator[tuple[float, int, str]]:
         return (each for each in _journals(folders) if each[0] >= since and each[2] not in live.journals)
 
-    arguments = _finished_arguments(journal.arguments_of(folders[0]), live)
+    for path in live.parents:
+        with contextlib.suppress(OSError):
+            os.chmod(path, 0o600)
+    parents = _sizes(journal.parents_of(folders[0]))
+    held = [path for path in parents if path in live.parents or _age(path, "st_ctime") < grace]
+    shared = _sizes(journal.arguments_of(folders[0])) | parents
+    shared = {path: size for path, size in shared.items() if path not in live.arguments and path not in live.parents}
     found = np.fromiter(((changed, size) for changed, size, _ in finished()), (float, 2))
-    if arguments and found[:, 1].sum() + sum(arguments.values()) > max_size:
-        newest: dict[str, float] = {}  # an argument is as old as the newest journal that needs it
-        for path, modified in _needs(folders):
+    if shared and found[:, 1].sum() + sum(shared.values()) > max_size:
+        newest: dict[str, float] = {}  # such a file is as old as the newest journal that needs it
+        for path, modified in _needs(folders, ()):
             newest[path] = max(modified, newest.get(path, modified))
-        found = np.vstack([found, *([newest[path], size] for path, size in arguments.items() if path in newest)])
+        found = np.vstack([found, *([newest[path], size] for path, size in shared.items() if path in newest)])
     changed, sizes = found[np.argsort(-found[:, 0])].T
     last = max([time.time() - max_age, *changed[np.cumsum(sizes) > max_size][:1]])
     excess = sizes[changed >= last].sum() - max_size  # many may have that very time, and not all of them need go
@@ -80,28 +107,41 @@ def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since:
         if (modified < last or (modified == last and excess > 0)) and not journal.in_use(path):
             excess -= size if modified == last else 0
             remove(path)
-    needs = _needs(folders)
-    while arguments and (need := next(needs, None)):
-        arguments.pop(need[0], None)
-    for path in arguments:
-        if _age(path) > _JUST_DEPOSITED:
+    needs = _needs(folders, held)
+    while shared and (need := next(needs, None)):
+        shared.pop(need[0], None)
+    for path in shared:
+        if _age(path, "st_ctime") > grace if path in parents else _age(path, "st_mtime") > _JUST_ASKED_FOR:
             remove(path)
 
 
-def _needs(folders: list[str]) -> Iterator[tuple[str, float]]:
-    """Yield the path of each large argument that a journal names, with the time of that journal."""
-    for modified, _, path in _journals(folders):
-        with contextlib.suppress(JournalError), journal.Reader(path) as reader:
-            folder = journal.arguments_of(folders[0], reader.header.owner)
-            yield from ((f"{folder}/{name}", modified) for name in reader.header.recipe.stored.values())
+def _needs(folders: list[str], held: Collection[str]) -> Iterator[tuple[str, float]]:
+    """Yield each file that a journal or one of the `held` parents needs, with the time of that journal."""
+    parents = journal.parents_of(folders[0])
+    walked: dict[str, float] = {}
+
+    def named_by(path: str) -> tuple[str | None, list[str]]:
+        with contextlib.suppress(JournalError), contextlib.closing(journal.File(path)) as file:
+            header, folder = file.header, journal.arguments_of(folders[0], file.header.owner)
+            parent = f"{parents}/{header.parent.name}" if header.parent else None
+            return parent, [f"{folder}/{name}" for name in header.spec.stored.values()]
+        return None, []
+
+    for modified, _, path in itertools.chain(((0.0, 0, path) for path in held), _journals(folders)):
+        parent, arguments = named_by(path)
+        yield from ((each, modified) for each in arguments)
+        while parent is not None and walked.get(parent, -1.0) < modified:
+            walked[parent] = modified
+            yield parent, modified
+            parent = named_by(parent)[0]
 
 
-def _finished_arguments(folder: str, live: Live) -> dict[str, int]:
+def _sizes(folder: str) -> dict[str, int]:
     sizes = {}
-    for path in Path(folder).rglob("*"):
-        with contextlib.suppress(OSError):
-            if path.is_file() and str(path) not in live.arguments:
-                sizes[str(path)] = _on_disk(path.stat())
+    for root, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                sizes[f"{root}/{name}"] = _on_disk(os.stat(f"{root}/{name}"))
     return sizes
 
 
@@ -116,10 +156,12 @@ def _journals(folders: list[str]) -> Iterator[tuple[float, int, str]]:
 
 
 def _on_disk(status: os.stat_result) -> int:
-    return max(status.st_size, status.st_blocks * 512)
+    """Each name of a file counts for its share."""
+    return max(status.st_size, status.st_blocks * 512) // max(1, status.st_nlink)
 
 
-def _age(path: str) -> float:
+def _age(path: str, time_field: str) -> float:
+    """A parent may be a journal too, whose time of modification has to stay. Linking sets its time of change."""
     with contextlib.suppress(OSError):
-        return time.time() - os.stat(path).st_mtime
+        return time.time() - float(getattr(os.stat(path), time_field))
     return 0.0

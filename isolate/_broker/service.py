@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from isolate._broker.access import Access
 from isolate._broker.broker import Broker
+from isolate._broker.folders import Folders
 from isolate._broker.monitor import Monitor
 from isolate._broker.processes.child import Death
 from isolate._broker.processes.supervisor import Supervisor
@@ -22,7 +23,8 @@ from isolate._broker.processes.templates import Templates
 from isolate._broker.provisioning import Provisioning
 from isolate._broker.retention import Retention
 from isolate._broker.server import Server
-from isolate._broker.session_table import Peer, SessionEntry, SessionTable
+from isolate._broker.session_table import Peer, Place, SessionEntry, SessionTable
+from isolate._broker.snapshots import Snapshots
 from isolate._broker.store import Store
 from isolate._files.settings import Embedding, Settings
 from isolate._system import system
@@ -58,18 +60,25 @@ async def serve(
     room = max(1, (system.raise_file_limit() - _FILES_IN_RESERVE) // _FILES_PER_SESSION)
     sessions = SessionTable(min(settings.max_sessions, room), settings.max_sessions_per_client, settings.capacity_wait)
     monitor = Monitor(sessions, quiet=embedding is not None)
-    store = Store(settings, folder, shared=bool(node))
+    is_rank = embedding is not None and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1").strip() != "1"
+    shared = bool(node) or (is_rank and settings.state_dir is not None)  # each process of a launch has a broker
+    store = Store(settings, folder, shared=shared)
     access = Access(settings, embedding.path if embedding else ["", *sys.path], folder, store)
     supervisor = Supervisor(folder, sockets, monitor.ended)
     monitor.children = supervisor.children
     templates = Templates(supervisor, settings.template_idle)
-    provisioning = Provisioning(settings, sessions, supervisor, templates, store, shared=bool(node))
-    broker = Broker(node or socket.gethostname(), settings.lease, sessions, access, provisioning, store, monitor)
+    folders = Folders(folder)
+    provisioning = Provisioning(settings, sessions, supervisor, templates, store, folders, shared=bool(node))
+    snapshots = Snapshots(sessions, provisioning, store)
+    broker = Broker(
+        node or socket.gethostname(), settings.lease, sessions, access, provisioning, snapshots, store, monitor
+    )
     host = embedding.host if embedding else None
     server = Server(settings, broker, monitor, supervisor, host=host, cluster=bool(node))
-    retention = Retention(settings, store, broker.live, first=bool(embedding and not embedding.revived and not node))
+    first = bool(embedding and not embedding.revived and not shared)
+    retention = Retention(settings, store, broker.live, monitor.warning, first=first, shared=shared)
 
-    chores = [asyncio.create_task(each.run()) for each in (supervisor, server, retention, templates)]
+    chores = [asyncio.create_task(each.run()) for each in (supervisor, server, retention, templates, folders)]
     if host is not None:
         chores.append(asyncio.create_task(_outlive(host)))
     try:
@@ -100,7 +109,10 @@ async def serve(
             task.cancel()
         server.close()
         templates.stop()
+        closing = [provisioning.end_worker(entry) for entry in sessions.by_session.values()]
         await supervisor.stop()
+        for problem in {worker.close_problem for worker in closing if worker is not None} - {None}:
+            monitor.warning(str(problem))
         await retention.prune()
         monitor.event("stopped")
         monitor.log.close()
@@ -127,7 +139,7 @@ async def _warm(access: Access, provisioning: Provisioning, sessions: SessionTab
     """Build each named spec once, and never release its template."""
 
     async def warm(name: str) -> None:
-        entry = SessionEntry(secrets.token_hex(12), Peer(local=False, guest=False, owner=""), "")
+        entry = SessionEntry(secrets.token_hex(12), peer := Peer(local=False, guest=False, owner=""), "", Place(peer))
         provisioning.assign(entry, access.named[name])
         try:
             await provisioning.build(entry, 0)
@@ -135,7 +147,7 @@ async def _warm(access: Access, provisioning: Provisioning, sessions: SessionTab
             cause = error.failure().message if isinstance(error, Death) else error
             raise ConfigError(f"Setting `specs.{name}`: {cause}") from None
         finally:
-            provisioning.end_worker(entry)
-            sessions.drop_checkpoint(entry)
+            provisioning.release_folders(entry, provisioning.end_worker(entry))
+            sessions.free(entry.checkpoints)
 
     await asyncio.gather(*map(warm, access.named))

@@ -6,13 +6,16 @@ import asyncio
 import heapq
 import re
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from isolate._broker.folders import Folder
 from isolate._broker.processes.child import Child
+from isolate._broker.processes.paused import PausedProcess
 from isolate._broker.processes.templates import Template
 from isolate._protocol import status_table
-from isolate._protocol.messages import ID_IN_USE, Levels, Recipe, Traits
+from isolate._protocol.messages import ID_IN_USE, Capabilities, EncodedSpec, Levels, Parent
 from isolate.errors import AtCapacity, EpisodeExists
 
 _MOST_WAITING = 4096  # for each client
@@ -33,12 +36,18 @@ class Peer:
 
 
 @dataclass(eq=False)
-class Checkpoint:
-    """A paused fork of a session's worker."""
+class Place:
+    """Room for paused processes, which counts as one session: a snapshot's, or a session's for its checkpoint."""
 
-    process: Child
-    seq: int
-    renewals: float  # of the worker, when this was made
+    peer: Peer
+    needed: bool = False  # if not, it gives way to any that is
+    paused: list[PausedProcess] = field(default_factory=list)
+
+    def keep(self, kept: Collection[PausedProcess] = ()) -> None:
+        for each in self.paused:
+            if each not in kept:
+                each.end()
+        self.paused = list(kept)
 
 
 @dataclass(eq=False)
@@ -46,14 +55,18 @@ class SessionEntry:
     session: str
     peer: Peer
     owner: str
+    checkpoints: Place
     admitted: bool = False  # counted against capacity
     slot: int = 0  # its ISOLATE_SLOT
-    recipe: Recipe | None = None
+    spec: EncodedSpec | None = None
     levels: Levels = field(default_factory=dict)
     template: Template | None = None
     worker: Child | None = None
-    checkpoint: Checkpoint | None = None
-    traits: Traits | None = None  # None until the worker is ready
+    instance: object = None  # the same for all workers that go back to one construction
+    folder: Folder | None = None
+    seen_folder: Folder | None = None  # the one at whose path its worker sees that
+    parent: Parent | None = None  # of its journal
+    capabilities: Capabilities | None = None  # None until the worker is ready
     episode_id: str | None = None  # as of the last `refresh`
     claimed: str | None = None  # the id of the reset that is to come
     seed: int | None = None
@@ -62,13 +75,13 @@ class SessionEntry:
 
     @property
     def state(self) -> str:
-        if self.worker is None or self.traits is None:
+        if self.worker is None or self.capabilities is None:
             return "starting" if self.task is not None else "lost"
         if self.worker.death is not None:
             return "lost"
-        if self.worker.cells[status_table.IN_CALL]:
+        if self.worker.status[status_table.IN_CALL]:
             return "busy"
-        return "over" if self.worker.cells[status_table.OVER] else "idle"
+        return "over" if self.worker.status[status_table.OVER] else "idle"
 
 
 class SessionTable:
@@ -82,12 +95,14 @@ class SessionTable:
         self.episodes_begun = 0
         self._held: dict[Peer, int] = {}
         self._waiting: dict[Peer, dict[SessionEntry, asyncio.Future[None]]] = {}
-        self._checkpointed: dict[SessionEntry, bool] = {}  # those with room for one, and whether their spec asks
+        self._places: dict[Place, None] = {}  # the least recently used first
         self._free_slots: list[int] = []
         self._slots = 0
 
     def add(self, session: str, peer: Peer, owner: str | None = None) -> SessionEntry:
-        self.by_session[session] = entry = SessionEntry(session, peer, peer.owner if owner is None else owner)
+        self.by_session[session] = entry = SessionEntry(
+            session, peer, peer.owner if owner is None else owner, Place(peer)
+        )
         peer.sessions.add(entry)
         return entry
 
@@ -97,9 +112,9 @@ class SessionTable:
             raise AtCapacity(f"This client is at its limit of {self._share} sessions. Close one first.")
         del self.by_session[entry.session]
         entry.peer.sessions.discard(entry)
-        places = 1 + (entry in self._checkpointed)
+        places = 1 + (entry.checkpoints in self._places)
         self._count(entry.peer, -places)
-        entry.session, entry.peer = session, peer
+        entry.session, entry.peer, entry.checkpoints.peer = session, peer, peer
         self.by_session[session] = entry
         peer.sessions.add(entry)
         self._count(peer, places)
@@ -109,7 +124,7 @@ class SessionTable:
         self.name(entry, None)
         del self.by_session[entry.session]
         entry.peer.sessions.discard(entry)
-        self.drop_checkpoint(entry)
+        self.free(entry.checkpoints)
         if entry.admitted:
             entry.admitted = False
             if worker is None or worker.death is not None:
@@ -122,11 +137,11 @@ class SessionTable:
 
     def refresh(self, entry: SessionEntry) -> None:
         """Catch up with the episodes that the worker has begun."""
-        if (worker := entry.worker) is None or (begun := worker.cells[status_table.EPISODES]) == worker.episodes_seen:
+        if (worker := entry.worker) is None or (begun := worker.status[status_table.EPISODES]) == worker.episodes_seen:
             return
         if name := status_table.read_name(worker.name):
             self.episodes_begun += int(begun - worker.episodes_seen)
-            worker.episodes_seen, entry.began = begun, worker.cells[status_table.BEGAN]
+            worker.episodes_seen, entry.began = begun, worker.status[status_table.BEGAN]
             claimed, (episode_id, entry.seed) = entry.claimed, name
             self.name(entry, episode_id)
             if claimed != episode_id:
@@ -184,23 +199,20 @@ class SessionTable:
             if not queue and self._waiting.get(entry.peer) is queue:
                 del self._waiting[entry.peer]
 
-    def admit_checkpoint(self, entry: SessionEntry, *, asked: bool) -> None:
-        """A checkpoint counts as a session. One that nobody `asked` for gives way to any that needs the room."""
-        if entry not in self._checkpointed:
-            if not self._has_room(entry.peer, evict=asked):
-                raise self._full("a checkpoint counts as one")
-            self._checkpointed[entry] = asked
-            self._count(entry.peer, 1)
+    def reserve(self, place: Place, what: str, *, evict: bool) -> None:
+        """Count a place against capacity, or note that it has just been used."""
+        if place not in self._places:
+            if not self._has_room(place.peer, evict=evict):
+                raise self._full(f"{what} counts as one")
+            self._count(place.peer, 1)
+        self._places.pop(place, None)
+        self._places[place] = None
 
-    def drop_checkpoint(self, entry: SessionEntry) -> None:
-        if self._end_checkpoint(entry):
-            self._give_back(entry.peer)
-
-    def _end_checkpoint(self, entry: SessionEntry) -> bool:
-        if entry.checkpoint is not None:
-            entry.checkpoint.process.retire(gently=False)
-            entry.checkpoint = None
-        return self._checkpointed.pop(entry, None) is not None
+    def free(self, place: Place) -> None:
+        place.keep()
+        if place in self._places:
+            del self._places[place]
+            self._give_back(place.peer)
 
     def _give_back(self, giver: Peer) -> None:
         self._count(giver, -1)
@@ -225,9 +237,10 @@ class SessionTable:
         within_share = self._held.get(peer, 0) < self._share
         if within_share and self.taken < self.capacity:
             return True
-        for other, asked in self._checkpointed.items() if evict else ():
-            if not asked and (within_share or other.peer is peer):
-                self._end_checkpoint(other)
+        for other in self._places if evict else ():
+            if not other.needed and (within_share or other.peer is peer):
+                other.keep()
+                del self._places[other]
                 self._count(other.peer, -1)
                 return True
         return False

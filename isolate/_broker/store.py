@@ -1,4 +1,4 @@
-"""The state folder: its lock, its journals, their large arguments, and the copies kept of crashes."""
+"""The state folder: its lock, its journals, their parents and large arguments, and those of crashes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from isolate import _journal as journal
 from isolate._files.settings import Settings
+from isolate._protocol.messages import Parent
 from isolate._system import run_folder
 from isolate.errors import ConfigError, JournalError
 
@@ -23,6 +24,7 @@ class Store:
         self._fsync = settings.fsync
         #: Set when there may be something for retention to remove.
         self.changed = asyncio.Event()
+        self.keeps_journals = settings.journal
         self.temporary = settings.state_dir is None
         root = Path(settings.state_dir or folder)
         self.journals = str(root / "journals")
@@ -42,6 +44,9 @@ class Store:
 
     def journal_of(self, owner: str, episode_id: str | None, session: str) -> str:
         return journal.draft_of(self.journals, session) if episode_id is None else self.path(owner, episode_id)
+
+    def parent(self, parent: Parent) -> str:
+        return os.path.join(journal.parents_of(self.journals), parent.name)
 
     def arguments(self, owner: str) -> str:
         return journal.arguments_of(self.journals, owner)
@@ -64,26 +69,29 @@ class Store:
             raise JournalError(f"A large argument can't be stored in {str(path.parent)!r}: {error.strerror}.") from None
 
     async def keep_crash(self, path: str, size: int, fatal: journal.Fatal) -> str | None:
-        """Copy the start of a journal, add the fatal call, and return the command to replay that."""
+        """Keep the start of a journal with the fatal call added, and return the command to replay that."""
         with contextlib.suppress(JournalError), journal.Reader(path) as reader:
-            command = await asyncio.to_thread(self._copy_crash, reader, size, fatal)
+            command = await asyncio.to_thread(self._write_crash, reader, size, fatal)
             self.changed.set()
             return command
         return None
 
-    def _copy_crash(self, reader: journal.Reader, size: int, fatal: journal.Fatal) -> str | None:
+    def _write_crash(self, reader: journal.Reader, size: int, fatal: journal.Fatal) -> str | None:
         header = reader.header
         path = os.path.join(self.crashes, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}{journal.SUFFIX}")
         try:
             os.makedirs(self.crashes, mode=0o700, exist_ok=True)
-            for name in header.recipe.stored.values():
+            for name in header.spec.stored.values():
                 if not (copy := Path(journal.arguments_of(self.crashes, header.owner), name)).exists():
                     os.makedirs(copy.parent, mode=0o700, exist_ok=True)
                     os.replace(shutil.copy(Path(self.arguments(header.owner), name), f"{copy}.{os.getpid()}"), copy)
             with contextlib.closing(journal.Writer(path, fsync=self._fsync)) as writer:
-                writer.copy(reader.fd, max(size, reader.position))
-                writer.append(fatal)
-        except OSError:
+                if self.temporary:  # it is to outlive the folder that has the journal
+                    writer.start_as_copy(reader, size)
+                else:
+                    writer.start_from(reader.file, size)
+                writer.write(journal.pack(fatal))
+        except (OSError, JournalError):
             remove(path)
             return None
         return journal.replay_command(path, header)

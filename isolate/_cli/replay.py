@@ -41,27 +41,27 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         print("isolate: The journal ends in the middle of a record. It is replayed up to there.", file=sys.stderr)
     if not header.replayable and not force:
         raise NotReplayable(
-            f"{header.recipe.target} isn't replayable, as its steps may have outside effects, so nothing was "
+            f"{header.spec.target} isn't replayable, as its steps may have outside effects, so nothing was "
             "executed. Pass --force to execute them again."
         )
     calls = list(_calls(records, until, header.is_object))
-    recipe = replaying.recipe_for(path, header)
+    spec = replaying.spec_for(path, header)
     if debug:
         if until is not None and until > (recorded := calls[-1].steps if calls else 0):
             raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
         if not calls:
             raise ConfigError("The journal has no call to debug.")
-        python = recipe.python or sys.executable
+        python = spec.python or sys.executable
         command = [
             python,
             "-P",
             worker_environ.BOOT,
-            "debug",
+            "tools.debug",
             path,
             str(len(calls)),
-            json.dumps([recipe.path, recipe.cwd, recipe.stored_in]),
+            json.dumps([spec.path, spec.cwd, spec.stored_in]),
         ]
-        os.execvpe(python, command, worker_environ.variables(recipe))
+        os.execvpe(python, command, worker_environ.variables(spec))
 
     resets = [each.call for each in calls if isinstance(each.call, p.Reset)]
     # A fork's own id comes after the reset that it shares with its parent.
@@ -70,7 +70,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         *(record for record in records if isinstance(record, journal.NewHolder) and record.episode_id),
     ]
     episode_id, seed = named[-1].episode_id if named else None, resets[-1].seed if resets else None
-    about = {"target": recipe.target, "episode_id": episode_id, "seed": seed}
+    about = {"target": spec.target, "episode_id": episode_id, "seed": seed}
     if not as_data:
         print(printable("{target}, episode {episode_id!r}, seed {seed}".format_map(about)))
     entries, story = [], Story()

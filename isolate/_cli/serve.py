@@ -26,6 +26,7 @@ from isolate._system import run_folder
 @click.option("--allow-get", multiple=True, metavar="PATH", help="What else it may get.")
 @click.option("--allow-set", multiple=True, metavar="PATH", help="What else it may set.")
 @click.option("--allow-call", multiple=True, metavar="PATH", help="What else it may call.")
+@click.option("--allow-external", multiple=True, metavar="NAME", help="Functions that it may name in `external`.")
 @click.option("--keys", metavar="DIR", help="The folder from `isolate keygen`. TCP clients then need a key.")
 @click.option("--insecure", is_flag=True, help="Listen past loopback with no keys.")
 @click.option("--max-sessions", type=int, help=f"[default: {settings.MAX_SESSIONS}]")

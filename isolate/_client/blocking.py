@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, Self
 
 from isolate._client.base import BaseClient, BaseRuntime
+from isolate._client.batches import run_all
 from isolate._client.broker_pool import PATIENCE, RemotePool
-from isolate._client.machine import Goal
-from isolate._client.session import Driver, Session, in_turn, run_all
+from isolate._client.driver import Driver
+from isolate._client.machine import Operation
+from isolate._client.session import Session, with_locks
 from isolate._client.waiting import BLOCKING, drive
 from isolate._spec import EnvLike, Episode, Step, as_spec
 from isolate.errors import IsolateError
+
+_driver = attrgetter("_driver")
 
 
 class Client(BaseClient):
@@ -20,7 +25,7 @@ class Client(BaseClient):
 
     def open(self, env: EnvLike) -> Session:
         """Build the environment in a new worker, or raise `SpecError`."""
-        return Session(drive(Driver.open(self._pool, BLOCKING, self._pool.recipe(as_spec(env)))))
+        return Session(drive(Driver.open(self._pool, BLOCKING, self._pool.encode(as_spec(env)))))
 
     def attach(self, episode_id: str) -> Session:
         """Take over a live episode, or revive one from its journal."""
@@ -28,11 +33,11 @@ class Client(BaseClient):
 
     def step_many(self, pairs: Iterable[tuple[Session, Any]]) -> list[Step | IsolateError]:
         """Step in parallel. Return a `Step` or an error for each pair, in order."""
-        return _in_batches(pairs, Driver.step_goal)
+        return _in_batches(pairs, Driver.step_operation)
 
     def reset_many(self, pairs: Iterable[tuple[Session, int | None]], /, **kwargs: Any) -> list[Step | IsolateError]:
         """Reset in parallel, each session with its seed. Return a `Step` or an error for each pair, in order."""
-        return _in_batches(pairs, lambda driver, seed: driver.reset_goal(seed, None, kwargs))
+        return _in_batches(pairs, lambda driver, seed: driver.reset_operation(seed, None, kwargs))
 
     def episodes(self, *, memory: bool = False) -> list[Episode]:
         """List the live episodes. Measuring their `memory` takes a millisecond or two for each."""
@@ -69,24 +74,27 @@ def connect(
     return Client(pool)
 
 
-def _in_batches(pairs: Iterable[tuple[Session, Any]], goal_of: Callable[[Driver, Any], Goal]) -> list[Any]:
+def _in_batches(pairs: Iterable[tuple[Session, Any]], operation_of: Callable[[Driver, Any], Operation]) -> list[Any]:
+    listed = list(pairs)
+    if len(batch := dict(listed)) == len(listed):
+        return with_locks(batch, _run_batch, batch, operation_of)
     results: list[Step | IsolateError] = []
-    batch: dict[Session, Any] = {}
-    for session, argument in pairs:
+    batch = {}
+    for session, argument in listed:
         if session in batch:  # its second call waits for its first
-            results += in_turn(batch, _run_batch, batch, goal_of)
+            results += _in_batches(batch.items(), operation_of)
             batch = {}
         batch[session] = argument
-    return results + in_turn(batch, _run_batch, batch, goal_of)
+    return results + _in_batches(batch.items(), operation_of)
 
 
-def _run_batch(batch: dict[Session, Any], goal_of: Callable[[Driver, Any], Goal]) -> list[Step | IsolateError]:
-    drivers = [session._driver for session in batch]
-    answers = run_all(drivers, _each(goal_of, drivers, batch.values()))
-    return _each(Driver.step_of, drivers, answers)
+def _run_batch(batch: dict[Session, Any], operation_of: Callable[[Driver, Any], Operation]) -> list[Any]:
+    drivers = list(map(_driver, batch))
+    operations = _each(operation_of, drivers, list(batch.values()))
+    return _each(Driver.step_of, drivers, run_all(drivers, operations))
 
 
-def _each(function: Callable[[Driver, Any], Any], drivers: list[Driver], values: Iterable[Any]) -> list[Any]:
+def _each(function: Callable[[Driver, Any], Any], drivers: list[Driver], values: list[Any]) -> list[Any]:
     """Apply the function to each driver and its value. An error takes the place of a result, and stays there."""
     results = []
     for driver, value in zip(drivers, values, strict=True):

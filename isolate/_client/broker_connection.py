@@ -52,7 +52,7 @@ class BrokerConnection:
     ) -> None:
         """A broker that is `known` to be there gets full patience from the start. Else a wrong address fails fast.
 
-        `held_at` is the method of the client's pool that lists the sessions on a connection.
+        `held_at` is the method of the client's pool that says what it holds on a connection.
         """
         self.address = address
         self.local = address.startswith("ipc://")
@@ -178,8 +178,8 @@ class BrokerConnection:
 
     def _note(self, event: int) -> None:
         self.connected = self._resume = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        if self.connected and (held_at := self._held_at()) and (episodes := held_at(self)):
-            self.post(p.Retain(episodes))  # the broker may be a new one
+        if self.connected and (held_at := self._held_at()) and (held := held_at(self)):
+            self.post(held)  # the broker may be a new one
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             advice = "Ask its operator to add this key's public half to clients.toml."
             self._end(p.Failure("NotAllowed", f"The broker at {self.address} refused this key. {advice}"))

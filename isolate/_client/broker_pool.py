@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from isolate._client.broker_connection import BrokerConnection
 from isolate._client.launch import EmbeddedBroker
-from isolate._client.news import Newsreader
+from isolate._client.notices import LogForwarder, pass_on_warning
 from isolate._client.waiting import BLOCKING, Waiter, drive
 from isolate._files import keys
 from isolate._files.settings import Settings
 from isolate._protocol import addresses
 from isolate._protocol import messages as p
-from isolate._protocol.recipes import recipe_of, without_large
+from isolate._protocol.encoded_specs import encode_spec, without_large
 from isolate._spec import Episode, Spec
 from isolate._system import system, worker_environ
 from isolate.errors import BrokerUnavailable, ConfigError
@@ -39,11 +39,17 @@ class BrokerPool:
 
     def __init__(self) -> None:
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.snapshots: weakref.WeakSet[Any] = weakref.WeakSet()
         self.started = False
         self.closed = False
-        self.newsreader = Newsreader()
-        self._environ: dict[str, str] | None = None  # as it was when the brokers began
-        self._slimmed: tuple[p.Recipe | None, bool, tuple[p.Recipe, list[bytes]]] = None, False, (p.Recipe(""), [])
+        self.log_forwarder = LogForwarder()
+        self._environ: worker_environ.Variables | None = None  # as it was when the brokers began
+        self._slimmed: tuple[p.EncodedSpec | None, bool, tuple[p.EncodedSpec, list[bytes]]] = (
+            None,
+            False,
+            (p.EncodedSpec(""), []),
+        )
+        self._longest_close = 0.0
         self._lock = threading.RLock()
         _pools.add(self)
 
@@ -54,14 +60,14 @@ class BrokerPool:
                 raise BrokerUnavailable("This client has been closed. Start another.")
             if not self.started:
                 system.raise_file_limit()  # each session has a descriptor for its worker's socket
-                self._environ = self._environ or dict(os.environ)
+                self._environ = self._environ or worker_environ.Variables()
                 self._connect()
                 self.started = True
 
     def close(self) -> None:
         with self._lock:
             self.closed, self.started = True, False
-            for session in self._live():
+            for session in _live(self.sessions):
                 session.disown("Its client has been closed.")
             self._disconnect()
 
@@ -69,47 +75,48 @@ class BrokerPool:
         """In a fork of the host: the sessions are the parent's, and the connection is to be made again."""
         self._lock = threading.RLock()
         self.started = False
-        for session in self._live():
+        for session in _live(self.sessions):
             session.disown("It belongs to the parent of this process. attach() takes it over.", inherited=True)
 
     async def ready(self, waiter: Waiter) -> None:
         if not self.started:
             await waiter.run(self.start)
 
-    def recipe(self, spec: Spec, family: str = "callable") -> p.Recipe:
-        recipe = self.placed(recipe_of(spec, family))
-        if any(b"multiprocessing.managers" in data for data in (recipe.factory or b"", *recipe.kwargs.values())):
+    def encode(self, given: Spec, family: str = "callable") -> p.EncodedSpec:
+        spec = self.placed(encode_spec(given, family))
+        self._longest_close = max(self._longest_close, spec.close_timeout)
+        if any(b"multiprocessing.managers" in data for data in (spec.factory or b"", *spec.kwargs.values())):
             # A manager admits only processes that have its host's key.
             key = multiprocessing.current_process().authkey.hex()
-            recipe = replace(recipe, host_environ={**recipe.host_environ, "ISOLATE_AUTHKEY": key})
-        return recipe
+            spec = replace(spec, host_environ={**spec.host_environ, "ISOLATE_AUTHKEY": key})
+        return spec
 
-    def placed(self, recipe: p.Recipe) -> p.Recipe:
+    def placed(self, spec: p.EncodedSpec) -> p.EncodedSpec:
         """Add this process's module path, working directory and variables, if workers are to share them."""
         if not self.shares_modules:
-            return recipe
+            return spec
         return replace(
-            recipe,
-            path=worker_environ.module_path([*sys.path, ""], foreign=recipe.python is not None),
+            spec,
+            path=worker_environ.module_path([*sys.path, ""], foreign=spec.python is not None),
             cwd=os.getcwd(),
-            host_environ={} if self._environ is None else worker_environ.changes_since(self._environ),
+            host_environ=self._environ.changes() if self._environ else {},
         )
 
-    def slim(self, recipe: p.Recipe, connection: BrokerConnection) -> tuple[p.Recipe, list[bytes]]:
-        """Take the large arguments out of a recipe. Resets ask for the same one again and again."""
+    def slim(self, spec: p.EncodedSpec, connection: BrokerConnection) -> tuple[p.EncodedSpec, list[bytes]]:
+        """Take the large arguments out of a spec. Resets ask for the same one again and again."""
         known, local, result = self._slimmed
-        if known is not recipe or local != connection.local:
-            result = without_large(recipe, factory_too=connection.local)  # Ray brings a callable to another node
-            self._slimmed = recipe, connection.local, result
+        if known is not spec or local != connection.local:
+            result = without_large(spec, factory_too=connection.local)  # Ray brings a callable to another node
+            self._slimmed = spec, connection.local, result
         return result
 
-    def held_at(self, connection: BrokerConnection) -> list[tuple[str, str]]:
-        """Return each session at that broker, with its episode's id."""
-        return [held for session in self._live() if (held := session.held_at(connection))]
-
-    def _live(self) -> list[Any]:
-        """Another thread may be adding one, and copying the references is one call into C."""
-        return [session for reference in self.sessions.data.copy() if (session := reference())]  # type: ignore[attr-defined]
+    def held_at(self, connection: BrokerConnection) -> p.Retain | None:
+        """Return the sessions and snapshots at that broker."""
+        sessions, snapshots = (
+            [held for each in _live(kind) if (held := each.held_at(connection))]
+            for kind in (self.sessions, self.snapshots)
+        )
+        return p.Retain(sessions, snapshots) if sessions or snapshots else None
 
     async def episodes(self, waiter: Waiter, *, memory: bool) -> list[Episode]:
         await self.ready(waiter)
@@ -129,13 +136,13 @@ class BrokerPool:
     async def connections(self, waiter: Waiter) -> list[BrokerConnection]:
         raise NotImplementedError
 
-    async def place(self, waiter: Waiter, recipe: p.Recipe | None) -> BrokerConnection:
+    async def place(self, waiter: Waiter, spec: p.EncodedSpec | None) -> BrokerConnection:
         """Choose the broker for a new session."""
         return (await self.connections(waiter))[0]
 
-    async def ship(self, waiter: Waiter, connection: BrokerConnection, recipe: p.Recipe) -> p.Recipe:
-        """Return the recipe as that broker is to get it."""
-        return recipe
+    async def ship(self, waiter: Waiter, connection: BrokerConnection, spec: p.EncodedSpec) -> p.EncodedSpec:
+        """Return the spec as that broker is to get it."""
+        return spec
 
     def reserved(self, waiter: Waiter, episode_id: str | None) -> AbstractAsyncContextManager[BrokerConnection | None]:
         """Keep other clients off this id for the block, and give the broker that has it live."""
@@ -175,7 +182,7 @@ class RemotePool(SinglePool):
         addresses.check_address(self._address)
         if not isinstance(patience, int | float) or not patience > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, not {patience!r}.")
-        key = key or os.environ.get("ISOLATE_KEY")
+        self.key_file = key = key or os.environ.get("ISOLATE_KEY")
         self._key = keys.read_client_key(key) if key and self._address.startswith("tcp://") else None
         self._patience = patience
 
@@ -206,6 +213,11 @@ class EmbeddedPool(SinglePool):
         assert self._broker is not None
         return self._broker.pid
 
+    def _disconnect(self) -> None:
+        if self._broker is not None:
+            self._broker.close_timeout = self._longest_close
+        super()._disconnect()
+
     def _connect(self) -> None:
         if self._broker is None:
             self._broker = broker = EmbeddedBroker(self._settings)
@@ -218,14 +230,16 @@ class EmbeddedPool(SinglePool):
             self._finalizer = weakref.finalize(self, leave, self._connection, os.getpid())
 
 
+def _live(objects: weakref.WeakSet[Any]) -> list[Any]:
+    """Another thread may be adding one, and copying the references is one call into C."""
+    return [each for reference in objects.data.copy() if (each := reference())]  # type: ignore[attr-defined]
+
+
 def leave(connection: BrokerConnection, pid: int) -> None:
     """Close a connection's sessions, if its broker answers soon, and then the connection."""
     if pid == os.getpid():
         if connection.connected:
-            left = threading.Event()
-            connection.post(p.Leave(), lambda _: left.set())
-            connection.flush()
-            left.wait(_LEAVE_TIMEOUT)
+            pass_on_warning(drive(BLOCKING.ask(connection, p.Leave(), _LEAVE_TIMEOUT)))
         connection.close()
 
 

@@ -45,6 +45,8 @@ class EmbeddedBroker:
         self._embedding = Embedding(settings, os.getpid(), self.folder.path, self.folder.sockets, _host_path(), node)
         self._environ = dict(os.environ)
         self._lock = threading.RLock()
+        #: The longest that one of its environments may take to close.
+        self.close_timeout = 0.0
         self._pid = 0
         self._process: subprocess.Popen[bytes] | None = None
         try:
@@ -74,7 +76,7 @@ class EmbeddedBroker:
             if process is not None:
                 process.terminate()
                 try:
-                    process.wait(_STOP_TIMEOUT)
+                    process.wait(_STOP_TIMEOUT + self.close_timeout)
                 except subprocess.TimeoutExpired:
                     process.kill()
                     process.wait()
@@ -104,14 +106,14 @@ class EmbeddedBroker:
                     ours.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(self._embedding, settings=settings)))
                     if not ours.poll(_START_TIMEOUT):
                         raise BrokerUnavailable(f"The broker didn't start in {_START_TIMEOUT:g} s.")
-                    news = msgspec.msgpack.decode(ours.recv_bytes(), type=list[str] | Failure)
+                    report = msgspec.msgpack.decode(ours.recv_bytes(), type=list[str] | Failure)
                 except (EOFError, OSError):
                     if process.wait(_STOP_TIMEOUT) == -signal.SIGKILL:
                         continue
                     break
-            if isinstance(news, Failure):
-                raise error_of(news)
-            self.addresses, self._pid = news, process.pid
+            if isinstance(report, Failure):
+                raise error_of(report)
+            self.addresses, self._pid = report, process.pid
             return
         raise BrokerUnavailable(f"The broker ended as it started (status {process.returncode}). See its output above.")
 

@@ -12,19 +12,23 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from isolate._client import awaited
 from isolate._client.arguments import as_seed, as_timeout, fresh_seed
 from isolate._client.base import BaseClient
+from isolate._client.batches import run_all, run_one
 from isolate._client.blocking import Client, Runtime, connect
-from isolate._client.broker_pool import BrokerPool, EmbeddedPool
-from isolate._client.session import Driver, Options, Session, in_turn, run_all, wait
+from isolate._client.broker_pool import BrokerPool, EmbeddedPool, SinglePool
+from isolate._client.driver import Driver, Options
+from isolate._client.session import BaseSession, Session, lock_of, wait, with_locks
 from isolate._client.waiting import ASYNC, BLOCKING, drive, drive_all
 from isolate._files.settings import Settings
-from isolate._protocol.messages import Recipe
+from isolate._protocol.messages import EncodedSpec
 from isolate._spec import Spec
 from isolate.errors import ConfigError, IsolateError
 
 __all__ = [
     "BaseClient",
+    "BaseSession",
     "Client",
     "Driver",
     "Options",
@@ -35,18 +39,23 @@ __all__ = [
     "client_of",
     "close_many",
     "connect",
+    "drive",
     "driver_of",
     "fresh_seed",
-    "in_turn",
+    "lock_of",
     "open_async",
     "open_baseline",
     "open_many",
     "open_object",
+    "open_object_async",
+    "portable",
     "run_all",
+    "run_one",
     "shares_modules",
     "succeeded",
     "together",
     "wait",
+    "with_locks",
 ]
 
 T = TypeVar("T")
@@ -68,15 +77,15 @@ def shares_modules(client: Client) -> bool:
     return client._pool.shares_modules
 
 
-def driver_of(session: Session) -> Driver:
+def driver_of(session: BaseSession) -> Driver:
     return session._driver
 
 
 def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
     """Open sessions side by side: all of them, or none."""
     pool = client._pool
-    recipes = {key: pool.recipe(spec) for key, spec in {id(spec): spec for spec in specs}.items()}
-    opened = drive_all([Driver.open(pool, BLOCKING, recipes[id(spec)]) for spec in specs])
+    encoded = {key: pool.encode(spec) for key, spec in {id(spec): spec for spec in specs}.items()}
+    opened = drive_all([Driver.open(pool, BLOCKING, encoded[id(spec)]) for spec in specs])
     if any(isinstance(driver, IsolateError) for driver in opened):
         drive_all([driver.close() for driver in opened if isinstance(driver, Driver)])
     return [Session(driver) for driver in succeeded(opened)]
@@ -84,18 +93,39 @@ def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
 
 def open_object(client: Client, spec: Spec) -> Session:
     """Open a session of any object, which needs no `reset` and no `step`."""
-    return Session(drive(Driver.open(client._pool, BLOCKING, client._pool.recipe(spec, "object"))))
+    return Session(drive(Driver.open(client._pool, BLOCKING, client._pool.encode(spec, "object"))))
 
 
-def open_baseline(client: Client, env: Spec | Recipe, import_seed: int = 0, **changes: Any) -> Session:
-    """Open a session whose calls go to a `workers.baseline.Baseline` of this environment."""
-    recipe = client._pool.recipe(env) if isinstance(env, Spec) else env
-    recipe = replace(recipe, baseline=import_seed, prebuild=False, replayable=False, checkpoint=0, **changes)
-    return Session(drive(Driver.open(client._pool, BLOCKING, recipe)))
+def open_baseline(client: Client, env: Spec | EncodedSpec, import_seed: int = 0, **changes: Any) -> Session:
+    """Open a session whose calls go to a worker's `Baseline` of this environment."""
+    spec = client._pool.encode(env) if isinstance(env, Spec) else env
+    spec = replace(
+        spec, **{"baseline": import_seed, "prebuild": False, "replayable": False, "checkpoint": 0, **changes}
+    )
+    return Session(drive(Driver.open(client._pool, BLOCKING, spec)))
 
 
-async def open_async(client: Client, spec: Spec, options: Options) -> Driver:
-    return await Driver.open(client._pool, ASYNC, client._pool.recipe(spec), options)
+async def open_async(client: Client, spec: Spec, options: Options, family: str = "callable") -> awaited.Session:
+    return awaited.Session(await Driver.open(client._pool, ASYNC, client._pool.encode(spec, family), options))
+
+
+async def open_object_async(client: Client, spec: Spec, seed: int | None) -> awaited.Session:
+    return await open_async(client, spec, Options(seed), "object")
+
+
+def portable(runtime: BaseClient | None) -> Any:
+    """Return what gives a client of the same broker, in a process that gets it as a pickle."""
+    if runtime is None or not isinstance(runtime._pool, SinglePool):
+        return runtime
+    return _Connect(runtime.address, getattr(runtime._pool, "key_file", None))
+
+
+class _Connect:
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return connect, self._arguments
 
 
 def close_many(sessions: Iterable[Session]) -> None:
@@ -106,7 +136,7 @@ def together(
     sessions: Iterable[Session], calls: Callable[[], Sequence[Coroutine[Any, Any, T]]]
 ) -> list[T | IsolateError]:
     """Run these sessions' calls side by side, and return the result or the error of each."""
-    return in_turn(sessions, lambda: drive_all(calls()))
+    return with_locks(sessions, lambda: drive_all(calls()))
 
 
 def succeeded(results: list[T | IsolateError]) -> list[T]:

@@ -5,7 +5,7 @@ An event is what the caller wants, or what came of the last action. An action is
 - a call, to be sent to the worker;
 - a request, to be sent to the broker;
 - an error, to be raised;
-- an answer or a grant, which is the caller's result.
+- an answer or a reply, which is the caller's result.
 
 `MOVES` has every legal move, and `what_is_kept` is the one place that decides what a reset keeps.
 """
@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from isolate._protocol import messages as p
 from isolate._protocol.failures import about, error_of
@@ -43,7 +44,8 @@ _NO_JOURNAL = (
 _CHANGES_LOST = "What it was to carry into the next episode is lost: reset() starts from a new environment."
 
 Kept = Literal["new", "renewed", "continued"]
-Action = p.AnyCall | p.Request | IsolateError | p.AnyAnswer | p.Grant | p.Grants
+Result = p.Answer | p.WorkerAssigned | p.WorkersAssigned | p.Point
+Action = p.AnyCall | p.Request | IsolateError | Result
 
 
 # What a caller may want, besides a plain call, whose `seq` the machine fills in.
@@ -63,7 +65,7 @@ class Reset(Struct):
     episode_id: str
     chosen: bool  # the id is the caller's, so it may be in use
     kwargs: Raw
-    watch: str | None = None
+    extra_query: str | None = None
     reseed: bool = True  # False for Gymnasium's unseeded reset
 
 
@@ -75,6 +77,18 @@ class Change(Struct):
 
 class Fork(Struct):
     children: list[tuple[str, str]]
+
+
+class TakeSnapshot(Struct):
+    name: str
+
+
+class Rewind(Struct):
+    """Go to a snapshot, and start a branch there."""
+
+    point: p.Point
+    episode_id: str | None  # the branch's, unless the snapshot is from before the first reset
+    history: History
 
 
 # What else may happen, besides an answer or a reply.
@@ -90,10 +104,10 @@ class Cancel(Struct):
     """The caller stopped waiting, so the last action may or may not take effect."""
 
 
-Goal = Open | Attach | Reset | Change | Fork | p.AnyCall
+Operation = Open | Attach | Reset | Change | Fork | TakeSnapshot | Rewind | p.AnyCall
 
 
-class Past(Struct):
+class History(Struct):
     """What has happened to a session's environment."""
 
     calls: int = 0  # in its journal
@@ -101,71 +115,84 @@ class Past(Struct):
     running: bool = False  # it has an episode that calls can reach, be it at its last step
     changed: bool = False  # in a way that is to outlast resets
     prepared: bool = False  # by a `set` before its first reset, which is meant for that episode
+    setup: tuple[p.Set | p.Invoke, ...] = ()  # the calls before its first reset
+    reopened: p.Stepped | None = None  # the end of an episode, since when a change may have put an earlier state back
 
 
-def what_is_kept(traits: p.Traits, past: Past, reset: Reset) -> Kept:
+def what_is_kept(capabilities: p.Capabilities, history: History, reset: Reset) -> Kept:
     """Say what this reset keeps: nothing, the process, or the process and the environment in it."""
-    if not reset.reseed and past.running:
+    if not reset.reseed and history.running:
         return "continued"
-    carries = traits.reuse_worker or past.changed or past.prepared
-    if past.was_reset:
+    carries = capabilities.reuse_worker or history.changed or history.prepared
+    if history.was_reset:
         if carries:
             return "continued"
-    elif (traits.prebuilt or traits.built_under == reset.build_seed) and (
-        carries or not past.calls or not reset.reseed
+    elif (capabilities.prebuilt or capabilities.built_under == reset.build_seed) and (
+        carries or not history.calls or not reset.reseed
     ):
         return "continued"  # it is as the promise wants it, and has no earlier episode
-    return "renewed" if traits.renewable and not carries else "new"
+    return "renewed" if capabilities.renewable and not carries else "new"
 
 
 class Machine:
-    def __init__(self, session: str, recipe: p.Recipe) -> None:
+    def __init__(self, session: str, spec: p.EncodedSpec) -> None:
         self.session = session
-        self.recipe = recipe
+        self.spec = spec
         self.state = "empty"
-        self.traits: p.Traits
-        self.past = Past()
+        self.capabilities: p.Capabilities
+        self.history = History()
         self.episode_id: str | None = None
         self.seed: int | None = None
         self.last: p.Stepped | None = None
         self.pid: int | None = None
         #: Why the session is closed. Any thread may set it, at any moment.
         self.closed: str | None = None
+        #: Is it idle in the middle of an episode, with nothing to catch up on? Then a step needs no decision.
+        self._steppable = False
         #: For the log, once the driver has taken it.
         self.warning: str | None = None
-        self._goal: Any = None
-        self._attempts = 0  # of the goal, that found a worker dead
-        self._claimed = False  # the goal's id is reserved
+        self._operation: Any = None
+        self._attempts = 0  # of the operation, that found a worker dead
+        self._claimed = False  # the operation's id is reserved
         self._call: Any = None  # the latest
         self._ended: tuple[type[IsolateError], str] | None = None  # why nothing but a reset works
         self._unanswered: p.AnyCall | None = None  # by a broker that fell silent
         self._renamed: str | None = None  # the id of a reset that was never answered
         self._fatal: tuple[str | None, int] | None = None  # the episode and call of an unseeded reset that died
-        self._setup: list[p.Set | p.Invoke] = []  # the calls before the first reset
-        self._redo: list[p.Set | p.Invoke] = []  # those of them that a new worker has yet to get
+        self._redo: list[p.Set | p.Invoke] = []  # the calls of the setup that a new worker has yet to get
         self._checkpoint: int | None = None  # how many calls the checkpoint has
-        self._after_checkpoint: Callable[[], Action]
-        self._before = "empty"  # the state that a refused `Begin` goes back to
+        self._rewind: Rewind  # the latest
+        self._before = "empty"  # the state that a refused `Begin` or `Rewind` goes back to
         self._build_seed = 0
 
-    def start(self, goal: Goal) -> Action:
-        """Take up what the caller wants. If an earlier goal is unfinished, that was cancelled."""
+    def start(self, operation: Operation) -> Action:
+        """Take up what the caller wants. If an earlier operation is unfinished, that was cancelled."""
+        if self._steppable and type(operation) is p.StepCall and not self.closed:
+            self._steppable, self.state = False, "calling"
+            self._operation = self._call = operation
+            operation.seq = self.history.calls + 1
+            return operation
+        self._steppable = False
         if self.state not in AT_REST:
             self.handle(Cancel())
-        self._goal, self._attempts, self._claimed = goal, 0, False
-        return MOVES["closed" if self.closed else self.state][type(goal)](self, goal)
+        self._operation, self._attempts, self._claimed = operation, 0, False
+        return MOVES["closed" if self.closed else self.state][type(operation)](self, operation)
 
     def handle(self, event: Any) -> Action:
         return MOVES["closed" if self.closed else self.state][type(event)](self, event)
 
-    def inherit(self, parent: Machine, grant: p.Grant) -> None:
+    def inherit(self, parent: Machine, assigned: p.WorkerAssigned) -> None:
         """Start as a fork."""
-        self._take(grant)
-        self.past.changed = parent.past.changed
+        self._take(assigned)
+        self._take_history(parent.history)
+
+    def give_up(self) -> None:
+        """The episode isn't wanted any more, so no reset is to go on from it unless something has to last."""
+        self.history.running, self.last, self._steppable = False, None, False
 
     def wants_id(self, request: p.Request) -> bool:
         """Does this request ask for an id that the caller chose?"""
-        return isinstance(request, p.Begin | p.Claim) and isinstance(self._goal, Reset) and self._goal.chosen
+        return isinstance(request, p.Begin | p.Claim) and isinstance(self._operation, Reset) and self._operation.chosen
 
     def refusal(self, event: object = None) -> IsolateError:
         """Say why the session can't take a call."""
@@ -179,52 +206,74 @@ class Machine:
         if self._redo:
             call = self._redo[0]
         elif type(call) in _NEED_AN_EPISODE and (
-            (last := self.last) is None or (type(call) is p.StepCall and (last.terminated or last.truncated))
+            (last := self.last) is None
+            or (type(call) is p.StepCall and (last.terminated or last.truncated) and last is not self.history.reopened)
         ):
             return self.refusal()
-        call.seq, self._call, self.state = self.past.calls + 1, call, "calling"
+        call.seq, self._call, self.state = self.history.calls + 1, call, "calling"
         return call  # type: ignore[no-any-return]
 
     def _change(self, change: Change) -> Action:
         return self.handle(change.call)
 
-    def _fork(self, fork: Fork) -> Action:
-        if self.last is None:
+    def _copy(self, operation: Fork | TakeSnapshot) -> Action:
+        if self._redo:
+            return self._send(None)
+        if self.last is None and self.history.was_reset:
             return self.refusal()
-        self.state = "forking"
-        return p.Fork(self.session, self.past.calls, fork.children)
+        self.state = "copying"
+        if isinstance(operation, Fork):
+            return p.Fork(self.session, self.history.calls, operation.children)
+        return p.TakeSnapshot(self.session, self.history.calls, operation.name)
+
+    def _start_rewind(self, rewind: Rewind) -> Action:
+        self._rewind = rewind
+        return self._resume_rewind(rewind)
+
+    def _resume_rewind(self, operation: object) -> Action:
+        self._before, self.state, point = self.state, "rewinding", self._rewind.point
+        return p.Restore(self.session, self._rewind.episode_id, point.seq, point=point)
+
+    def _reset_adrift(self, reset: Reset) -> Action:
+        continued = what_is_kept(self.capabilities, self._rewind.history, reset) == "continued"
+        if continued and self._rewind.point.seq:
+            return self._resume_rewind(reset)
+        self._end(EpisodeOver, "Call reset().")
+        return self._begin(reset)
 
     def _reset(self, reset: Reset) -> Action:
-        kept = what_is_kept(self.traits, self.past, reset)
+        kept = what_is_kept(self.capabilities, self.history, reset)
         if self._redo:
             return self._send(None)
         if kept == "new":
             return self._begin(reset)
-        timeout = self.traits.reset_timeout
-        if not reset.reseed and self.past.running:
+        timeout = self.capabilities.reset_timeout
+        if not reset.reseed and self.history.running:
             return self._send(p.UnseededReset(0, timeout, reset.kwargs))
         if reset.chosen and not self._claimed:
             self.state = "claiming"
             return p.Claim(self.session, reset.episode_id)
-        kind, seq = (p.Renew, 1) if kept == "renewed" else (p.Reset, self.past.calls + 1)
-        call = kind(seq, timeout, reset.episode_id, reset.seed, reset.kwargs, reset.watch, reset.reseed)
+        kind, seq = (p.Renew, 1) if kept == "renewed" else (p.Reset, self.history.calls + 1)
+        call = kind(seq, timeout, reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed)
         self._call, self._renamed, self.state = call, reset.episode_id, "resetting"
         return call
 
-    def _reset_unsure(self, reset: Reset) -> Action:
-        return self._locate(reset) if self._carries(reset) else self._begin(reset)
+    def _reset_position_unknown(self, reset: Reset) -> Action:
+        return self._get_position(reset) if self._carries(reset) else self._begin(reset)
 
     def _reset_lost(self, reset: Reset) -> Action:
         return self._restore(reset) if self._carries(reset) else self._begin(reset)
 
-    def _begin(self, goal: Goal) -> Action:
-        if isinstance(goal, Reset):
-            request = p.Begin(self.session, self.recipe, goal.build_seed, goal.episode_id, chosen=goal.chosen)
-        elif self._ended is not None or isinstance(goal, Fork) or type(goal) in _NEED_AN_EPISODE:
+    def _begin(self, operation: Operation) -> Action:
+        if isinstance(operation, Reset):
+            request = p.Begin(
+                self.session, self.spec, operation.build_seed, operation.episode_id, chosen=operation.chosen
+            )
+        elif self._ended is not None or type(operation) in _NEED_AN_EPISODE:
             return self.refusal()
         else:
-            self._build_seed = goal.seed if isinstance(goal, Open) else self._build_seed
-            request = p.Begin(self.session, self.recipe, self._build_seed)
+            self._build_seed = operation.seed if isinstance(operation, Open) else self._build_seed
+            request = p.Begin(self.session, self.spec, self._build_seed)
         self._before, self.state = self.state, "beginning"
         return request
 
@@ -234,36 +283,43 @@ class Machine:
 
     def _resend(self, call: Any) -> Action:
         """A call that the broker never answered is sent again as it was, so that it isn't applied twice."""
-        call.seq = self.past.calls + 1
-        return self._send(call) if call == self._unanswered else self._locate(call)
+        call.seq = self.history.calls + 1
+        return self._send(call) if call == self._unanswered else self._get_position(call)
 
-    def _locate(self, goal: object) -> Action:
+    def _get_position(self, operation: object) -> Action:
         self.state = "locating"
-        return p.Locate(self.past.calls + 1, self._call.timeout if self._call else self.traits.step_timeout)
+        return p.GetPosition(
+            self.history.calls + 1, self._call.timeout if self._call else self.capabilities.step_timeout
+        )
 
-    def _restore(self, goal: object) -> Action:
+    def _restore(self, operation: object) -> Action:
         self.state = "restoring"
-        return p.Restore(self.session, self.episode_id, self.past.calls, renamed=self._renamed)
+        return p.Restore(self.session, self.episode_id, self.history.calls, renamed=self._renamed)
 
     # The worker has answered
 
     def _stepped(self, answer: p.Stepped) -> Action:
-        self.past.calls, self.last, self._unanswered, self.state = answer.seq, answer, None, "idle"
-        return answer if answer.news is None else self._with_news(answer, lambda: answer)
+        self.history.calls, self.last, self.state = answer.seq, answer, "idle"
+        self._attempts, self._unanswered = 0, None
+        self._steppable = not (answer.terminated or answer.truncated)
+        return answer if answer.notices is None else self._noted(answer)
 
     def _returned(self, answer: p.Returned) -> Action:
-        call, past, self._unanswered = self._call, self.past, None
-        past.calls, self.state = answer.seq, "idle"
+        call, history, self._unanswered = self._call, self.history, None
+        history.calls, self.state = answer.seq, "idle"
+        self._noted(answer)
         if self._redo:
             del self._redo[0]
             return self._go_on()
-        if (not past.was_reset or isinstance(self._goal, Change)) and isinstance(call, p.Set | p.Invoke):
-            harmless = isinstance(call, p.Invoke) and call.compare and not (answer.news and answer.news.changed)
-            past.changed |= isinstance(self._goal, Change) and not harmless
-            if not past.was_reset and not harmless:
-                past.prepared |= isinstance(call, p.Set)
-                self._setup.append(call)
-        return answer if answer.news is None else self._with_news(answer, lambda: answer)
+        if (not history.was_reset or isinstance(self._operation, Change)) and isinstance(call, p.Set | p.Invoke):
+            harmless = isinstance(call, p.Invoke) and call.compare and not (answer.notices and answer.notices.changed)
+            history.changed |= isinstance(self._operation, Change) and not harmless
+            if isinstance(self._operation, Change) and not harmless:
+                history.reopened = self.last
+            if not history.was_reset and not harmless:
+                history.prepared |= isinstance(call, p.Set)
+                history.setup += (call,)
+        return answer
 
     def _started(self, answer: p.Stepped) -> Action:
         self._note_reset(running=True)
@@ -274,74 +330,73 @@ class Machine:
             error = error_of(answer.failure, self.episode_id)
             if self._recoverable() and not isinstance(error, EpisodeTaken):
                 self.state = "lost"
-            else:
-                self._end(EpisodeOver, f"{answer.failure.message} Call reset().")
-            return error
+                return error
+            return self._died(answer.failure, "Call reset().")
         if self.state == "resetting" and answer.seq == self._call.seq:  # or else it was never executed
             self._note_reset(running=False)
         elif isinstance(self._call, p.UnseededReset) and answer.seq == self._call.seq:
-            self.last, self.past.running = None, False
+            self.last, self.history.running = None, False
         if answer.seq == self._call.seq:
             del self._redo[:1]
-        self.past.calls, self._unanswered, self._renamed, self.state = answer.seq, None, None, "idle"
-        return self._with_news(answer, lambda: error_of(answer.failure, self.episode_id))
+        self.history.calls, self._unanswered, self._renamed, self.state = answer.seq, None, None, "idle"
+        self._noted(answer)
+        return error_of(answer.failure, self.episode_id)
 
     def _declined(self, answer: p.Declined) -> Action:
         self.state, self._renamed = "idle", None
-        return self._begin(self._goal)
+        if answer.closed:
+            self._end(EpisodeOver, "Its environment was closed for a reset that didn't finish. Call reset().")
+        return self._begin(self._operation)
 
-    def _located(self, position: p.Position) -> Action:
+    def _got_position(self, position: p.Position) -> Action:
         self._stand_at(position)
-        return self._with_news(position, self._go_on)
+        self._noted(position)
+        return self._go_on()
 
-    def _with_news(self, answer: p.AnyAnswer, then: Callable[[], Action]) -> Action:
-        if answer.news is None or not answer.news.checkpoint:
-            return then()
-        self._after_checkpoint, self.state = then, "saving"
-        return p.Checkpoint(self.session, self.past.calls)
+    def _noted(self, answer: p.AnyAnswer) -> p.AnyAnswer:
+        if answer.notices is not None and answer.notices.checkpoint:
+            self._checkpoint = answer.seq
+        return answer
 
     # The broker has replied
 
-    def _opened(self, grant: p.Grant) -> Action:
-        past, setup = self.past, self._setup
-        self._take(grant)
+    def _opened(self, assigned: p.WorkerAssigned) -> Action:
+        history = self.history
+        self._take(assigned)
         self._claimed = True
-        if not past.was_reset and (past.prepared or past.changed or self.traits.reuse_worker):
+        if not history.was_reset and (history.prepared or history.changed or self.capabilities.reuse_worker):
             # The first instance was built under another seed, so this one gets what was done to that.
-            self.past.prepared, self.past.changed = past.prepared, past.changed
-            self._setup, self._redo = setup, list(setup)
-        return grant if isinstance(self._goal, Open) else self._go_on()
+            self.history.prepared, self.history.changed = history.prepared, history.changed
+            self.history.setup, self._redo = history.setup, list(history.setup)
+        return assigned if isinstance(self._operation, Open) else self._go_on()
 
-    def _restored(self, grant: p.Grant) -> Action:
-        self._move_to(grant)
+    def _restored(self, assigned: p.WorkerAssigned) -> Action:
+        self._move_to(assigned)
         return self._go_on()
 
-    def _attached(self, grant: p.Grant) -> Action:
-        self.recipe = grant.recipe or self.recipe
-        self._take(grant)
-        return grant
+    def _attached(self, assigned: p.WorkerAssigned) -> Action:
+        self.spec = assigned.spec or self.spec
+        self._take(assigned)
+        return assigned
 
     def _reserved(self, done: p.Done) -> Action:
         self._claimed, self.state = True, "idle"
         return self._go_on()
 
-    def _forked(self, grants: p.Grants) -> Action:
+    def _copied(self, reply: p.WorkersAssigned | p.Point) -> Action:
         self.state = "idle"
-        return grants
+        return reply
 
-    def _saved(self, reply: p.Done | p.Gone | Refused) -> Action:
-        self.state = "idle"  # if the worker is gone, the next call finds that out
-        if isinstance(reply, p.Done):
-            self._checkpoint = self.past.calls
-        elif isinstance(reply, Refused) and self.recipe.checkpoint:
-            self.warning = f"No checkpoint was made. {reply.error}"
-        return self._after_checkpoint()
+    def _rewound(self, assigned: p.WorkerAssigned) -> Action:
+        self._take(assigned)
+        self._take_history(self._rewind.history)
+        return assigned if self._operation is self._rewind else self._go_on()
 
     # It went wrong
 
     def _gone(self, gone: p.Gone) -> Action:
         """The worker is no more. Go on unnoticed if the call is not to blame and nothing is lost."""
-        state, goal, failure = self.state, self._goal, gone.failure
+        state, operation, failure = self.state, self._operation, gone.failure
         blame = gone.in_call and state in ("calling", "resetting")
         self._attempts += 1
         if self._attempts >= ATTEMPTS:
@@ -349,10 +404,10 @@ class Machine:
         if state == "resetting" and (blame or (self._attempts == 1 and self._may_have_started(gone))):
             self._note_reset(running=False)
             return self._died(failure, "It didn't start. Call reset() again.")
-        if not blame and (not self._carries(goal) if isinstance(goal, Reset) else not self.past.calls):
-            self._redo, self.state = [], "lost" if self.past.calls else "empty"
-            return self._begin(goal)
-        if not self.past.calls:
+        if not blame and (not self._carries(operation) if isinstance(operation, Reset) else not self.history.calls):
+            self._redo, self.state = [], "lost" if self.history.calls else "empty"
+            return self._begin(operation)
+        if not self.history.calls:
             return self._died(failure, "Call reset() to start again.")
         if not self._recoverable() and failure is not None:  # with no failure, the broker may yet say why
             return self._died(failure, _NOT_REPLAYABLE)
@@ -374,17 +429,20 @@ class Machine:
 
     def _ask_why(self, gone: p.Gone) -> Action:
         self._attempts += 1
-        return self._locate(None)
+        return self._get_position(None)
 
     def _call_refused(self, refused: Refused) -> Action:
         if not isinstance(refused.error, BrokerUnavailable):  # the call never left, or never reached the worker
-            self.state = "unsure" if self.state == "locating" or self._unanswered else "idle"
+            self.state = "position_unknown" if self.state == "locating" or self._unanswered else "idle"
         elif self.state == "resetting":
             self._reset_cancelled(refused)
-        elif self.traits.replayable and self.last is not None:
+        elif self.capabilities.replayable and self.last is not None:
             self.state = "lost"  # the replay undoes the call if it did arrive
         else:
-            self._unanswered, self.state = self._call if self.state == "calling" else self._unanswered, "unsure"
+            self._unanswered, self.state = (
+                self._call if self.state == "calling" else self._unanswered,
+                "position_unknown",
+            )
         return about(refused.error, self.episode_id)
 
     def _begin_refused(self, refused: Refused) -> Action:
@@ -396,7 +454,7 @@ class Machine:
 
     def _restore_refused(self, refused: Refused) -> Action:
         error, self.state = refused.error, "lost"
-        if isinstance(error, EpisodeTaken) and isinstance(self._goal, Reset) and not self.past.changed:
+        if isinstance(error, EpisodeTaken) and isinstance(self._operation, Reset) and not self.history.changed:
             self._end(EpisodeOver, "Call reset().")  # its past went to another session, so none of it is lost
             return self._go_on()
         if isinstance(error, NotReplayable | UnknownEpisode):
@@ -406,73 +464,91 @@ class Machine:
             self._end(EpisodeTaken if isinstance(error, EpisodeTaken) else EpisodeOver, reason)
         return error
 
+    def _rewind_refused(self, refused: Refused) -> Action:
+        """The broker checks what it can before it ends the worker. From then on there is only the way forward."""
+        error = refused.error
+        untouched = isinstance(error, NotReplayable | UnknownEpisode | NotAllowed)
+        if untouched and self._before != "adrift":
+            self.state = self._before
+        elif untouched or isinstance(error, ReplayDiverged | EpisodeOver):
+            self._end(EpisodeOver, f"Its snapshot couldn't be restored. {error}")
+            self.last = None
+        else:
+            self.state = "adrift"
+        return error
+
     def _begin_cancelled(self, event: object) -> Action:
-        if self.past.was_reset:
+        if self.history.was_reset:
             self._end(EpisodeOver, "Its last reset didn't finish. Call reset().")
-        self.last, self.past.running, self.state = None, False, "empty"
+        self.last, self.history.running, self.state = None, False, "empty"
         return self.refusal()
 
     def _reset_cancelled(self, event: object) -> Action:
         """Which episode the worker is in is unknown, so there is none to step until the next reset."""
-        self.last, self.past.running = None, False
-        self.state = "unsure" if self.state == "resetting" else "idle"
+        self.last, self.history.running = None, False
+        self.state = "position_unknown" if self.state == "resetting" else "idle"
         return self.refusal()
 
     # What the moves share
 
     def _go_on(self) -> Action:
-        return self.handle(self._goal)
+        return self.handle(self._operation)
 
     def _carries(self, reset: Reset) -> bool:
         """Would this reset go on with an environment that has a past?"""
-        return bool(self.past.calls) and what_is_kept(self.traits, self.past, reset) == "continued"
+        return bool(self.history.calls) and what_is_kept(self.capabilities, self.history, reset) == "continued"
 
     def _may_have_started(self, gone: p.Gone) -> bool:
         """Its broker vanished under a new worker's first reset, which mustn't be executed twice."""
-        return gone.failure is None and not self.traits.replayable and self._claimed and not self.past.was_reset
+        return (
+            gone.failure is None and not self.capabilities.replayable and self._claimed and not self.history.was_reset
+        )
 
     def _recoverable(self) -> bool:
-        return self.traits.replayable or self._checkpoint == self.past.calls
+        return self.capabilities.replayable or self._checkpoint == self.history.calls
 
-    def _take(self, grant: p.Grant) -> None:
+    def _take(self, assigned: p.WorkerAssigned) -> None:
         """Start afresh, on this worker."""
-        self.past, self._setup, self._redo, self._ended = Past(running=True), [], [], None
-        self._move_to(grant)
+        self.history, self._redo, self._ended = History(running=True), [], None
+        self._move_to(assigned)
 
-    def _move_to(self, grant: p.Grant) -> None:
-        assert grant.traits is not None and grant.position is not None
-        self.traits, self.pid = grant.traits, grant.pid
-        self._checkpoint = grant.position.seq if grant.checkpoint else None
-        self._stand_at(grant.position)
+    def _take_history(self, history: History) -> None:
+        self.history = replace(history, reopened=history.reopened and self.last)
+
+    def _move_to(self, assigned: p.WorkerAssigned) -> None:
+        assert assigned.capabilities is not None and assigned.position is not None
+        self.capabilities, self.pid = assigned.capabilities, assigned.pid
+        self._checkpoint = assigned.position.seq if assigned.checkpoint else None
+        self._stand_at(assigned.position)
 
     def _stand_at(self, position: p.Position) -> None:
-        past = self.past
-        past.calls, past.was_reset = position.seq, position.episode_id is not None
-        past.running &= position.last is not None
-        past.prepared &= not past.was_reset
+        history = self.history
+        history.calls, history.was_reset = position.seq, position.episode_id is not None
+        history.running &= position.last is not None
+        history.prepared &= not history.was_reset
         self.episode_id, self.seed, self.last = (
             position.episode_id,
             position.seed,
-            position.last if past.running else None,
+            position.last if history.running else None,
         )
         self._unanswered, self._renamed, self.state = None, None, "idle"
 
     def _note_reset(self, *, running: bool) -> None:
-        call, past = self._call, self.past
+        call, history = self._call, self.history
         self.episode_id, self.seed, self.last, self._renamed = call.episode_id, call.seed, None, None
-        past.was_reset, past.running, past.prepared = True, running, False
+        history.was_reset, history.running, history.prepared = True, running, False
         if type(call) is p.Renew:
             self._checkpoint = None
-        self._setup.clear()
+        history.setup = ()
 
     def _died(self, failure: p.Failure | None, advice: str) -> IsolateError:
-        if self.past.changed or self.past.prepared or (self.traits.reuse_worker and self.past.calls):
+        if self.history.changed or self.history.prepared or (self.capabilities.reuse_worker and self.history.calls):
             advice = f"{advice} {_CHANGES_LOST}"
         self._end(EpisodeOver, f"Its worker is gone. {advice}")
         return error_of(failure or _VANISHED, self.episode_id, advice)
 
     def _end(self, kind: type[IsolateError], reason: str) -> None:
-        self._ended, self.pid, self.past, self._setup, self._redo = (kind, reason), None, Past(), [], []
+        self._ended, self.pid, self.history, self._redo = (kind, reason), None, History(), []
         self.state = "empty"
 
 
@@ -481,8 +557,9 @@ _NEED_AN_EPISODE = (p.StepCall, p.Tag)
 _CALLS = (p.StepCall, p.Get, p.Set, p.Invoke, p.Tag)
 
 
-def _calls(move: Move) -> dict[type, Move]:
-    return {**dict.fromkeys(_CALLS, move), Change: Machine._change}
+def _at_rest(call: Move, reset: Move, copy: Move) -> dict[type, Move]:
+    others: dict[type, Move] = {Change: Machine._change, Reset: reset, Rewind: Machine._start_rewind}
+    return {**dict.fromkeys(_CALLS, call), Fork: copy, TakeSnapshot: copy, **others}
 
 
 def _back_to(state: str) -> Move:
@@ -495,32 +572,39 @@ def _back_to(state: str) -> Move:
 
 M = Machine
 MOVES: dict[str, dict[type, Move]] = {
-    # At rest, between one goal and the next.
+    # At rest, between one operation and the next.
     #   empty: no worker, and nothing to replay.
-    #   unsure: a call was cancelled, so the worker must be asked where it stands.
+    #   position_unknown: a call was cancelled, so the worker must be asked where it stands.
     #   lost: the worker is gone, and the journal or a checkpoint has every call that was answered.
-    "empty": {**_calls(M._begin), Reset: M._begin, Fork: M._begin, Open: M._begin, Attach: M._attach},
-    "idle": {**_calls(M._send), Reset: M._reset, Fork: M._fork},
-    "unsure": {**_calls(M._resend), Reset: M._reset_unsure, Fork: M._locate},
-    "lost": {**_calls(M._restore), Reset: M._reset_lost, Fork: M._restore},
+    #   adrift: a rewind didn't finish, so the next call is to finish it.
+    "empty": {**_at_rest(M._begin, M._begin, M._begin), Open: M._begin, Attach: M._attach},
+    "idle": _at_rest(M._send, M._reset, M._copy),
+    "position_unknown": _at_rest(M._resend, M._reset_position_unknown, M._get_position),
+    "lost": _at_rest(M._restore, M._reset_lost, M._restore),
+    "adrift": _at_rest(M._resume_rewind, M._reset_adrift, M._resume_rewind),
     # Waiting for the worker.
     "calling": {
         p.Stepped: M._stepped, p.Returned: M._returned, p.Failed: M._failed, p.Gone: M._gone,
-        Refused: M._call_refused, Cancel: _back_to("unsure"),
+        Refused: M._call_refused, Cancel: _back_to("position_unknown"),
     },
     "resetting": {
         p.Stepped: M._started, p.Declined: M._declined, p.Failed: M._failed, p.Gone: M._gone,
         Refused: M._call_refused, Cancel: M._reset_cancelled,
     },
-    "locating": {p.Position: M._located, p.Gone: M._gone, Refused: M._call_refused, Cancel: _back_to("unsure")},
+    "locating": {
+        p.Position: M._got_position, p.Gone: M._gone, Refused: M._call_refused, Cancel: _back_to("position_unknown"),
+    },
     # Waiting for the broker.
-    "beginning": {p.Grant: M._opened, Refused: M._begin_refused, Cancel: M._begin_cancelled},
-    "attaching": {p.Grant: M._attached, Refused: _back_to("empty"), Cancel: _back_to("empty")},
-    "restoring": {p.Grant: M._restored, Refused: M._restore_refused, Cancel: _back_to("lost")},
+    "beginning": {p.WorkerAssigned: M._opened, Refused: M._begin_refused, Cancel: M._begin_cancelled},
+    "attaching": {p.WorkerAssigned: M._attached, Refused: _back_to("empty"), Cancel: _back_to("empty")},
+    "restoring": {p.WorkerAssigned: M._restored, Refused: M._restore_refused, Cancel: _back_to("lost")},
     "claiming": {p.Done: M._reserved, p.Gone: M._gone, Refused: _back_to("idle"), Cancel: M._reset_cancelled},
-    "forking": {p.Grants: M._forked, p.Gone: M._ask_why, Refused: _back_to("idle"), Cancel: _back_to("idle")},
-    "saving": {p.Done: M._saved, p.Gone: M._saved, Refused: M._saved, Cancel: _back_to("idle")},
+    "rewinding": {p.WorkerAssigned: M._rewound, Refused: M._rewind_refused, Cancel: _back_to("adrift")},
+    "copying": {
+        p.WorkersAssigned: M._copied, p.Point: M._copied, p.Gone: M._ask_why,
+        Refused: _back_to("idle"), Cancel: _back_to("idle"),
+    },
 }  # fmt: skip
 #: Another thread may close a session at any moment, so whatever comes next finds this.
 MOVES["closed"] = {event: M.refusal for moves in list(MOVES.values()) for event in moves}
-AT_REST = frozenset({"empty", "idle", "unsure", "lost"})
+AT_REST = frozenset({"empty", "idle", "position_unknown", "lost", "adrift"})

@@ -151,7 +151,7 @@ def drive(call: Coroutine[Any, Any, T]) -> T:
 def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
     """Run such coroutines in turns, each up to its next pause."""
     results: list[Any] = [None] * len(calls)
-    running, warned = list(enumerate(calls)), None
+    running = list(enumerate(calls))
     try:
         while running:
             paused = []
@@ -162,14 +162,10 @@ def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]
                     results[entry[0]] = stop.value
                 except IsolateError as error:
                     results[entry[0]] = error
-                except Warning as warning:  # an environment's, where warnings are errors. The other calls still finish
-                    warned = warned or warning
                 else:
                     paused.append(entry)
             running = paused
     finally:
         for _, call in running:
             call.close()
-    if warned is not None:
-        raise warned
     return results

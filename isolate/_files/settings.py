@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from isolate._files import keys
 from isolate._files.text import read_toml
 from isolate._protocol import addresses
-from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT
+from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT
 from isolate.errors import ConfigError
 
 MAX_SESSIONS = 4096
@@ -44,6 +44,9 @@ class NamedSpec(Struct, forbid_unknown_fields=True):
     seed_entropy: bool = False
     clock: datetime | None = None
     checkpoint: Annotated[int, Meta(ge=0)] | None = None
+    stable_paths: bool = False
+    external: tuple[str, ...] = ()
+    close_timeout: Seconds = CLOSE_TIMEOUT
 
 
 class Settings(Struct, forbid_unknown_fields=True):
@@ -72,6 +75,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     allow_get: list[str] = []
     allow_set: list[str] = []
     allow_call: list[str] = []
+    allow_external: list[str] = []
     step_timeout: Seconds = STEP_TIMEOUT
     reset_timeout: Seconds = RESET_TIMEOUT
     memory_limit: Size | None = None
@@ -91,7 +95,7 @@ class Embedding(Struct):
     revived: bool = False  # it follows a broker that died
 
 
-_LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call")
+_LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call", "allow_external")
 
 
 def load(config: str | None = None, **overrides: Any) -> Settings:

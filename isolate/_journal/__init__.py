@@ -1,20 +1,23 @@
 """The journal: an append-only file of a worker's calls, each with digests of its result."""
 
-from isolate._journal.reader import Reader
+from isolate._journal.reader import File, Reader
 from isolate._journal.records import (
     SUFFIX,
     Executed,
+    External,
     Fatal,
     Header,
     NewHolder,
     Outcome,
     Record,
+    RecordedResult,
+    RecordedValues,
     Sealed,
-    Seen,
     arguments_of,
     digest,
     draft_of,
     pack,
+    parents_of,
     path_of,
     replay_command,
 )
@@ -23,20 +26,24 @@ from isolate._journal.writer import Writer, in_use
 __all__ = [
     "SUFFIX",
     "Executed",
+    "External",
     "Fatal",
+    "File",
     "Header",
     "NewHolder",
     "Outcome",
     "Reader",
     "Record",
+    "RecordedResult",
+    "RecordedValues",
     "Sealed",
-    "Seen",
     "Writer",
     "arguments_of",
     "digest",
     "draft_of",
     "in_use",
     "pack",
+    "parents_of",
     "path_of",
     "replay_command",
 ]

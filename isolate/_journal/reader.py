@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import itertools
 import os
@@ -16,12 +17,14 @@ from isolate._journal.records import (
     MAGIC,
     VERSION,
     Executed,
+    External,
     Header,
     NewHolder,
     Record,
     Sealed,
     decode,
     digest,
+    parents_of,
 )
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
@@ -37,63 +40,114 @@ class Extent:
 
     size: int
     calls: int
-    session: str  # the last holder in the whole file
-    sealed: bool
+    session: str | None  # the last holder in all that was read
+    folder: str | None  # as it was seen at that call
+    sealed: bool = False
 
 
 class Reader:
-    """Reads up to the last whole record, and raises `JournalError` for anything that isn't just a cut."""
+    """Reads up to the last whole record, and raises `JournalError` for anything that isn't just a cut.
+
+    A journal that has a parent reads as if it began with the parent's records, and its sizes count those too.
+    """
 
     def __init__(self, path: str | os.PathLike[str], start: int | None = None) -> None:
         """`start` is the size that the journal had when the records that matter were still to come."""
-        self.path = os.fspath(path)
-        #: Did the last reading end in the middle of a record?
-        self.cut_short = False
+        self.file = File(os.fspath(path))
+        self.path, self.header = self.file.path, self.file.header
         #: The end of the record that was read last.
-        self.position = 0
-        try:
-            self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe is refused, and not waited on
-        except OSError as error:
-            raise self._unreadable(error) from None
-        try:
-            self._first_block = self._read(0, _BLOCK)  # which is all of most journals
-            header = next(self._records(self._check_preamble()), None)
-            if not isinstance(header, Header):
-                raise JournalError(f"The journal {self.path!r} is cut short before its first record.")
-        except BaseException:
-            os.close(self.fd)
-            raise
-        if header.recipe.seeding != header.seeding:
-            header.recipe = msgspec.structs.replace(header.recipe, seeding=header.seeding)
-        self.header = header
-        self._start = start or self.position
+        self.position = self.file.first
+        self._start = start or 0
 
     def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        os.close(self.fd)
+        self.file.close()
+
+    @property
+    def cut_short(self) -> bool:
+        """Did the last reading end in the middle of a record?"""
+        return self.file.cut_short
 
     def __iter__(self) -> Iterator[Record]:
         """Yield the records after the header."""
-        return self._records(self._start)
+        for path, end in reversed(list(self._ancestors())):
+            with contextlib.closing(File(path)) as ancestor:
+                self.position = max(self._start, ancestor.first)
+                records = ancestor.records(self.position)
+                while self.position < end:
+                    if (found := next(records, None)) is None:
+                        raise JournalError(f"The journal {path!r}, with which {self.path!r} begins, is cut short.")
+                    record, self.position = found
+                    yield record
+        for record, end in self.file.records(max(self._start, self.file.first)):
+            self.position = end
+            yield record
 
     def extent(self, calls: int | None = None) -> Extent:
-        """Check the whole file, and measure it up to its first `calls` calls."""
-        extent = Extent(self._start, 0, self.header.session, sealed=False)
+        """Check the whole journal, and measure it up to its first `calls` calls."""
+        extent = Extent(self._start, 0, None if self._start else self.header.session, self.header.folder)
         within = True
         for record in self:
             if isinstance(record, NewHolder):
-                extent.session = record.session
+                extent.session, extent.folder = record.session, record.folder if within else extent.folder
             elif isinstance(record, Sealed):
                 extent.sealed = True
-            elif isinstance(record, Executed) and extent.calls != calls:
+            elif isinstance(record, Executed | External) and extent.calls != calls:
+                if isinstance(record, External):
+                    continue  # it counts only with its call
                 extent.calls += 1
             else:
                 within = False
             if within:
                 extent.size = self.position
         return extent
+
+    def _ancestors(self) -> Iterator[tuple[str, int]]:
+        """Yield the files that have records after the start, latest first, each with the size that counts."""
+        parent, folder = self.header.parent, parents_of(os.path.dirname(self.path))
+        while parent is not None and parent.size > self._start:
+            if not os.path.exists(path := os.path.join(folder, parent.name)):
+                raise JournalError(
+                    f"The journal {self.path!r} begins with {path!r}, which is missing. Keep the whole state folder, "
+                    "or copy one journal out of it with `isolate replay JOURNAL --copy-to FILE`."
+                )
+            yield path, (size := parent.size)
+            with contextlib.closing(File(path)) as file:
+                if (parent := file.header.parent) is not None and parent.size >= size:
+                    raise JournalError(f"The journal {path!r} is damaged: it begins with itself.")
+
+
+class File:
+    """One file of a journal. A place in it is given as the size of the whole journal up to there."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.cut_short = False
+        #: How much larger a size is than its offset in this file.
+        self.shift = 0
+        try:
+            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe is refused, and not waited on
+        except OSError as error:
+            raise self._unreadable(error) from None
+        try:
+            self._first_block = self._read(0, _BLOCK)  # which is all of most journals
+            header, end = next(self.records(self._check_preamble()), (None, 0))
+            if not isinstance(header, Header):
+                raise JournalError(f"The journal {path!r} is cut short before its first record.")
+        except BaseException:
+            self.close()
+            raise
+        if header.spec.seeding != header.seeding:
+            header.spec = msgspec.structs.replace(header.spec, seeding=header.seeding)
+        self.header = header
+        #: The place of its first record after the header.
+        self.first = end if header.parent is None else header.parent.size
+        self.shift = self.first - end
+
+    def close(self) -> None:
+        os.close(self.fd)
 
     def _check_preamble(self) -> int:
         """Return its length."""
@@ -109,8 +163,9 @@ class Reader:
             )
         raise self._not_a_journal()
 
-    def _records(self, start: int) -> Iterator[Record]:
-        block, offset, at = self._first_block, 0, start  # the block's place in the file, and ours in the block
+    def records(self, start: int) -> Iterator[tuple[Record, int]]:
+        """Yield each record from that place on, with the place of its end."""
+        block, offset, at = self._first_block, 0, start - self.shift  # the block's offset, and ours in the block
         while True:
             end = body = at + _HEAD_SIZE
             if body <= len(block):
@@ -137,8 +192,8 @@ class Reader:
                     f"The journal {self.path!r} has a whole record at byte {offset + at} that this release can't read "
                     f"({error}). A newer one may have written it: upgrade isolate."
                 ) from None
-            self.position, at = offset + end, end
-            yield record
+            at = end
+            yield record, offset + end + self.shift
 
     def _read(self, offset: int, size: int) -> bytes:
         try:

@@ -14,9 +14,10 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
-from isolate._protocol.messages import NOTHING, AnyCall, Recipe
+from isolate._protocol.messages import NOTHING, AnyCall, EncodedSpec, Parent
+from isolate._values import delta
 
-VERSION = 2
+VERSION = 3
 SUFFIX = ".journal"
 
 digest = xxh3_64_intdigest
@@ -34,7 +35,7 @@ Outcome = tuple[int, int, int, bool, bool] | int | str
 
 
 class Header(Struct, tag=0, array_like=True):
-    recipe: Recipe
+    spec: EncodedSpec
     seed: int  # the one that the environment was built under
     replayable: bool
     versions: dict[str, str]
@@ -42,14 +43,16 @@ class Header(Struct, tag=0, array_like=True):
     session: str
     local: bool
     seeding: int = 1  # the rules that it was made under, and is replayed under
+    folder: str | None = None  # the path at which it saw its own files
+    parent: Parent | None = None  # whose records come before this file's
 
     @property
     def is_object(self) -> bool:
         """Is it an isolated object's, whose method calls count as steps?"""
-        return self.recipe.target.startswith("object:")
+        return self.spec.target.startswith("object:")
 
 
-class Seen(Struct, array_like=True):
+class RecordedResult(Struct, array_like=True):
     """What a call gave, in a run that is recorded."""
 
     stream: int  # whose observation it is. `pieces` may quote the last value of this stream
@@ -59,11 +62,22 @@ class Seen(Struct, array_like=True):
     error: str | None = None
 
 
+class RecordedValues:
+    """Puts together the observations and results of one journal, as its records are read in order."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, bytes] = {}
+
+    def next(self, recorded: RecordedResult) -> bytes:
+        self._latest[recorded.stream] = value = delta.joined(self._latest.get(recorded.stream, b""), recorded.pieces)
+        return value
+
+
 class Executed(Struct, tag=1, array_like=True, omit_defaults=True):
     call: AnyCall  # a writer may give the call's bytes, as a `Raw`
     outcome: Outcome
     started: float | None = None  # for a reset, in seconds since 1970
-    seen: Seen | None = None
+    recorded: RecordedResult | None = None
 
 
 class NewHolder(Struct, tag=2, array_like=True):
@@ -73,10 +87,11 @@ class NewHolder(Struct, tag=2, array_like=True):
     local: bool
     episode_id: str
     started: float | None = None
+    folder: str | None = None
 
 
 class Fatal(Struct, tag=3, array_like=True):
-    """The call in which the worker died. It ends the copy that is kept of a crash."""
+    """The call in which the worker died. It ends the journal that is kept of a crash."""
 
     call: AnyCall
     reason: str
@@ -86,7 +101,17 @@ class Sealed(Struct, tag=4, array_like=True):
     """The journal reached `MAX_SIZE`, and the episode went on without it."""
 
 
-Record = Header | Executed | NewHolder | Fatal | Sealed
+class External(Struct, tag=5, array_like=True):
+    """What a function of the spec's `external` gave. It comes ahead of the call that it was a part of."""
+
+    name: str
+    arguments: int  # their digest
+    raised: bool
+    result: bytes
+    awaited: bool
+
+
+Record = Header | Executed | NewHolder | Fatal | Sealed | External
 
 _SHA256 = hashlib.sha256()  # a copy is quicker than having OpenSSL look the algorithm up for each episode
 _encode = msgspec.msgpack.Encoder().encode
@@ -108,6 +133,11 @@ def arguments_of(folder: str, owner: str = "") -> str:
     """Return where the large arguments of the journals in `folder` are kept. Each key has a folder of its own."""
     arguments = os.path.join(os.path.dirname(folder), "arguments")
     return os.path.join(arguments, hashlib.sha256(owner.encode()).hexdigest()[:16]) if owner else arguments
+
+
+def parents_of(folder: str) -> str:
+    """Return where the journals are kept that those in `folder` begin with."""
+    return os.path.join(os.path.dirname(os.path.abspath(folder)), "parents")
 
 
 def replay_command(path: str, header: Header) -> str:

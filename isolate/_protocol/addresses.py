@@ -7,12 +7,13 @@ import ipaddress
 import os
 import re
 import stat
+import sys
 import tempfile
 from pathlib import Path
 
 from isolate.errors import ConfigError
 
-_MAX_SOCKET_PATH = 107
+_MAX_SOCKET_PATH = 107 if sys.platform == "linux" else 103
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:]+\]|[\w.*-]+):(\d{1,5}|\*)", re.ASCII)
 
 

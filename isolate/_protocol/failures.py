@@ -26,7 +26,8 @@ def failure_of(error: errors.IsolateError) -> Failure:
         for name, value in vars(error).items()
         if name in _DETAILS
     }
-    return Failure(type(error).__name__, _sendable(str(error)), _sendable(trace), details)
+    kind = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
+    return Failure(kind, _sendable(str(error)), _sendable(trace), details)
 
 
 def error_of(failure: Failure, episode_id: str | None = None, advice: str = "") -> errors.IsolateError:

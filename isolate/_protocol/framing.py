@@ -13,7 +13,7 @@ from isolate.errors import ProtocolError
 _FIRST_READ = 448  # Python's own allocator serves this much, and most calls fit
 _LARGEST_READ = 4 << 20
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<I")
 _encode_into = msgspec.msgpack.Encoder().encode_into
 
 
@@ -22,7 +22,7 @@ def frame(message: Any, buffer: bytearray | None = None) -> bytearray:
     if buffer is None:
         buffer = bytearray()
     _encode_into(message, buffer, 4)
-    _LENGTH.pack_into(buffer, 0, len(buffer) - 4)
+    LENGTH.pack_into(buffer, 0, len(buffer) - 4)
     return buffer
 
 
@@ -32,13 +32,13 @@ class Frames:
     def __init__(self) -> None:
         self._parts: list[bytes | memoryview] = []
         self._have = 0
-        self._need = _LENGTH.size
+        self._need = LENGTH.size
         #: How much to ask of the next `recv`.
         self.want = _FIRST_READ
 
     def feed(self, data: bytes) -> list[memoryview]:
         if not self._have:
-            if len(data) > 4 and _LENGTH.unpack_from(data)[0] == len(data) - 4:
+            if len(data) > 4 and LENGTH.unpack_from(data)[0] == len(data) - 4:
                 return [memoryview(data)[4:]]
         elif self._have + len(data) >= self._need:
             data = b"".join([*self._parts, data])
@@ -49,9 +49,9 @@ class Frames:
             return []
         messages = []
         rest = memoryview(data)
-        self._need = _LENGTH.size
-        while len(rest) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+        self._need = LENGTH.size
+        while len(rest) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(rest)[0]
             if end > MAX_MESSAGE:
                 raise ProtocolError(f"A frame of {end} bytes is past the limit of {MAX_MESSAGE}.")
             # A peer's messages tend to be alike in size, so the next one will come in one piece.
@@ -59,7 +59,7 @@ class Frames:
             if len(rest) < end:
                 self._need = end
                 break
-            messages.append(rest[_LENGTH.size : end])
+            messages.append(rest[LENGTH.size : end])
             rest = rest[end:]
         if rest:
             self._parts, self._have = [rest], len(rest)

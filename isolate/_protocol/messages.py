@@ -1,6 +1,6 @@
 """The messages between a client and a broker, and the calls that either one makes of a worker.
 
-`docs/protocol.md` describes them. Journals store `Recipe` and the calls, so their fields and tags are fixed:
+`docs/protocol.md` describes them. Journals store `EncodedSpec` and the calls, so their fields and tags are fixed:
 add new fields last, with defaults.
 """
 
@@ -9,28 +9,33 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Raw, Struct, field
 from msgspec.msgpack import Decoder
 
-from isolate._spec import RESET_TIMEOUT, STEP_TIMEOUT, Episode
+from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Episode
 
 VERSION = 1
 MAX_MESSAGE = 600 << 20  # an observation and an info at the codec's limit, and room to spare
 MAX_EPISODE_ID = 1024
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and xor or".split()  # noqa: SIM905
 #: What an isolated object passes on although its name starts with an underscore.
 SPECIAL_METHODS = (
-    *("__call__", "__bool__", "__str__", "__enter__", "__exit__"),
-    *("__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__iter__", "__next__"),
+    *("__call__", "__bool__", "__str__", "__bytes__", "__format__", "__hash__", "__fspath__", "__array__"),
+    *("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__next__", "__aiter__", "__anext__"),
+    *("__len__", "__contains__", "__getitem__", "__setitem__", "__delitem__", "__reversed__"),
+    *(f"__{name}__" for name in "eq ne lt le gt ge neg pos abs invert int float complex index".split()),  # noqa: SIM905
+    *(f"__{name}__" for name in ("round", "trunc", "floor", "ceil", "divmod", "rdivmod")),
+    *(f"__{form}{name}__" for name in _OPERATORS for form in ("", "r", "i")),
 )
 MAX_PENDING = 1024  # a session makes one call at a time, but asks where it stands after each that it cancels
 TOO_MANY_PENDING = "This session has cancelled too many calls while its worker is busy. Wait, and call again."
 ID_IN_USE = "Another session has this id. Choose another, or attach() to that episode."
-#: An argument of this many bytes is sent and stored once, and a recipe has only its digest.
+#: An argument of this many bytes is sent and stored once, and a spec has only its digest.
 LARGE = 16 << 10
 #: The present seeding rules. `docs/determinism.md` has those of earlier releases.
-SEEDING = 2
+SEEDING = 3
 NOTHING = Raw(b"\xc0")
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
@@ -42,12 +47,21 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Instance(enum.Enum):
-    """What crosses when an isolated object's method returns `self`. Journals have digests of these names."""
+    """What crosses when a method returns `self` or `NotImplemented`. Journals have digests of these names."""
 
     ITSELF = 0
+    NOT_IMPLEMENTED = 1
 
 
-class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Reference(NamedTuple):
+    """What crosses in place of a value that stays in its worker. Journals have digests of these names."""
+
+    number: int  # the worker knows it by the path `#NUMBER`
+    kind: str  # the name of its class
+    methods: tuple[str, ...]  # those of `SPECIAL_METHODS` that it has
+
+
+class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A `Spec` in a form that can be sent and stored. A field of a later release may be a limit, so isn't ignored."""
 
     target: str
@@ -74,13 +88,16 @@ class Recipe(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     stored_in: str | None = None  # their folder; None for the broker's own
     host_environ: dict[str, str | None] = {}  # what the host has set or removed since its broker began. Never stored
     seeding: int = SEEDING
+    stable_paths: bool = False
+    external: tuple[str, ...] = ()
+    close_timeout: Seconds = CLOSE_TIMEOUT
 
     def file_of(self, name: str) -> Path:
         """Where the large argument with this name is stored."""
         return Path(self.stored_in or "", self.stored[name])
 
 
-class Traits(Struct, frozen=True):
+class Capabilities(Struct, frozen=True):
     """What a worker found out by building its environment."""
 
     seedable: bool
@@ -92,6 +109,13 @@ class Traits(Struct, frozen=True):
     reset_timeout: float | None
     quits_gently: bool = field(name="needs_close")  # it is asked to quit, where another is just killed
     renewable: bool = False
+
+
+class Parent(Struct, frozen=True, array_like=True):
+    """The start of another journal: a file in `parents/`, and how much of it counts."""
+
+    name: Token
+    size: Count
 
 
 class Failure(Struct, tag="failure", omit_defaults=True):
@@ -115,7 +139,7 @@ class Reset(Call, tag=1):
     episode_id: EpisodeId
     seed: Count | None
     kwargs: Raw
-    watch: str | None = None  # a service to call afterwards, whose result rides along
+    extra_query: str | None = None  # a service to call afterwards, whose result rides along
     reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
 
 
@@ -125,7 +149,7 @@ class Renew(Reset, tag=8):
 
 class StepCall(Call, tag=2):
     action: Raw
-    watch: str | None = None
+    extra_query: str | None = None
 
 
 class UnseededReset(Call, tag=3):
@@ -137,11 +161,13 @@ class UnseededReset(Call, tag=3):
 class Get(Call, tag=4):
     path: str
     probe: bool = False  # answer (kind, value), for integrations that forward attribute access
+    references: bool = False  # the kind may then be "reference", with one that has no number
 
 
 class Set(Call, tag=5):
     path: str
     value: Raw
+    delete: bool = False
 
 
 class Invoke(Call, tag=6):
@@ -149,6 +175,7 @@ class Invoke(Call, tag=6):
     arguments: Raw  # [args, kwargs]
     compare: bool = False  # say whether the call changed the environment
     read: bool = False  # `path` is a property, which runs code as a method does. Answer as for a `probe`
+    references: bool = False  # answer with a `Reference` to a result that can't be copied, or would go stale
 
 
 class Tag(Call, tag=9):
@@ -161,11 +188,11 @@ class SetLevels(Call, tag=10):
     levels: Levels
 
 
-class Locate(Call, tag=7):
+class GetPosition(Call, tag=7):
     """Where does the episode stand? Asked after a call whose answer was never read."""
 
 
-AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | Locate
+AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | GetPosition
 #: The calls that start an episode.
 RESETS = (Reset, UnseededReset)
 decode_call: Callable[[Raw | memoryview], AnyCall] = Decoder(AnyCall).decode
@@ -192,14 +219,14 @@ class Warned(Struct, array_like=True):
     line: int
 
 
-class News(Struct, omit_defaults=True):
+class Notices(Struct, omit_defaults=True):
     """What rides along with an answer. Most answers have none."""
 
     logged: list[Logged] = []
     warned: list[Warned] = []
     advice: list[str] = []  # of ours, to be logged once
     unreached: tuple[str, int] | None = None  # a generator that the environment seeded, and a digest of this start
-    checkpoint: bool = False  # one is due
+    checkpoint: bool = False  # there is one at this call
     changed: bool = False  # by a call that was to `compare`
 
 
@@ -214,32 +241,33 @@ class Stepped(Answer, tag=1):
     terminated: bool
     truncated: bool
     info: Raw
-    watched: Raw
-    news: News | None = None
+    extra_result: Raw
+    notices: Notices | None = None
 
 
 class Returned(Answer, tag=2):
     value: Raw
-    news: News | None = None
+    notices: Notices | None = None
 
 
 class Failed(Answer, tag=3):
     failure: Failure
     fatal: bool = False  # the worker exits, as it is ahead of its journal
-    news: News | None = None
+    notices: Notices | None = None
 
 
 class Position(Answer, tag=4):
     episode_id: str | None
     seed: int | None
     last: Stepped | None
-    news: News | None = None
+    notices: Notices | None = None
 
 
 class Declined(Answer, tag=5):
-    """A renewal wouldn't equal a new process. Nothing has changed."""
+    """A renewal wouldn't equal a new process."""
 
-    news: News | None = None
+    notices: Notices | None = None
+    closed: bool = False  # that showed only once the environment had been closed, so its episode is over
 
 
 AnyAnswer = Stepped | Returned | Failed | Position | Declined
@@ -256,7 +284,7 @@ class Begin(Struct, tag="begin"):
     """Give the session a worker whose environment was built under `seed`, and reserve the episode id."""
 
     session: Token
-    recipe: Recipe
+    spec: EncodedSpec = field(name="recipe")
     seed: Count
     episode_id: EpisodeId | None = None
     keep: bool = False  # how release f5dbda1 asks for a `Claim`, or else a new worker
@@ -272,7 +300,7 @@ class Claim(Struct, tag="claim"):
 
 
 class Checkpoint(Struct, tag="checkpoint"):
-    """Keep a paused fork of the worker, which has executed `seq` calls."""
+    """Is there a checkpoint at `seq` calls? Only release 07fafbb asks."""
 
     session: Token
     seq: Count
@@ -288,22 +316,44 @@ class Retain(Struct, tag="retain"):
     """On a new connection: these sessions are live, under these ids, even if this broker has never heard of them."""
 
     episodes: list[tuple[Token, EpisodeId]]
+    snapshots: list[Point] = []
+
+
+class TakeSnapshot(Struct, tag="snapshot"):
+    """Keep the session's position, which is `seq` calls, under the name `snapshot`."""
+
+    session: Token
+    seq: Count
+    snapshot: Token
+
+
+class CloseSnapshot(Struct, tag="close_snapshot"):
+    snapshot: Token
+
+
+class Point(Struct, tag="point", frozen=True):
+    """A snapshot. With its `parent`, even a broker that has never heard of it can replay up to it."""
+
+    snapshot: Token
+    seq: Count
+    parent: Parent | None
 
 
 class Restore(Struct, tag="restore"):
-    """Give the session a worker that has replayed its journal's first `seq` calls."""
+    """Give the session a worker that stands at `seq` calls: of its own journal, or of a snapshot's."""
 
     session: Token
     episode_id: EpisodeId | None  # None before the first reset
     seq: Count
-    context: Recipe | None = None  # for its `path`, `cwd` and `host_environ`
+    context: EncodedSpec | None = None  # for its `path`, `cwd` and `host_environ`
     renamed: EpisodeId | None = None  # the id of a reset that was never answered
+    point: Point | None = None  # from which the episode is a new branch
 
 
 class Attach(Struct, tag="attach"):
     session: Token
     episode_id: EpisodeId
-    context: Recipe | None = None
+    context: EncodedSpec | None = None
 
 
 class Fork(Struct, tag="branch"):
@@ -335,6 +385,7 @@ class Tail(Struct, tag="tail"):
 class Close(Struct, tag="close"):
     session: Token
     abandon: bool = False  # leave the episode to be attached
+    replaced: bool = False  # close the environment as a reset would
 
 
 class ListEpisodes(Struct, tag="survey"):
@@ -353,6 +404,8 @@ Request = (
     | Checkpoint
     | Deposit
     | Retain
+    | TakeSnapshot
+    | CloseSnapshot
     | Restore
     | Attach
     | Fork
@@ -370,19 +423,20 @@ class Welcome(Struct, tag="welcome"):
     node: str
 
 
-class Grant(Struct, tag="grant"):
+class WorkerAssigned(Struct, tag="grant"):
     pid: int | None
     socket: str | None = field(default=None, name="lane")  # the worker's own, for a client on its machine
     journal: str | None = None
-    traits: Traits | None = None
+    capabilities: Capabilities | None = field(default=None, name="traits")
     position: Position | None = None
-    recipe: Recipe | None = None  # for `Attach`
+    spec: EncodedSpec | None = field(default=None, name="recipe")  # for `Attach`
     journals: tuple[str, str] | None = None  # the folder and the owner, which with an id give a journal's path
     checkpoint: bool = False  # there is one at `position`
+    folder: str | None = None  # with the session's own files
 
 
-class Grants(Struct, tag="grants"):
-    grants: list[Grant]
+class WorkersAssigned(Struct, tag="grants"):
+    workers: list[WorkerAssigned] = field(name="grants")
 
 
 class Relayed(Struct, tag="relayed"):
@@ -394,6 +448,7 @@ class Gone(Struct, tag="gone"):
 
     failure: Failure | None = None
     in_call: bool = False
+    notices: Notices | None = None  # of the call in which it died
 
 
 class Printed(Struct, tag="printed"):
@@ -407,15 +462,17 @@ class Listing(Struct, tag="listing"):
     warm: list[str]  # targets that have a template, unless a guest asks
 
 
-class Done(Struct, tag="done"):
-    pass
+class Done(Struct, tag="done", omit_defaults=True):
+    warning: str | None = None  # after a `Close`: the environment's own `close` raised, or was cut short
 
 
 class Missing(Struct, tag="missing"):
-    """`Deposit` the recipe's large arguments, and ask again."""
+    """`Deposit` the spec's large arguments, and ask again."""
 
 
-Reply = Welcome | Grant | Grants | Relayed | Gone | Printed | Listing | Done | Missing | Failure
+Reply = (
+    Welcome | WorkerAssigned | WorkersAssigned | Point | Relayed | Gone | Printed | Listing | Done | Missing | Failure
+)
 
 
 class Requests(Struct, array_like=True):

@@ -21,18 +21,17 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
 (
     DEADLINE,  # on the monotonic clock, and 0 when there is none
     LIMIT,  # the timeout that set it
-    CONDEMNED,  # the deadline for which the supervisor is about to kill the process
+    KILL_PENDING,  # the deadline for which the supervisor is about to kill the process
     IN_CALL,
-    JOURNAL_SIZE,  # up to the last call that was answered
+    JOURNAL_SIZE,  # up to the last whole record
     CALLS,  # the number of the last that was executed, whose answer may not have left
     STEPS,
     OVER,
     OUT_OF_MEMORY,
     EPISODES,  # how many it has begun
-    RENEWALS,
     BEGAN,  # when the latest did, on the monotonic clock
     STEP_TIMES,
-) = range(13)
+) = range(12)
 RESET_TIMES = STEP_TIMES + len(BUCKETS) + 1
 WIDTH = RESET_TIMES + len(BUCKETS) + 1
 

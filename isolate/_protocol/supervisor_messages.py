@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from isolate._protocol.messages import Failure, Levels, Position, Recipe, Traits
+from isolate._protocol.messages import Capabilities, EncodedSpec, Failure, Levels, Parent, Position
 
 
 class Instruction(Struct, array_like=True):
@@ -12,18 +12,30 @@ class Instruction(Struct, array_like=True):
 
 
 class Boot(Instruction, tag=101):
-    """To a new interpreter: import the library of this recipe's family, if it is to `load`."""
+    """To a new interpreter: import the library of this spec's family, if it is to `load`."""
 
-    recipe: Recipe
+    spec: EncodedSpec
     load: bool
 
 
 class ForkProcess(Instruction, tag=102):
-    """The child's control socket and lifeline come with this message."""
+    """To a template or a paused process. The child's control socket and lifeline come with this message."""
 
     slot: int
-    folder: str
+    folder: str  # where it may keep files, for as long as it lives
     mark: int
+
+
+class Pause(ForkProcess, tag=110):
+    """To a worker: leave a paused copy of yourself."""
+
+    checkpoint: bool  # it has asked for this
+
+
+class NoRoom(Instruction, tag=111):
+    """To a worker that `WantsCheckpoint`, in place of a `Pause`. It isn't reported on."""
+
+    failure: Failure
 
 
 class Reap(Instruction, tag=103):
@@ -36,18 +48,18 @@ class Reap(Instruction, tag=103):
 class Load(Instruction, tag=104):
     """To a fork of a family's template: import the target, or else leave that to each worker for this reason."""
 
-    recipe: Recipe
+    spec: EncodedSpec
     unless: str | None
 
 
 class Prebuild(Instruction, tag=109):
     """To a fork of a target's template: build the instance that each worker will start from."""
 
-    recipe: Recipe
+    spec: EncodedSpec
 
 
-class Holder(Struct, array_like=True):
-    """The session that a worker is to serve, and where its journal goes."""
+class SessionConfig(Struct, array_like=True):
+    """The session that a worker is to serve, and where its files go."""
 
     session: str
     owner: str
@@ -55,6 +67,7 @@ class Holder(Struct, array_like=True):
     socket: str  # where to listen for it, if it is local
     slot: int  # for ISOLATE_SLOT
     levels: Levels
+    folder: str
     journals: str  # empty if journals are off
     temporary: bool  # a journal goes with its episode
     record: bool
@@ -63,44 +76,63 @@ class Holder(Struct, array_like=True):
     metered: bool
 
 
-class Build(Instruction, tag=105):
-    holder: Holder
-    recipe: Recipe
-    seed: int
+class Destination(Struct, array_like=True):
+    """A place in a journal. The default is the place before any call, which needs none."""
+
+    seq: int | None = 0  # None for its end
+    journal: str | None = None
+    size: int | None = None  # of the journal at that place, if that is known
+    holder: str | None = None  # the session that must be the journal's last
+    folder: str | None = None  # the path at which the episode has seen its folder so far
 
 
-class Replay(Instruction, tag=106):
-    """Execute the first `seq` calls of the journal `source`, and go on with it. A checkpoint skips those it has."""
+class Start(Instruction, tag=105):
+    """To a fork of a template or of a paused process: become a worker, and replay up to the destination."""
 
-    holder: Holder
-    recipe: Recipe
-    source: str
+    config: SessionConfig
+    spec: EncodedSpec
+    seed: int  # to build under, unless the journal has one
     episode_id: str | None
-    seq: int | None
-    expect: str | None  # the session that must be the source's last holder
+    destination: Destination
+    keeps_checkpoint: bool  # it was woken from the session's checkpoint, which stays
+    reset_follows: bool
 
 
 class ChangeHolder(Instruction, tag=107):
-    """Serve another session from here on: after `attach`, or as a live fork with a new episode id."""
+    """Serve the session that has attached to this episode."""
 
-    holder: Holder
+    config: SessionConfig
     episode_id: str
 
 
 class Quit(Instruction, tag=108):
-    pass
+    """It is reported on only if the environment's `close` raises."""
+
+    replaced: bool = False  # by a reset
 
 
-AnyInstruction = Boot | ForkProcess | Reap | Load | Prebuild | Build | Replay | ChangeHolder | Quit
+AnyInstruction = Boot | ForkProcess | Pause | NoRoom | Reap | Load | Prebuild | Start | ChangeHolder | Quit
 
 
 class Ready(Struct, tag="ready", omit_defaults=True):
     pid: int | None = None
-    traits: Traits | None = None
+    capabilities: Capabilities | None = None
     position: Position | None = None
+    folder: str | None = None  # the path at which a worker sees its session's folder
+    parent: Parent | None = None  # of its journal
     status: int | None = None  # of a child that was reaped
     prebuilds: bool = False  # a target's family does, unless told otherwise
     sources: dict[str, tuple[int, int]] = {}  # a template's editable files, with the time and size of each
+
+
+class Paused(Struct, tag="paused"):
+    """Where the worker stands. Each blocker completes "the environment ..."."""
+
+    seq: int
+    parent: Parent | None = None
+    pid: int | None = None
+    blocker: str | None = None  # why there is no paused process
+    copy_blocker: str | None = None  # why it can be woken only in the same session
 
 
 class Unsafe(Struct, tag="unsafe"):
@@ -109,4 +141,20 @@ class Unsafe(Struct, tag="unsafe"):
     reason: str
 
 
-Report = Ready | Unsafe | Failure
+Report = Ready | Paused | Unsafe | Failure
+
+
+# What a worker says unasked.
+
+
+class WantsCheckpoint(Struct, tag=120, array_like=True):
+    """It waits for a `Pause` or a `NoRoom`, and deals with that ahead of any other message."""
+
+
+class KeepCheckpoint(Struct, tag=121, array_like=True):
+    """Any but the one at `seq` calls is of no more use."""
+
+    seq: int | None
+
+
+Unasked = WantsCheckpoint | KeepCheckpoint

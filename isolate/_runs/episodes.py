@@ -137,7 +137,7 @@ class Run:
 def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> bool:
     """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
     header = reader.header
-    target, playback = header.recipe.alias or header.recipe.target, transcript.Playback(reader.path, header.is_object)
+    target, playback = header.spec.alias or header.spec.target, transcript.Playback(reader.path, header.is_object)
     episode: Any = None
     name, resets, calls, sealed = "", 0, 0, False
     for record in reader:
@@ -159,7 +159,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
                 episode.steps += kind is p.StepCall
                 if outcome[3] or outcome[4]:
                     episode.outcome = "done"
-                if (seen := record.seen) is not None and not playback.is_object:  # whose reset has no reward
+                if (seen := record.recorded) is not None and not playback.is_object:  # whose reset has no reward
                     episode.reward = (episode.reward or 0.0) + _reward_in(bytes(seen.reward))
             else:
                 _count_other(episode, record, calls - 1, reader)
@@ -190,8 +190,8 @@ def _count_other(
         episode.steps += 1
     elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD:
         episode.outcome = "done"
-        if record.seen is not None:
-            episode.reward = _reward_in(b"".join(record.seen.pieces))  # type: ignore[arg-type]
+        if record.recorded is not None:
+            episode.reward = _reward_in(b"".join(record.recorded.pieces))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=64)  # most rewards are one of a few
@@ -212,7 +212,7 @@ def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
 
 def _modified(reader: journal.Reader) -> float:
     """Journals of format 1 have no times, and nor has a reset that crashed."""
-    return os.fstat(reader.fd).st_mtime
+    return os.fstat(reader.file.fd).st_mtime
 
 
 def _started(path: str) -> float:

@@ -18,19 +18,19 @@ from isolate.errors import StepTimeout, WorkerDied
 _VALUES = ("observation", "reward", "info", "value")
 
 
-def recipe_for(path: str, header: journal.Header) -> p.Recipe:
-    arguments = journal.arguments_of(os.path.dirname(path), "" if header.recipe.alias else header.owner)
-    return worker_environ.relocated(header.recipe, sys.path, os.getcwd(), arguments)
+def spec_for(path: str, header: journal.Header) -> p.EncodedSpec:
+    arguments = journal.arguments_of(os.path.dirname(path), "" if header.spec.alias else header.owner)
+    return worker_environ.relocated(header.spec, sys.path, os.getcwd(), arguments)
 
 
 def results(client: Client, path: str, header: journal.Header, calls: Iterable[p.AnyCall]) -> Iterator[dict[str, Any]]:
     """Yield a result for each call, up to the first that has a `problem`."""
-    recipe = recipe_for(path, header)
-    with open_baseline(client, recipe, step_timeout=None) as baseline:
+    spec = spec_for(path, header)
+    with open_baseline(client, spec, step_timeout=None, prebuild=bool(spec.prebuild)) as baseline:
         for number, call in enumerate(calls):
             try:
                 if number == 0:
-                    wait(baseline, Driver.invoke, "open_journal", (path,), None, recipe.reset_timeout)
+                    wait(baseline, Driver.invoke, "open_journal", (path,), None, spec.reset_timeout)
                 result = wait(baseline, Driver.invoke, "replay_next", (), None, call.timeout)
             except (WorkerDied, StepTimeout) as death:
                 how, output = (

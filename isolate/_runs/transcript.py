@@ -137,7 +137,7 @@ def _played(path: str, calls: int) -> Iterator[Played]:
         def executed() -> Iterator[journal.Executed]:
             return itertools.islice((each for each in reader if isinstance(each, journal.Executed)), calls)
 
-        if all(record.seen is not None for record in executed()):
+        if all(record.recorded is not None for record in executed()):
             yield from _recorded(executed())
         else:
             with contextlib.closing(_replayed(path, reader.header, executed)) as results:
@@ -147,7 +147,7 @@ def _played(path: str, calls: int) -> Iterator[Played]:
 def _recorded(records: Iterator[journal.Executed]) -> Iterator[Played]:
     latest: dict[int, bytes] = {}
     for record in records:
-        seen: Any = record.seen
+        seen: Any = record.recorded
         latest[seen.stream] = value = delta.joined(latest.get(seen.stream, b""), seen.pieces)
         if seen.error is not None:
             yield record, {"error": seen.error}
@@ -160,7 +160,7 @@ def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator
     from isolate._client.lowlevel import client_of  # a recorded run is read with none of the client
     from isolate._runs import replaying
 
-    why_not = _why_not_replay(replaying.recipe_for(path, header), header.replayable, executed())
+    why_not = _why_not_replay(replaying.spec_for(path, header), header.replayable, executed())
     if why_not is None:
         try:
             for result in replaying.results(client_of(None), path, header, (record.call for record in executed())):
@@ -174,18 +174,18 @@ def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator
     )
 
 
-def _why_not_replay(recipe: p.Recipe, replayable: bool, records: Iterator[journal.Executed]) -> str | None:
+def _why_not_replay(spec: p.EncodedSpec, replayable: bool, records: Iterator[journal.Executed]) -> str | None:
     if not replayable:
         return "it isn't replayable, so it is never executed again."
     try:
-        large = [recipe.file_of(name).read_bytes() for name in recipe.stored if name]
+        large = [spec.file_of(name).read_bytes() for name in spec.stored if name]
     except OSError as error:
         return f"a large argument of it can't be read: {error.strerror}."
     parts = (
         getattr(record.call, name, None) for record in records for name in ("action", "kwargs", "value", "arguments")
     )
-    values = filter(None, itertools.chain(recipe.kwargs.values(), large, parts))
-    if recipe.factory is not None or any(map(inert.holds_a_pickle, values)):
+    values = filter(None, itertools.chain(spec.kwargs.values(), large, parts))
+    if spec.factory is not None or any(map(inert.holds_a_pickle, values)):
         return (
             "a replay might open a pickle, which reading never does. `isolate replay` does, if you trust the journal."
         )

@@ -6,29 +6,34 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import re
 import resource
 import signal
 import sys
 import time
-from collections.abc import Iterable
 
-from isolate._system.posix import Posix, libc, lower_limit
+from isolate._system import namespaces
+from isolate._system.posix import Lock, Posix, SharedMapping, libc, lower_limit, signal_when_closed
 
 _PIDFD_OPEN = 434
+_CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
+_CLONE_PARENT = 0x8000
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
 _FALLOC_FL_KEEP_SIZE = 1
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 _COLLAPSE_SECONDS = 1.0
+_SHARED = re.compile(rb"(?m)^(\w+)-(\w+) (.)(.)(.)s (\w+) \S+ \d+ +(.*)$")
 _HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +(\d+)"
 
 
 class Linux(Posix):
     def __init__(self) -> None:
         self._mapped = b"", 0
+        self._holding_the_gil = ctypes.PyDLL(None, use_errno=True).syscall
         self._prctl, self._fallocate = libc.prctl, libc.fallocate
         self._fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -57,7 +62,7 @@ class Linux(Posix):
 
     def die_with(self, lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)  # the usual signal can be caught
-        super().die_with(lifeline)
+        signal_when_closed(lifeline)
 
     def adopt_orphans(self) -> None:
         self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -73,8 +78,47 @@ class Linux(Posix):
             return None
         return None if mark == resource.RLIM_INFINITY else mark
 
-    def suspects(self, adopters: Iterable[int]) -> list[int]:
-        return [child for pid in adopters for child in _children(pid)]
+    def suspects(self) -> list[int]:
+        return self.children()
+
+    def fork_apart(self) -> bool:
+        """Make it a sibling. No handler of `fork` runs, here or in the copy, which is only ever forked again."""
+        if _CLONE is None:
+            self._prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+            if not (in_copy := super().fork_apart()):
+                self.adopt_orphans()
+            return in_copy
+        pid: int = self._holding_the_gil(*map(ctypes.c_long, (_CLONE, _CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)))
+        if pid < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return pid == 0
+
+    def can_bind(self) -> bool:
+        return namespaces.work()
+
+    def bind(self, folder: str, seen_at: str, *, again: bool) -> None:
+        namespaces.bind(folder, seen_at, again=again)
+
+    def path_of(self, fd: int) -> str | None:
+        return os.readlink(f"/proc/self/fd/{fd}")
+
+    def locks_of(self, fd: int) -> list[Lock]:
+        rows = (line.split() for line in _read(f"/proc/self/fdinfo/{fd}").decode().splitlines() if line[:5] == "lock:")
+        return [
+            Lock(kind, mode == "WRITE", int(first), 0 if last == "EOF" else int(last) - int(first) + 1)
+            for _, _, kind, _, mode, *_, first, last in rows
+        ]
+
+    def mappings(self) -> list[SharedMapping]:
+        found = []
+        for first, last, *rights, offset, path in _SHARED.findall(_read("/proc/self/maps")):
+            bits = zip(rights, (mmap.PROT_READ, mmap.PROT_WRITE, mmap.PROT_EXEC), strict=True)
+            protection, start = sum(bit for right, bit in bits if right != b"-"), int(first, 16)
+            found.append(SharedMapping(start, int(last, 16) - start, protection, int(offset, 16), os.fsdecode(path)))
+        return found
+
+    def sync(self, fd: int) -> None:
+        os.fdatasync(fd)
 
     def children(self) -> list[int]:
         return _children(os.getpid())

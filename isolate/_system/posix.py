@@ -10,14 +10,33 @@ import ctypes
 import fcntl
 import os
 import resource
+import select
+import signal
 import sys
 import tempfile
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 #: Every process of a runtime has a mark: the runtime's number times this, plus that of its worker or template.
 MARKS = 1 << 26
 
 libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class Lock:
+    kind: str  # POSIX, OFDLCK or FLOCK
+    exclusive: bool
+    start: int
+    length: int  # 0 for all the rest
+
+
+@dataclass(frozen=True)
+class SharedMapping:
+    address: int
+    length: int
+    protection: int
+    offset: int
+    path: str
 
 
 class Posix:
@@ -53,9 +72,15 @@ class Posix:
 
         It works while the process spins in C, and unlike PR_SET_PDEATHSIG it follows the broker, not the parent.
         """
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if sys.platform != "linux" or signal.getsignal(signal.SIGIO) != signal.SIG_DFL:
+            # Elsewhere the signal is discarded by default. A handler runs only between Python's instructions.
+            def end_if_closed(signum: int, frame: object) -> None:
+                (poll := select.poll()).register(lifeline, select.POLLIN)
+                if poll.poll(0):
+                    os.killpg(0, signal.SIGKILL)
+
+            signal.signal(signal.SIGIO, end_if_closed)
+        signal_when_closed(lifeline)
 
     def adopt_orphans(self) -> None:
         """Become the parent of any descendant whose own parent ends, so that `suspects` has few to look at."""
@@ -72,13 +97,45 @@ class Posix:
         except (psutil.Error, OSError, KeyError, ValueError):
             return None
 
-    def suspects(self, adopters: Iterable[int]) -> list[int]:
-        """Return processes among which are all that dead workers have left, given those that `adopt_orphans`."""
+    def suspects(self) -> list[int]:
+        """In the broker: return processes among which are all that dead workers have left."""
         import psutil
 
         return psutil.pids()
 
+    # Forking
+
+    def fork_apart(self) -> bool:
+        """Make a copy of this process that isn't its child. Return True in the copy."""
+        if pid := os.fork():
+            with contextlib.suppress(ChildProcessError):  # an environment may ignore SIGCHLD
+                os.waitpid(pid, 0)
+            return False
+        with contextlib.suppress(OSError):
+            if not os.fork():
+                return True
+        os._exit(0)
+
+    def can_bind(self) -> bool:
+        """May this user have `bind`?"""
+        return False
+
+    def bind(self, folder: str, seen_at: str, *, again: bool) -> None:
+        """Show a folder at another path, to this process and its descendants alone. `again` replaces the last."""
+        raise NotImplementedError
+
     # What a fork would share
+
+    def path_of(self, fd: int) -> str | None:
+        """Return the path of an open file, if this system can also tell its `locks_of`."""
+        return None
+
+    def locks_of(self, fd: int) -> list[Lock]:
+        return []
+
+    def mappings(self) -> list[SharedMapping]:
+        """Return the shared mappings of files, where they can be listed."""
+        return []
 
     def children(self) -> list[int]:
         import psutil
@@ -126,12 +183,23 @@ class Posix:
     def reserve(self, fd: int, start: int, end: int) -> None:
         """Set disk space aside without growing the file, where the file system can."""
 
+    def sync(self, fd: int) -> None:
+        """Have a file's bytes on the disk. On macOS, `fsync` leaves them in the drive's cache."""
+        if full := getattr(fcntl, "F_FULLFSYNC", None):
+            fcntl.fcntl(fd, full)
+        else:
+            os.fsync(fd)
+
     def raise_file_limit(self) -> int:
+        """macOS has a limit of its own below the hard one, so ask for less until that is granted."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 1 << 17 if hard < 0 else min(hard, 1 << 17)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        while wanted > soft:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+            wanted = wanted * 3 // 4
+        return soft
 
     # Speed
 
@@ -140,6 +208,12 @@ class Posix:
 
     def use_huge_pages(self) -> None:
         """Move the heap onto huge pages, so that forks have few page tables to copy and free."""
+
+
+def signal_when_closed(pipe: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def lower_limit(kind: int, limit: int) -> None:

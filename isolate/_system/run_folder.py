@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import shutil
 import signal
 import tempfile
 import time
@@ -18,6 +17,7 @@ from isolate._protocol.addresses import short_temp
 from isolate._system import system
 from isolate._system.posix import MARKS
 from isolate._system.shortage import shortage
+from isolate._system.trees import remove_tree
 from isolate.errors import ConfigError
 
 _RUN_PREFIX = "isolate-run-"
@@ -58,7 +58,7 @@ class RunFolder:
     def remove(self) -> None:
         while self._locks:
             folder, fd = self._locks.popitem()
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
             if fd is not None:
                 os.close(fd)
 
@@ -88,5 +88,5 @@ def _remove_abandoned(base: str) -> None:
             ours = folder.lstat().st_uid == os.getuid() and (folder / "journals").is_dir()
             if ours and (fd := lock(str(folder))) is not None:
                 end_strays(str(folder))
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
                 os.close(fd)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from isolate._protocol.messages import Recipe
+from isolate._protocol.messages import EncodedSpec
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: The script that starts a template. It is run by path, never imported. A wheel has it inside the package.
@@ -33,14 +34,20 @@ _ENVIRON = {
     "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
     "ISOLATE_WORKER": "1",
     **_NO_IDLE_THREADS,
+    "VECLIB_MAXIMUM_THREADS": "1",
     **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS")},
 }
 
 
 def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
     """Return a module path for workers. A `foreign` interpreter gets none of this one's own libraries."""
+    return _module_path(tuple(entry for entry in entries if isinstance(entry, str)), os.getcwd(), foreign)
+
+
+@functools.lru_cache(maxsize=8)
+def _module_path(entries: tuple[str, ...], cwd: str, foreign: bool) -> tuple[str, ...]:
     libraries = tuple(os.path.join(prefix, sys.platlibdir, "python") for prefix in (sys.prefix, sys.base_prefix))
-    paths = (os.path.abspath(entry) for entry in entries if isinstance(entry, str))
+    paths = (os.path.normpath(os.path.join(cwd, entry)) for entry in entries)
     return tuple(
         path
         for path in dict.fromkeys(paths)
@@ -48,28 +55,37 @@ def module_path(entries: Iterable[str], *, foreign: bool) -> tuple[str, ...]:
     )
 
 
-def changes_since(earlier: dict[str, str]) -> dict[str, str | None]:
-    """Return the variables that this process has set or removed."""
-    now = dict(os.environ)
-    changed = (name for name in sorted({*now, *earlier}) if now.get(name) != earlier.get(name))
-    return {name: now.get(name) for name in changed if name not in _NOISE}
+class Variables:
+    """This process's environment variables, as they were when this was made."""
+
+    def __init__(self) -> None:
+        self._earlier = dict(os.environ)
+        self._latest: tuple[dict[bytes, bytes], dict[str, str | None]] = {}, {}
+
+    def changes(self) -> dict[str, str | None]:
+        """Return those that have been set or removed since. Every open asks, so only the raw table is compared."""
+        if (raw := vars(os.environ)["_data"]) != self._latest[0]:
+            raw, now = raw.copy(), dict(os.environ)
+            changed = (name for name in sorted({*now, *self._earlier}) if now.get(name) != self._earlier.get(name))
+            self._latest = raw, {name: now.get(name) for name in changed if name not in _NOISE}
+        return self._latest[1]
 
 
-def relocated(recipe: Recipe, path: Iterable[str], cwd: str, arguments: str) -> Recipe:
-    """Return a journal's recipe for this machine: modules from `path` first, then the recorded ones."""
-    recorded = recipe.path or ()
-    merged = tuple(dict.fromkeys([*module_path(path, foreign=recipe.python is not None), *recorded]))
+def relocated(spec: EncodedSpec, path: Iterable[str], cwd: str, arguments: str) -> EncodedSpec:
+    """Return a journal's spec for this machine: modules from `path` first, then the recorded ones."""
+    recorded = spec.path or ()
+    merged = tuple(dict.fromkeys([*module_path(path, foreign=spec.python is not None), *recorded]))
     return replace(
-        recipe,
-        path=recipe.path if set(merged) == set(recorded) else merged,  # the same order shares a template
-        cwd=recipe.cwd if recipe.cwd and os.path.isdir(recipe.cwd) else cwd,
-        stored_in=arguments if recipe.stored else None,
+        spec,
+        path=spec.path if set(merged) == set(recorded) else merged,  # the same order shares a template
+        cwd=spec.cwd if spec.cwd and os.path.isdir(spec.cwd) else cwd,
+        stored_in=arguments if spec.stored else None,
     )
 
 
-def variables(recipe: Recipe) -> dict[str, str]:
-    ours_alone = () if recipe.python is None else ("PYTHONPATH", "PYTHONHOME")
-    hosts = {**os.environ, **recipe.host_environ}
+def variables(spec: EncodedSpec) -> dict[str, str]:
+    ours_alone = () if spec.python is None else ("PYTHONPATH", "PYTHONHOME")
+    hosts = {**os.environ, **spec.host_environ}
     kept = {name: text for name, text in hosts.items() if text is not None and name not in ours_alone}
     kept.pop("ISOLATE_SLOT", None)
-    return kept | _ENVIRON | recipe.environ
+    return kept | _ENVIRON | spec.environ

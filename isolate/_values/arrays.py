@@ -23,6 +23,7 @@ Form = tuple[np.dtype[Any], tuple[int, ...]]
 ARRAY, SCALAR, TABLE = 8, 9, 14
 KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
 _NUMBERS = "biufc"
+_MODERATE = 1 << 24
 _MOST_COLUMNS = 64
 _LONGEST_KEY = 255
 
@@ -39,6 +40,15 @@ def pack(code: int, value: Any) -> Raw | None:
         return None
     as_it_lies = dtype.kind in _NUMBERS and (code == SCALAR or value.flags.c_contiguous)
     return Raw(b"".join((prefix, value if as_it_lies else value.tobytes())))
+
+
+def pack_numbers(value: Array) -> bytes:
+    """Pack an array of numbers that lies in C order and is of a moderate size. Any other raises."""
+    return b"".join((_plain_prefix(value.dtype, value.shape), value))  # type: ignore[arg-type]
+
+
+def pack_number(value: np.generic) -> bytes:
+    return b"".join((_prefix(SCALAR, value.dtype, ()), value))  # type: ignore[arg-type]
 
 
 def view(data: memoryview) -> Array:
@@ -92,6 +102,11 @@ def _prefix(code: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | 
         return None
     head = _pack((dtype.str, shape))
     return _envelope(code, bytes([len(head)]) + head, _size((dtype, shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_prefix(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    return _prefix(ARRAY, dtype, shape) if dtype.kind in _NUMBERS and _size((dtype, shape)) < _MODERATE else None
 
 
 @functools.lru_cache(maxsize=1024)

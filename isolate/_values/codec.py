@@ -29,8 +29,9 @@ DTYPE, ENUM, OBJECT, PICKLE = range(10, 14)
 
 _AS_IS = frozenset({type(None), bool, int, float})
 _SHORT = 1 << 12
-_LONG = 1 << 24
-_EMPTY_DICT = Raw(b"\x80")
+_SIMPLE = _AS_IS | {str}
+_TEXT = frozenset({str})
+_NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
 
 
 class _Key:
@@ -43,6 +44,10 @@ class _Key:
 
 
 _pack = msgspec.msgpack.Encoder(enc_hook=lambda key: key.ext).encode
+
+
+class CantCopy(EncodeError):
+    """It is the kind of the value that is in the way, and not its size."""
 
 
 class _Unfit(Exception):
@@ -63,24 +68,25 @@ class Codec:
         self._borrow = borrow
         self._unpack = msgspec.msgpack.Decoder(ext_hook=self._raise_ext).decode
         self._lowered_enums: dict[int, tuple[enum.Enum, Ext]] = {}
-        self._small_integers: dict[int, Raw] = {}  # numpy's, as a vector's actions are
         self._raised: dict[bytes, Any] = {}  # enum members and numpy scalars, which recur and never change
 
     def encode(self, value: Any, name: str = "value") -> Raw:
         """Return the bytes of `value`. An error calls it `name`."""
-        kind = type(value)
-        if kind is float or (kind is str and len(value) < _LONG and value.isascii()):
-            return Raw(_pack(value))
-        if kind is dict and not value:
-            return _EMPTY_DICT
-        if kind is dict and (packed := _pack_numbers(value)):
-            return packed
-        if kind is np.ndarray and value.nbytes < _LONG and (packed := arrays.pack(ARRAY, value)):
-            return packed
-        if kind is np.int64 and -1 <= (number := int(value)) < _SHORT:
-            if number not in self._small_integers:
-                self._small_integers[number] = self._lower(value, 1, [MAX_SIZE])
-            return self._small_integers[number]
+        try:
+            return Raw(_DIRECT[type(value)](value))
+        except _NOT_DIRECT:
+            return self._encode_any(value, name)
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Raw:
+        """Return the bytes of `[args, kwargs]`."""
+        if _SIMPLE.issuperset(map(type, args)) and _SIMPLE.issuperset(map(type, kwargs.values())):
+            try:
+                return Raw(_within_limit(_pack((Ext(TUPLE, _pack(args)), kwargs))))
+            except _NOT_DIRECT:
+                pass
+        return self._encode_any([args, kwargs], "arguments")
+
+    def _encode_any(self, value: Any, name: str) -> Raw:
         try:
             lowered = self._lower(value, MAX_DEPTH, [MAX_SIZE])
             data = lowered if type(lowered) is Raw else Raw(_pack(lowered))
@@ -89,7 +95,8 @@ class Codec:
         except _Unfit as unfit:
             path = unfit.path[::-1]
             where = "".join(path) if len(path) <= 8 else "".join(path[:8]) + "..."
-            raise EncodeError(f"{name}{where} can't cross between processes: {unfit.reason}.") from None
+            kind = EncodeError if unfit.reason in (_TOO_BIG, _TOO_DEEP) else CantCopy
+            raise kind(f"{name}{where} can't cross between processes: {unfit.reason}.") from None
         return data
 
     def decode(self, data: Raw | bytes) -> Any:
@@ -145,7 +152,7 @@ class Codec:
             return value if value.isascii() else _lower_text(value)
         elif kind is int and not -(1 << 63) <= value < 1 << 64:
             return Ext(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True))
-        elif kind in _AS_IS:
+        elif kind in _AS_IS or kind is Raw:  # a `Raw` has been encoded already
             return value
         return self._lower_rare(value, depth, room)
 
@@ -180,6 +187,8 @@ class Codec:
         return Ext(PICKLE, data)
 
     def _raise_ext(self, code: int, data: memoryview) -> Any:
+        if code == SCALAR and (value := self._raised.get(data.tobytes())) is not None:
+            return value
         if code == TUPLE:
             return tuple(self._unpack(data))
         if code == ARRAY:
@@ -235,16 +244,34 @@ def _spend(room: list[int], size: int) -> None:
         raise _Unfit(_TOO_BIG)
 
 
-def _pack_numbers(value: dict[Any, Any]) -> Raw | None:
-    """Pack a dict of named numbers, as most `info` is, with no copy made of it."""
-    for key, item in value.items():
-        if type(key) is not str or type(item) not in _AS_IS:
-            return None
-    try:
-        data = _pack(value)
-    except (OverflowError, UnicodeEncodeError):  # MessagePack lacks a type for it
-        return None
-    return Raw(data) if len(data) < _LONG else None
+def _within_limit(data: bytes) -> bytes:
+    if len(data) > MAX_SIZE:
+        raise OverflowError
+    return data
+
+
+def _pack_text(value: str) -> bytes:
+    return _within_limit(_pack(value))
+
+
+def _pack_flat(value: dict[Any, Any]) -> bytes:
+    """Pack a dict of named numbers and texts, as most `info` is, with no copy made of it."""
+    if not value:
+        return b"\x80"
+    if not (_SIMPLE.issuperset(map(type, value.values())) and _TEXT.issuperset(map(type, value))):
+        raise TypeError
+    return _within_limit(_pack(value))
+
+
+#: The values of nearly every step need no rewriting. Each function raises one of `_NOT_DIRECT` for the rest.
+_DIRECT: dict[type, Callable[[Any], bytes]] = {
+    **dict.fromkeys(_AS_IS, _pack),
+    **dict.fromkeys((np.int64, np.int32, np.bool_), functools.lru_cache(4096, typed=True)(arrays.pack_number)),
+    **dict.fromkeys((np.float64, np.float32), arrays.pack_number),
+    np.ndarray: arrays.pack_numbers,
+    str: _pack_text,
+    dict: _pack_flat,
+}
 
 
 def _table(value: dict[Any, Any], room: list[int]) -> Raw | None:

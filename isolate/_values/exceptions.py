@@ -9,11 +9,13 @@ from typing import Any
 
 import msgspec
 
+from isolate._protocol.failures import describe
 from isolate._values import classes
 from isolate._values.codec import Codec
 from isolate.errors import EnvError, IsolateError
 
 _LONGEST = 1 << 20
+_NO_PICKLES = Codec(local=False)
 
 
 class _Parts(msgspec.Struct, array_like=True):
@@ -23,7 +25,16 @@ class _Parts(msgspec.Struct, array_like=True):
     attributes: dict[str, bytes]
 
 
-def pack(raised: BaseException, codec: Codec) -> bytes:
+def as_env_error(text: str, raised: BaseException, codec: Codec, *, plain: bool = False) -> EnvError:
+    """If it is to be `plain`, it leaves out the objects that the exception holds, such as a request with its keys."""
+    error = EnvError(text)
+    error.raised = tuple(cls.__name__ for cls in type(raised).__mro__[:-1])
+    error.reason = describe(raised).partition(": ")[2]
+    error._exception, error.__cause__ = _pack(raised, _NO_PICKLES if plain else codec), raised
+    return error
+
+
+def _pack(raised: BaseException, codec: Codec) -> bytes:
     def encoded(encode: Any, value: Any) -> bytes:
         with contextlib.suppress(Exception):
             if len(data := bytes(encode(value))) < _LONGEST:

@@ -19,6 +19,10 @@ from isolate._values.classes import derives, dotted
 #: Off for a journal of release f5dbda1, under which each value that came replaced the members of its class.
 keeps_own_classes = True
 
+NOTHING = object()
+#: No pickle may hold this. It is the environment, while a result is being encoded that may stay behind instead.
+stays: object = NOTHING
+
 _CACHED = type(functools.cache(int))
 _from_values: weakref.WeakSet[type] = weakref.WeakSet()  # classes that first came here with one of their instances
 
@@ -68,6 +72,8 @@ def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> by
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
+            if part is stays:
+                raise TypeError("it holds the environment")
             if not in_worker and (how := generators.by_name(part) or (is_factory and generators.made_again(part))):
                 return how
             if derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number

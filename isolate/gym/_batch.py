@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from isolate._client.lowlevel import Driver, Session, close_many, driver_of, in_turn, run_all, together
+from isolate._client.lowlevel import Driver, Session, close_many, driver_of, run_all, together, with_locks
 from isolate._protocol.failures import printable
 from isolate._protocol.messages import Stepped
 from isolate._spec import EnvLike, Spec, as_spec
@@ -59,27 +59,33 @@ class Batch:
         #: Which have ended, and are yet to be reset.
         self.finished = [False] * len(sessions)
 
-    def has_started(self, at: int) -> bool:
-        return self._shown[at] is not None
+    def has_started(self, index: int) -> bool:
+        return self._shown[index] is not None
 
     def reset(
         self, chosen: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], *, auto: bool = False
     ) -> list[Any]:
         """Return the info of each. Only an `auto` reset has an earlier observation to stand for one that fails."""
-        answers = self._run(chosen, lambda at: _reach.reset_goal(self._drivers[at], seeds[at], options[at]))
+        answers = self._run(
+            chosen, lambda index: _reach.reset_operation(self._drivers[index], seeds[index], options[index])
+        )
         return [outcome[3] for outcome in self._outcomes(chosen, answers, self._truncate and auto)]
 
     def step(self, actions: Sequence[Any]) -> list[Outcome]:
         """Step each environment, or reset it if it has finished."""
         drivers, finished, everyone = self._drivers, self.finished, range(len(actions))
 
-        def goal(at: int) -> Any:
-            return _reach.reset_goal(drivers[at], None, None) if finished[at] else drivers[at].step_goal(actions[at])
+        def operation(index: int) -> Any:
+            return (
+                _reach.reset_operation(drivers[index], None, None)
+                if finished[index]
+                else drivers[index].step_operation(actions[index])
+            )
 
-        return self._outcomes(everyone, self._run(everyone, goal), self._truncate)
+        return self._outcomes(everyone, self._run(everyone, operation), self._truncate)
 
-    def observation(self, at: int) -> Any:
-        return self._drivers[at].codec.decode(self._shown[at].observation)
+    def observation(self, index: int) -> Any:
+        return self._drivers[index].codec.decode(self._shown[index].observation)
 
     def observations(self, space: Any) -> Any:
         """Return them as Gymnasium's `concatenate` would, in new arrays."""
@@ -93,35 +99,35 @@ class Batch:
 
     def each(self, chosen: Iterable[int], call: Callable[[int, Driver], Coroutine[Any, Any, T]]) -> list[T]:
         """Make a call on these environments side by side. One that is listed twice is called twice, in order."""
-        chosen = [range(len(self._drivers))[at] for at in chosen]
+        chosen = [range(len(self._drivers))[index] for index in chosen]
         if len(set(chosen)) < len(chosen):
-            return [result for at in chosen for result in self.each([at], call)]
-        results = together(self.sessions, lambda: [call(at, self._drivers[at]) for at in chosen])
-        for at, result in zip(chosen, results, strict=True):
+            return [result for index in chosen for result in self.each([index], call)]
+        results = together(self.sessions, lambda: [call(index, self._drivers[index]) for index in chosen])
+        for index, result in zip(chosen, results, strict=True):
             if isinstance(result, IsolateError):
-                raise _reach.raisable(self._drivers[at], result)
+                raise _reach.raisable(self._drivers[index], result)
         return results  # type: ignore[return-value]
 
     def close(self) -> None:
         close_many(self.sessions)
 
-    def _run(self, chosen: Sequence[int], goal: Callable[[int], Any]) -> list[Any]:
-        return in_turn(self.sessions, self._run_in_turn, chosen, goal)
+    def _run(self, chosen: Sequence[int], operation: Callable[[int], Any]) -> list[Any]:
+        return with_locks(self.sessions, self._run_locked, chosen, operation)
 
-    def _run_in_turn(self, chosen: Sequence[int], goal: Callable[[int], Any]) -> list[Any]:
+    def _run_locked(self, chosen: Sequence[int], operation: Callable[[int], Any]) -> list[Any]:
         drivers = self._drivers
-        answers = run_all([drivers[at] for at in chosen], list(map(goal, chosen)))
+        answers = run_all([drivers[index] for index in chosen], list(map(operation, chosen)))
         if set(map(type, answers)) != {Stepped}:
             # One that was killed stands at its last good step. One that is over ended in a step that was interrupted.
             again = {
-                place: at
-                for place, at in enumerate(chosen)
-                if isinstance(answers[place], WorkerDied | EpisodeOver if drivers[at].replayable else EpisodeOver)
-                and drivers[at].running
+                place: index
+                for place, index in enumerate(chosen)
+                if isinstance(answers[place], WorkerDied | EpisodeOver if drivers[index].replayable else EpisodeOver)
+                and drivers[index].running
             }
-            for place, at in again.items():
-                self.finished[at] |= isinstance(answers[place], EpisodeOver)
-            retried = run_all([drivers[at] for at in again.values()], list(map(goal, again.values())))
+            for place, index in again.items():
+                self.finished[index] |= isinstance(answers[place], EpisodeOver)
+            retried = run_all([drivers[index] for index in again.values()], list(map(operation, again.values())))
             for place, answer in zip(again, retried, strict=True):
                 answers[place] = answer
         return answers
@@ -129,17 +135,17 @@ class Batch:
     def _outcomes(self, chosen: Sequence[int], answers: list[Any], truncate: bool) -> list[Outcome]:
         outcomes: list[Outcome] = []
         drivers, shown, finished, error = self._drivers, self._shown, self.finished, None
-        for at, answer in zip(chosen, answers, strict=True):
+        for index, answer in zip(chosen, answers, strict=True):
             if type(answer) is Stepped:
-                decode, terminated, truncated = drivers[at].codec.decode, answer.terminated, answer.truncated
-                shown[at], finished[at] = answer, terminated or truncated
+                decode, terminated, truncated = drivers[index].codec.decode, answer.terminated, answer.truncated
+                shown[index], finished[index] = answer, terminated or truncated
                 outcomes.append((decode(answer.reward), terminated, truncated, decode(answer.info)))
             elif truncate and isinstance(answer, _FAULTS):
-                finished[at] = True
+                finished[index] = True
                 log.warning("An episode is truncated after a fault. %s", printable(str(answer)))
                 outcomes.append((0.0, False, True, {"isolate_fault": str(answer)}))
             else:
-                error = error or _reach.raisable(drivers[at], answer)
+                error = error or _reach.raisable(drivers[index], answer)
         if error is not None:
             raise error
         return outcomes

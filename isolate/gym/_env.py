@@ -116,7 +116,7 @@ class Env(gymnasium.Env[Any, Any]):
 
 
 async def _reset(driver: Driver, seed: int | None, options: dict[str, Any] | None) -> Step:
-    return driver.step_of(await driver.run(_reach.reset_goal(driver, seed, options)))
+    return driver.step_of(await driver.run(_reach.reset_operation(driver, seed, options)))
 
 
 class _Remake:

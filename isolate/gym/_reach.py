@@ -17,9 +17,9 @@ def describe(session: Session) -> Any:
         raise SpecError(f"{driver_of(session).target} isn't a gymnasium.Env with both its spaces.") from error
 
 
-def reset_goal(driver: Driver, seed: int | None, options: dict[str, Any] | None) -> Any:
+def reset_operation(driver: Driver, seed: int | None, options: dict[str, Any] | None) -> Any:
     """A seeded reset leaves nothing of earlier episodes. An unseeded one goes on with the same random streams."""
-    return driver.reset_goal(seed, None, {} if options is None else {"options": options}, reseed=seed is not None)
+    return driver.reset_operation(seed, None, {} if options is None else {"options": options}, reseed=seed is not None)
 
 
 async def probe(driver: Driver, name: str) -> tuple[bool, Any]:

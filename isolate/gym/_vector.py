@@ -124,7 +124,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._check_ready("set_attr")
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
         self._check_length(each, "values")
-        self._batch.each(self._everyone, lambda at, driver: driver.set(name, each[at], lasting=True))
+        self._batch.each(self._everyone, lambda index, driver: driver.set(name, each[index], lasting=True))
 
     def close_extras(self, **kwargs: Any) -> None:
         if self._pending is not None:
@@ -138,7 +138,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def _reset_arguments(self, seed: Any, options: dict[str, Any] | None) -> tuple[Sequence[int], list[Any], Any]:
         seeds: list[Any] = [None] * self.num_envs
         if seed is not None:
-            seeds = [int(seed) + at for at in self._everyone] if isinstance(seed, int | Integral) else list(seed)
+            seeds = [int(seed) + index for index in self._everyone] if isinstance(seed, int | Integral) else list(seed)
         self._check_length(seeds, "seeds")
         if options is None or "reset_mask" not in options:
             return self._everyone, seeds, options
@@ -147,14 +147,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if mask.shape != (self.num_envs,) or mask.dtype != np.bool_ or not mask.any():
             kind = ConfigError if mask.dtype == np.bool_ else _WrongType
             raise kind(f"reset_mask must be {self.num_envs} booleans, one or more of them true.")
-        if not all(mask[at] or self._batch.has_started(at) for at in self._everyone):
+        if not all(mask[index] or self._batch.has_started(index) for index in self._everyone):
             raise EpisodeOver("reset_mask leaves out an environment that has never been reset.")
         return np.flatnonzero(mask).tolist(), seeds, options or None
 
     def _reset(self, chosen: Sequence[int], seeds: list[Any], options: Any) -> tuple[Any, dict[str, Any]]:
         infos: dict[str, Any] = {}
-        for at, info in zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True):
-            infos = self._add_info(infos, info, at)
+        for index, info in zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True):
+            infos = self._add_info(infos, info, index)
         if None not in seeds:
             self.action_space.seed(int(seeds[0]))
         return self._batch.observations(self.single_observation_space), infos
@@ -169,8 +169,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if self.autoreset_mode is AutoresetMode.SAME_STEP and any(batch.finished):
             told = self._autoreset(told)
         if any(told):
-            for at, info in enumerate(told):
-                infos = self._add_info(infos, info, at)
+            for index, info in enumerate(told):
+                infos = self._add_info(infos, info, index)
         return (
             batch.observations(self.single_observation_space),
             np.array(rewards, dtype=np.float64).reshape(self.num_envs),
@@ -182,18 +182,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def _autoreset(self, told: Sequence[Any]) -> Any:
         """Reset those that have just ended, and return everyone's info."""
         batch, infos, nothing = self._batch, list(told), [None] * self.num_envs
-        ended = [at for at in self._everyone if batch.finished[at]]
-        for at in ended:
-            fault = {key: text for key, text in told[at].items() if key == "isolate_fault"}
-            infos[at] = {"final_obs": batch.observation(at), "final_info": told[at], **fault}
-        for at, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
-            infos[at] |= info
+        ended = [index for index in self._everyone if batch.finished[index]]
+        for index in ended:
+            fault = {key: text for key, text in told[index].items() if key == "isolate_fault"}
+            infos[index] = {"final_obs": batch.observation(index), "final_info": told[index], **fault}
+        for index, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
+            infos[index] |= info
         return infos
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if name in ("reset", "step", "close"):
             raise ConfigError(f"Use the vector's own {name}(), so that it knows where each environment stands.")
-        return tuple(self._batch.each(self._everyone, lambda at, driver: _reach.call(driver, name, *args, **kwargs)))
+        return tuple(self._batch.each(self._everyone, lambda index, driver: _reach.call(driver, name, *args, **kwargs)))
 
     def _begin(self, name: str, work: Callable[..., Any], *args: Any) -> None:
         self._check_ready(f"{name}_async")
@@ -221,14 +221,16 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         else:
             raise ConfigError(f"observation_mode is 'same', 'different' or a batch's space and one's, not {mode!r}.")
         single = self.single_observation_space
-        for at, (observations, actions) in enumerate(zip(observed, acted, strict=True)):
+        for index, (observations, actions) in enumerate(zip(observed, acted, strict=True)):
             if not _same(actions, acted[0]):
-                raise _SpacesDiffer(f"Environment {at} has the action space {actions}, and the first {acted[0]}.")
+                raise _SpacesDiffer(f"Environment {index} has the action space {actions}, and the first {acted[0]}.")
             if not (
                 _same(observations, single) if mode == "same" else is_space_dtype_shape_equiv(observations, single)
             ):
                 advice = " If that is meant, pass observation_mode='different'." if mode == "same" else ""
-                raise _SpacesDiffer(f"Environment {at} has the observation space {observations}, not {single}.{advice}")
+                raise _SpacesDiffer(
+                    f"Environment {index} has the observation space {observations}, not {single}.{advice}"
+                )
 
     def _check_ready(self, what: str) -> None:
         if self.closed:

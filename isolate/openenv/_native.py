@@ -23,7 +23,7 @@ _UNREAD = object()
 
 
 class NativeProxy(Proxy):
-    _watch = "state"
+    _extra_query = "state"
     _description: ClassVar[dict[str, Any]]
     _tools: ClassVar[list[Any]]
     _listing: ClassVar[Any] = None  # of an `MCPEnvironment`'s tools
@@ -39,7 +39,7 @@ class NativeProxy(Proxy):
     def state(self) -> Any:
         """The server reads this on its loop, so it is the copy that came with the latest reply."""
         if self._state is _UNREAD and self._driver is not None:
-            self._state = self._driver.watched
+            self._state = self._driver.extra_result
         if self._state is None:  # no reset has succeeded
             self._state = copy.deepcopy(self._description["state"])
         if isinstance(self._state, str):
@@ -60,7 +60,7 @@ class NativeProxy(Proxy):
         async def call() -> Any:
             return await (await self._worker()).invoke("@web", (name, *args))
 
-        return run_async_safely(self._in_turn(call()))
+        return run_async_safely(self._with_lock(call()))
 
     @classmethod
     def _learn(cls, session: Session) -> None:
@@ -113,7 +113,7 @@ class _Tools:
 
     async def list_tools(self) -> Any:
         proxy = self._proxy
-        return proxy._tools if proxy._driver is None else await proxy._in_turn(proxy._driver.invoke("@list_tools"))
+        return proxy._tools if proxy._driver is None else await proxy._with_lock(proxy._driver.invoke("@list_tools"))
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
         async def call() -> Any:
@@ -121,7 +121,7 @@ class _Tools:
             result, self._proxy._state = await driver.invoke("@call_tool", (), {"name": name, "arguments": arguments})
             return result
 
-        return await self._proxy._in_turn(call())
+        return await self._proxy._with_lock(call())
 
     async def __aenter__(self) -> Self:
         return self
@@ -148,10 +148,10 @@ class _ToolServer:
             result, self._proxy._state = await driver.invoke("@server_tool", (name, arguments))
             return result
 
-        async def in_turn(**arguments: Any) -> Any:
-            return await self._proxy._in_turn(call(**arguments))
+        async def with_lock(**arguments: Any) -> Any:
+            return await self._proxy._with_lock(call(**arguments))
 
-        return in_turn
+        return with_lock
 
 
 class _TaskWorker:

@@ -14,7 +14,7 @@ from openenv.core.env_server.interfaces import Environment
 from openenv.core.utils import run_async_safely
 from pydantic import ValidationError
 
-from isolate._client.lowlevel import BaseClient, Driver, Options, Session, as_seed, client_of, open_async
+from isolate._client.lowlevel import BaseClient, Driver, Options, Session, as_seed, client_of, driver_of, open_async
 from isolate._spec import Spec, Step
 from isolate._values.exceptions import original
 from isolate.errors import EnvError, EpisodeOver, IsolateError, StepTimeout, WorkerDied
@@ -33,7 +33,7 @@ class Proxy(Environment):  # type: ignore[misc]
     _spec: ClassVar[Spec]
     _runtime: ClassVar[BaseClient | None]
     _name: ClassVar[str]
-    _watch: ClassVar[str | None] = None  # the service whose result `state` is made from
+    _extra_query: ClassVar[str | None] = None  # the service whose result `state` is made from
 
     def __init__(self) -> None:
         """Take no worker yet: most instances are closed without ever needing one."""
@@ -50,10 +50,10 @@ class Proxy(Environment):  # type: ignore[misc]
     async def reset_async(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Any:
         if self._closed and self._revivable:
             self._closed, self._driver = False, None
-        return self._labelled(await self._in_turn(self._reset(seed, episode_id, kwargs)))
+        return self._labelled(await self._with_lock(self._reset(seed, episode_id, kwargs)))
 
     async def step_async(self, action: Any, **kwargs: Any) -> Any:
-        return self._labelled(await self._in_turn(self._step(action, kwargs)))
+        return self._labelled(await self._with_lock(self._step(action, kwargs)))
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Any:
         return run_async_safely(self.reset_async(seed, episode_id, **kwargs))
@@ -108,13 +108,14 @@ class Proxy(Environment):  # type: ignore[misc]
 
     async def _worker(self, seed: int | None = None) -> Driver:
         if self._driver is None and not self._closed:
-            self._driver = await open_async(client_of(self._runtime), self._spec, Options(seed, self._watch))
+            options = Options(seed, self._extra_query)
+            self._driver = driver_of(await open_async(client_of(self._runtime), self._spec, options))
         if self._closed or self._driver is None:
             self.close()
             raise EpisodeOver(_CLOSED)
         return self._driver
 
-    async def _in_turn(self, call: Coroutine[Any, Any, T]) -> T:
+    async def _with_lock(self, call: Coroutine[Any, Any, T]) -> T:
         """The server sends only an error's text. So ours name their kind, and the environment's are its own."""
         try:
             async with self._turn:
@@ -132,7 +133,7 @@ class Proxy(Environment):  # type: ignore[misc]
 
     def _labelled(self, observation: Any) -> Any:
         if self._driver is not None and self._label is not None and self._driver.running:
-            observation.metadata.update(episode_id=self._label, seed=self._driver.seed)
+            observation.metadata = {"episode_id": self._label, "seed": self._driver.seed, **observation.metadata}
         return observation
 
 

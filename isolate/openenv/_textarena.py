@@ -44,7 +44,7 @@ class TextArenaProxy(Proxy):
     action_cls = TextArenaAction
     observation_cls = TextArenaObservation
     _name = "textarena_env"
-    _watch = "snapshot"
+    _extra_query = "snapshot"
     _env_id: ClassVar[str]
     _players: ClassVar[int | None]
     _max_turns: ClassVar[int | None]
@@ -119,7 +119,7 @@ class TextArenaProxy(Proxy):
         return observation
 
     def _observe(self, driver: Driver, step: Step) -> Any:
-        self._game = game = msgspec.msgpack.decode(driver.watched)
+        self._game = game = msgspec.msgpack.decode(driver.extra_result)
         self._logs += game["logs"]
         rewards = game["rewards"] or {}
         self._reward = float(rewards.get(game["current_player_id"], rewards.get(0, 0.0)))

@@ -68,9 +68,9 @@ class ClusterPool(BrokerPool):
         await waiter.run(self._view.refresh)
         return list(self._view.own_connections())
 
-    async def place(self, waiter: Waiter, recipe: p.Recipe | None) -> BrokerConnection:
+    async def place(self, waiter: Waiter, spec: p.EncodedSpec | None) -> BrokerConnection:
         """Ask a few brokers how full they are, or all if those have no room, and take the best."""
-        target = recipe.target if recipe else ""
+        target = spec.target if spec else ""
         for everyone in (False, True, True):
             brokers = self._view.own_connections() or await waiter.run(self._view.wait_for_brokers)
             connections = list(brokers)
@@ -94,19 +94,19 @@ class ClusterPool(BrokerPool):
                 return best
         raise NodeLost("Every node that was asked has been lost. Call again.")
 
-    async def ship(self, waiter: Waiter, connection: BrokerConnection, recipe: p.Recipe) -> p.Recipe:
-        if connection.local or recipe.factory is None:
-            return recipe
-        name = hashlib.sha256(recipe.factory).hexdigest().encode()
+    async def ship(self, waiter: Waiter, connection: BrokerConnection, spec: p.EncodedSpec) -> p.EncodedSpec:
+        if connection.local or spec.factory is None:
+            return spec
+        name = hashlib.sha256(spec.factory).hexdigest().encode()
         if (connection, name) not in self._shipped:
             try:
-                deposit = self._view.broker_of(connection).host.deposit.remote(recipe.factory)
+                deposit = self._view.broker_of(connection).host.deposit.remote(spec.factory)
                 await waiter.run(lambda: ray.get(deposit, timeout=PATIENCE))
             except (RayError, KeyError):
                 await waiter.run(self._view.refresh)
                 raise NodeLost("The session's node was lost. Call again.") from None
             self._shipped.add((connection, name))
-        return replace(recipe, factory=name)
+        return replace(spec, factory=name)
 
     @contextlib.asynccontextmanager
     async def reserved(self, waiter: Waiter, episode_id: str | None) -> AsyncIterator[BrokerConnection | None]:

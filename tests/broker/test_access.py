@@ -128,7 +128,7 @@ def test_each_key_has_episodes_of_its_own(guest, served, folder):
             other.attach("private")
         other.open("echo").reset(2, "private")
         with guest.attach("private") as attached:
-            assert attached.last.seed == 1 and "operator" not in repr(attached._driver._machine.recipe)
+            assert attached.last.seed == 1 and "operator" not in repr(attached._driver.machine.spec)
             assert attached.reset(3).seed == 3
 
 

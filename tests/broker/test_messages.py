@@ -19,7 +19,7 @@ from isolate._protocol.framing import frame
 from tests.support import EVERYTHING, Served, tiny, wait_until
 
 SESSION = "0" * 24
-BEGIN = p.Begin(SESSION, p.Recipe("python:tests.envs:Draws"), 1, "raw")
+BEGIN = p.Begin(SESSION, p.EncodedSpec("python:tests.envs:Draws"), 1, "raw")
 NUMBERS = itertools.count()
 DEEP = b"\x91" * 100_000 + b"\xc0"
 junk = st.recursive(
@@ -76,7 +76,7 @@ def test_a_truncated_or_deeply_nested_message_gets_an_error(dealer, healthy, dat
     st.sampled_from(["attach", "begin", "branch", "close", "inquest", "relay", "restore", "tail", "other"]), st.data()
 )
 def test_a_request_with_any_fields_gets_a_reply(dealer, served, healthy, kind, data):
-    names = st.sampled_from(["session", "recipe", "seed", "seq", "episode_id", "children", "call", "context"])
+    names = st.sampled_from(["session", "spec", "seed", "seq", "episode_id", "children", "call", "context"])
     reply = exchange(dealer, batch({"type": kind, "session": SESSION, **data.draw(st.dictionaries(names, junk))}))
     assert isinstance(reply, p.Failure | p.Gone | p.Printed | p.Done) and healthy() and "Traceback" not in served.log
 
@@ -124,7 +124,7 @@ def test_a_protocol_mismatch_names_both_versions_at_either_end(dealer, served):
 def test_a_malformed_frame_on_a_workers_socket_gets_an_error(runtime, data):
     with runtime.open(tiny("Echo")) as session, socket.socket(socket.AF_UNIX) as direct:
         direct.settimeout(30)
-        direct.connect(session._driver._channel._path)
+        direct.connect(session._driver.channel._path)
         direct.sendall(data)
         assert msgspec.msgpack.decode(direct.recv(4096)[4:], type=p.AnyAnswer).failure.kind == "ProtocolError"
         assert session.reset().index == 0

@@ -1,15 +1,16 @@
 """A checkpoint takes over when its worker dies."""
 
+import asyncio
 import dataclasses
+import logging
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isolate
-from isolate._client.channel import SessionChannel
 from tests.envs import FAULTS
-from tests.support import ended, evaluates, family, kill, play, seen, tiny, wait_until
+from tests.support import ended, evaluates, kill, paused, play, seen, tiny, wait_until
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind != "raise"])
@@ -23,16 +24,16 @@ def test_with_one_for_each_call_a_fault_is_undone_and_nothing_is_executed_again(
         assert seen(session.step("go")) == seen(undisturbed.step("go")) and effects.read_text() == "x"
 
 
-def test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal(client, tmp_path):
+def test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal(tmp_path):
     effects = tmp_path / "effects"
-    with client.open(tiny("Draws", checkpoint=5, replayable=True)) as session:
+    with isolate.Runtime() as client, client.open(tiny("Draws", checkpoint=5, replayable=True)) as session:
         undisturbed = play(session, 1, ["go"] * 13)
         play(session, 1, [("note", str(effects))] * 11)
         kill(session.pid)
         assert seen(session.step("go")) == undisturbed[12] and len(effects.read_text()) == 11 + 2
-        for pid in family(session.pid)[::-1]:  # with its checkpoint gone too, the whole journal is replayed
+        for pid in [*paused(client), session.pid]:  # with its checkpoint gone too, the whole journal is replayed
             kill(pid)
-        assert seen(session.step("go")) == undisturbed[13]
+        assert seen(session.step("go")) == undisturbed[13] and len(effects.read_text()) == 11 + 2 + 11
 
 
 def test_by_default_one_is_made_once_a_replay_would_be_slow(runtime, tmp_path):
@@ -59,7 +60,7 @@ def test_they_count_against_capacity_and_end_with_their_session_and_need_no_jour
             assert session.step("go").index == 4
             with pytest.raises(isolate.AtCapacity, match="a checkpoint counts"):
                 runtime.open(tiny("Draws", checkpoint=1))
-            pids = wait_until(lambda: len(found := family(session.pid)) == 2 and found)
+            pids = wait_until(lambda: len(found := paused(runtime)) == 1 and [session.pid, *found])
         wait_until(lambda: all(map(ended, pids)))
         assert len([runtime.open(tiny("Draws")) for _ in range(3)]) == 3
 
@@ -70,15 +71,15 @@ def test_one_that_nobody_asked_for_gives_way_to_a_session():
         runtime.open(tiny("Draws", replayable=True)) as one,
     ):
         play(one, 1, [("sleep", 0.45)])
-        assert len(family(one.pid)) == 2 and runtime.open(tiny("Draws")).reset().index == 0
+        assert len(paused(runtime)) == 1 and runtime.open(tiny("Draws")).reset().index == 0
 
 
 def test_they_are_refused_with_the_reason_where_a_fork_is_unsafe(client, caplog):
-    with pytest.raises(isolate.SpecError, match="can't have a checkpoint: it runs threads"):
+    with pytest.raises(isolate.SpecError, match="can't have a checkpoint: it runs the thread 'Thread-1"):
         client.open(tiny("Holding", {"what": "thread"}, checkpoint=1))
     with client.open(evaluates(checkpoint=1)) as session:
-        play(session, 1, ["setattr(self, 'file', open(os.__file__))"])
-        assert "holds open files" in caplog.text
+        play(session, 1, ["setattr(self, 'pipe', os.pipe())", "go", "go"])
+        assert "holds a pipe" in caplog.text
         with pytest.raises(isolate.WorkerDied, match="isn't replayable"):  # the last one is a call behind
             session.step("fault('segfault')")
 
@@ -106,20 +107,69 @@ def test_attaching_never_has_a_checkpoint_repeat_calls_that_arent_replayable(run
     assert effects.read_text() == once
 
 
-def test_a_call_whose_answer_was_lost_isnt_repeated_unless_replayable(tmp_path, monkeypatch):
-    effects, receive = tmp_path / "effects", SessionChannel.receive
+def test_a_call_whose_answer_was_lost_isnt_repeated_unless_replayable(tmp_path):
+    async def main():
+        async with isolate.aio.Runtime() as runtime, await runtime.open(evaluates(checkpoint=1)) as session:
+            await session.reset(1)
+            step = asyncio.create_task(session.step(f"open({str(effects)!r}, 'a').write('x') and bytes(20 << 20)"))
+            await asyncio.sleep(0)  # it is sent, and then the loop stands still while its answer is on the way
+            blocking = isolate.Client(runtime._pool)
+            wait_until(lambda: effects.exists() and blocking.episodes()[-1].state == "idle")
+            kill(session.pid)
+            with pytest.raises(isolate.WorkerDied):
+                await step
+            assert (await session.step("go")).index == 1 and effects.read_text() == "x"
 
-    def kill_and_receive(channel, call):
-        wait_until(lambda: effects.exists() and runtime.episodes()[-1].state == "idle")
-        kill(session.pid), monkeypatch.undo()
-        return receive(channel, call)
+    effects = tmp_path / "effects"
+    asyncio.run(main())
 
-    with isolate.Runtime() as runtime, runtime.open(evaluates(checkpoint=1)) as session:
+
+def test_one_is_woken_again_and_again_and_ends_with_its_episode():
+    with isolate.Runtime() as runtime, runtime.open(tiny("Draws", replayable=True, renew=True)) as session:
+        play(session, 1, [("sleep", 0.45)])
+        (checkpoint,) = paused(runtime)
+        for _ in range(3):
+            kill(session.pid), session.step("go")
+            assert paused(runtime) == [checkpoint]
+        session.reset(2)
+        wait_until(lambda: ended(checkpoint))
+
+
+def test_the_environment_sees_neither_them_nor_its_forks_as_children(runtime):
+    spec = evaluates("len(psutil.Process().children(recursive=True))", "import psutil", checkpoint=1)
+    with runtime.open(spec) as session:
         session.reset(1)
-        monkeypatch.setattr(SessionChannel, "receive", kill_and_receive)
+        with session.fork()[0] as fork, session.snapshot():
+            assert [each.step("go").observation for each in (session, fork)] == [0, 0]
+
+
+@pytest.mark.parametrize(("every", "action", "warnings"), [(1, "go", 1), (None, "time.sleep(0.1)", 0)])
+def test_a_refusal_is_said_once_and_tried_ever_less_often(caplog, every, action, warnings):
+    setup = "import gc; gc.disable(); runs = []; gc.callbacks.append(lambda phase, _: runs.append(phase))"
+    with (
+        isolate.Runtime() as runtime,
+        runtime.open(evaluates(setup=setup, checkpoint=every, replayable=True)) as session,
+    ):
+        play(session, 1, ["[setattr(self, 'pipe', os.pipe()), runs.clear()]", *[action] * (24 if every else 16)])
+        assert 1 <= session.step("runs.count('start')").observation <= (6 if every else 2)
+    assert [each.levelno for each in caplog.records] == [logging.WARNING] * warnings
+
+
+def test_a_slow_one_is_no_part_of_the_calls_deadline(runtime):
+    setup = (
+        "import signal; getitimer = signal.getitimer; signal.getitimer = lambda n: (time.sleep(delay), getitimer(n))[1]"
+    )
+    with runtime.open(evaluates(setup=f"delay = 0; {setup}", checkpoint=1)) as session:
+        session.reset(1)
+        assert session.step("globals().update(delay=0.6) or 7", timeout=0.2).observation == 7
+
+
+def test_a_call_that_closes_the_workers_descriptors_is_executed_once(runtime, tmp_path):
+    with runtime.open(evaluates(checkpoint=1)) as session:
+        session.reset(1)
         with pytest.raises(isolate.WorkerDied):
-            session.step(f"open({str(effects)!r}, 'a').write('x') and bytes(20 << 20)")
-        assert session.step("go").index == 1 and effects.read_text() == "x"
+            session.step(f"open({str(tmp_path / 'sent')!r}, 'a').write('x'), os.closerange(3, 256)")
+        assert session.step("go").index == 1 and (tmp_path / "sent").read_text() == "x"
 
 
 @settings(max_examples=15)

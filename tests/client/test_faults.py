@@ -82,14 +82,15 @@ def test_a_workers_children_and_files_end_with_it(client, ending):
     with client.open(tiny("Holding", {"what": "temporary file"})) as session:
         session.reset()
         children = session.call("spawn")
-        folder = psutil.Process(children[0]).environ()["TMPDIR"]
+        folder = wait_until(lambda: psutil.Process(children[0]).environ().get("TMPDIR"))  # once it has started
         assert os.listdir(folder) == ["level"]
         if ending in FAULTS:
             with pytest.raises(isolate.IsolateError):
                 session.step(ending, timeout=0.3)
         else:
             getattr(session, ending)()
-        wait_until(lambda: all(map(gone, children)) and not os.path.exists(folder))
+        wait_until(lambda: all(map(gone, children)))
+    wait_until(lambda: not os.path.exists(folder))
 
 
 def test_the_memory_limit_ends_a_worker_that_passes_it(client):
@@ -151,7 +152,7 @@ def test_prebuild_builds_once_or_says_why_it_cant(client):
     ):
         assert {once.reset(seed).observation["extra"] for seed in (0, 1)} == {each.reset(0).observation["extra"]}
         assert each.reset(1).observation["extra"] != once.last.observation["extra"]
-    with pytest.raises(isolate.SpecError, match="runs threads"):
+    with pytest.raises(isolate.SpecError, match="runs the thread"):
         client.open(tiny("Holding", {"what": "thread"}, prebuild=True))
 
 

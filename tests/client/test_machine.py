@@ -9,37 +9,40 @@ from hypothesis import strategies as st
 
 import isolate
 from isolate._client import machine
-from isolate._client.machine import AT_REST, MOVES, Machine, Past, Refused, what_is_kept
+from isolate._client.machine import AT_REST, MOVES, History, Machine, Refused, what_is_kept
 from isolate._protocol import messages as p
 
 NIL = p.NOTHING
 DEATH = p.Failure("WorkerDied", "It died.")
 
 
-def traits(**changes):
+def capabilities(**changes):
     fields = {"seedable": True, "replayable": True, "prebuilt": False, "built_under": 1, "reuse_worker": False}
-    return p.Traits(**{**fields, "step_timeout": 1, "reset_timeout": 1, "quits_gently": True, **changes})
+    return p.Capabilities(**{**fields, "step_timeout": 1, "reset_timeout": 1, "quits_gently": True, **changes})
 
 
 @pytest.mark.parametrize(
-    ("changes", "past", "seed", "reseed", "kept"),
+    ("changes", "history", "seed", "reseed", "kept"),
     [
-        ({}, Past(), 1, True, "continued"),
-        ({}, Past(), 2, True, "new"),
-        ({"prebuilt": True}, Past(), 2, True, "continued"),
-        ({"prebuilt": True}, Past(calls=1), 2, True, "new"),
-        ({"prebuilt": True}, Past(calls=1, prepared=True), 2, True, "continued"),
-        ({"renewable": True}, Past(calls=1, prepared=True), 2, True, "new"),
-        ({}, Past(1, was_reset=True, running=True), 1, True, "new"),
-        ({}, Past(1, was_reset=True, running=True), 1, False, "continued"),
-        ({}, Past(1, was_reset=True), 1, False, "new"),
-        ({"renewable": True}, Past(1, was_reset=True), 1, True, "renewed"),
-        ({"renewable": True}, Past(2, was_reset=True, changed=True), 1, True, "continued"),
-        ({"renewable": True, "reuse_worker": True}, Past(1, was_reset=True), 1, True, "continued"),
+        ({}, History(), 1, True, "continued"),
+        ({}, History(), 2, True, "new"),
+        ({"prebuilt": True}, History(), 2, True, "continued"),
+        ({"prebuilt": True}, History(calls=1), 2, True, "new"),
+        ({"prebuilt": True}, History(calls=1, prepared=True), 2, True, "continued"),
+        ({"renewable": True}, History(calls=1, prepared=True), 2, True, "new"),
+        ({}, History(1, was_reset=True, running=True), 1, True, "new"),
+        ({}, History(1, was_reset=True, running=True), 1, False, "continued"),
+        ({}, History(1, was_reset=True), 1, False, "new"),
+        ({"renewable": True}, History(1, was_reset=True), 1, True, "renewed"),
+        ({"renewable": True}, History(2, was_reset=True, changed=True), 1, True, "continued"),
+        ({"renewable": True, "reuse_worker": True}, History(1, was_reset=True), 1, True, "continued"),
     ],
 )
-def test_what_a_reset_keeps(changes, past, seed, reseed, kept):
-    assert what_is_kept(traits(**changes), past, machine.Reset(seed, seed, "id", False, NIL, None, reseed)) == kept
+def test_what_a_reset_keeps(changes, history, seed, reseed, kept):
+    assert (
+        what_is_kept(capabilities(**changes), history, machine.Reset(seed, seed, "id", False, NIL, None, reseed))
+        == kept
+    )
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Worker:
     built_under: int
     calls: list = field(default_factory=list)
     alive: bool = True
+    closed: bool = False
 
     def position(self):
         resets = [at for at, call in enumerate(self.calls) if isinstance(call, p.Reset)]
@@ -65,17 +69,23 @@ class World:
         self.chosen, self.worker, self.checkpoint = dict(chosen), None, None
         self.has_checkpoints = self.chosen.pop("checkpoints")
         self.executed = []  # the number of each step, whenever any worker has executed it
-        self.last = None, None
+        self.last, self.snapshots = (None, None), {}
 
     def grant(self):
         position, self.last = self.worker.position(), (None, None)
-        capable = traits(built_under=self.worker.built_under, **self.chosen)
-        return p.Grant(1, traits=capable, position=position, checkpoint=self.checkpoint == position.seq)
+        capable = capabilities(built_under=self.worker.built_under, **self.chosen)
+        return p.WorkerAssigned(1, capabilities=capable, position=position, checkpoint=self.checkpoint == position.seq)
 
     def respond(self, action, mishap="none"):
         worker = self.worker
         if isinstance(action, p.Begin):
             self.worker, self.checkpoint = Worker(action.seed), None
+            return self.grant()
+        if isinstance(action, p.Restore) and action.point:
+            if mishap == "declined":
+                return Refused(isolate.NotReplayable("It is gone."))
+            built_under, calls = self.snapshots[action.point.snapshot]
+            self.worker, self.checkpoint = Worker(built_under, calls.copy()), None
             return self.grant()
         if isinstance(action, p.Restore):
             if not (self.chosen["replayable"] or self.checkpoint == action.seq):
@@ -88,18 +98,22 @@ class World:
             return p.Done()
         if not worker.alive:
             return p.Gone(DEATH)
-        if isinstance(action, p.Checkpoint):
-            self.checkpoint = action.seq
-            return p.Done()
+        if isinstance(action, p.TakeSnapshot):
+            self.snapshots[action.snapshot] = worker.built_under, worker.calls.copy()
+            return p.Point(action.snapshot, action.seq, None)
         if isinstance(action, p.Fork):
             assert action.seq == len(worker.calls)
-            return p.Grants([])
-        if isinstance(action, p.Locate):
+            return p.WorkersAssigned([])
+        if isinstance(action, p.GetPosition):
             return worker.position()
         if action == self.last[0]:
             return self.last[1]
         if mishap == "declined" and isinstance(action, p.Renew):
             return p.Declined(len(worker.calls))
+        if mishap == "closed and declined" and isinstance(action, p.Renew):
+            worker.closed = True
+            return p.Declined(len(worker.calls), closed=True)
+        assert not worker.closed, "an environment was called after its close"
         if mishap == "not executed" and not isinstance(action, p.Renew):
             return p.Failed(len(worker.calls), p.Failure("JournalError", "No room."))
         self.last = copy.copy(action), self.execute(action, mishap)
@@ -120,32 +134,37 @@ class World:
             answer = p.Failed(call.seq, p.Failure("EnvError", "It raised."))
         else:
             answer = p.Returned(call.seq, NIL) if isinstance(call, p.Set) else worker.position().last
-        answer.news = p.News(checkpoint=True) if self.has_checkpoints else None
+        if self.has_checkpoints:
+            self.checkpoint, answer.notices = call.seq, p.Notices(checkpoint=True)
         return answer
 
 
-GOALS = {
+OPERATIONS = {
     "step": lambda number: p.StepCall(0, number, NIL),
     "change": lambda number: machine.Change(p.Set(0, number, "lasting", NIL)),
     "reset": lambda number: machine.Reset(number, number, f"id{number}", False, NIL),
     "named reset": lambda number: machine.Reset(number, number, f"id{number}", True, NIL),
     "fork": lambda number: machine.Fork([]),
+    "snapshot": lambda number: machine.TakeSnapshot(str(number)),
+    "restore": lambda number: machine.TakeSnapshot(str(number)),  # until there is one to restore
 }
 MISHAPS = [
     *["none"] * 6,
     *("dies idle", "dies in the call", "refused", "cancelled before", "cancelled after", "closed"),
-    *("declined", "raises", "not executed", "unjournaled", "silence before", "silence after"),
+    *("declined", "closed and declined", "raises", "not executed", "unjournaled", "silence before", "silence after"),
 ]
 OPTIONS = ("replayable", "prebuilt", "reuse_worker", "renewable", "checkpoints")
 kinds = st.fixed_dictionaries(dict.fromkeys(OPTIONS, st.booleans()))
-scripts = st.lists(st.tuples(st.sampled_from(list(GOALS)), st.lists(st.sampled_from(MISHAPS), max_size=3)), max_size=25)
+scripts = st.lists(
+    st.tuples(st.sampled_from(list(OPERATIONS)), st.lists(st.sampled_from(MISHAPS), max_size=3)), max_size=25
+)
 
 
-def carry_out(session, world, goal, mishaps):
-    """Return the goal's result or error, or None if it was cancelled."""
-    action = session.start(goal)
+def carry_out(session, world, operation, mishaps):
+    """Return the operation's result or error, or None if it was cancelled."""
+    action = session.start(operation)
     for mishap in [*mishaps, *["none"] * 50]:
-        if isinstance(action, p.Answer | p.Grant | p.Grants | isolate.IsolateError):
+        if isinstance(action, machine.Result | isolate.IsolateError):
             assert session.closed or session.state in AT_REST
             return action
         assert not session.closed, "a closed session sent something"
@@ -164,19 +183,25 @@ def carry_out(session, world, goal, mishaps):
             return None
         session.closed = session.closed or ("Closed." if mishap == "closed" else None)
         action = session.handle(event)
-    raise AssertionError("the goal never ended")
+    raise AssertionError("the operation never ended")
 
 
 @settings(max_examples=1000)
 @given(kinds, scripts)
 def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(chosen, script):
-    session, world = Machine("0" * 24, p.Recipe("a:b")), World(chosen)
+    session, world = Machine("0" * 24, p.EncodedSpec("a:b")), World(chosen)
     session.start(machine.Open(1))
     session.handle(world.respond(p.Begin("", None, 1)))
     answered, changes = [], set()  # the steps of this episode, and the lasting changes, by their numbers
+    kept = None
     for number, (name, mishaps) in enumerate(script, 2):
         before = session.last, session.episode_id
-        result = carry_out(session, world, GOALS[name](number), mishaps)
+        rewinds = name == "restore" and kept is not None
+        result = carry_out(session, world, copy.copy(kept[0]) if rewinds else OPERATIONS[name](number), mishaps)
+        if rewinds and (isinstance(result, p.WorkerAssigned) or session.state in ("rewinding", "adrift")):
+            answered, changes = kept[1].copy(), kept[2].copy()
+        elif isinstance(result, p.Point):
+            kept = machine.Rewind(result, "branch", copy.copy(session.history)), answered.copy(), changes.copy()
         calls = world.worker.calls
         assert chosen["replayable"] or len(set(world.executed)) == len(world.executed), "a step was executed again"
         if session.closed:
@@ -184,7 +209,7 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
         elif isinstance(result, isolate.AtCapacity) and session.state == "idle" and len(mishaps) == 1:
             assert (session.last, session.episode_id) == before
         elif isinstance(result, isolate.IsolateError):
-            changes = set() if "is lost" in str(result) else changes
+            changes = set() if "is lost" in str(result) or "be restored" in str(session.refusal()) else changes
         elif result is not None:
             assert changes <= {call.timeout for call in calls if isinstance(call, p.Set)}, "a change vanished silently"
             if name == "change":
@@ -195,14 +220,14 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
                 if not any(isinstance(call, p.Reset) for call in calls[:-1]):
                     assert chosen["prebuilt"] or world.worker.built_under == number
                 else:
-                    assert chosen["reuse_worker"] or session.past.changed, "an earlier episode was kept"
+                    assert chosen["reuse_worker"] or session.history.changed, "an earlier episode was kept"
             elif name == "step":
                 answered.append(number)
                 last_reset = max(at for at, call in enumerate(calls) if isinstance(call, p.Reset))
                 executed = [call.timeout for call in calls[last_reset:] if type(call) is p.StepCall]
                 assert set(answered) <= set(executed) and len(set(executed)) == len(executed) == result.index
     if not session.closed:
-        results = [carry_out(session, world, GOALS["reset"](100), []) for _ in range(2)]
+        results = [carry_out(session, world, OPERATIONS["reset"](100), []) for _ in range(2)]
         assert isinstance(results[-1], p.Stepped), "reset doesn't always work"
 
 

@@ -16,6 +16,7 @@ from bench.chaos import chaos
 from isolate import _journal as journal
 from isolate._client.launch import EmbeddedBroker
 from isolate._files import settings
+from isolate._system import system
 from tests.support import ROOT, ended, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)
@@ -95,20 +96,23 @@ def test_a_holder_from_before_a_restart_cant_cut_back_a_journal_that_has_moved_o
         assert runtime.attach("contested").last.index == 1
 
 
-@pytest.mark.parametrize("what", ["nothing", "thread", "file", "child", "temporary file", "shared memory"])
+LIVE = ["nothing", "file", "temporary file"] if system.can_bind() else ["nothing"]
+
+
+@pytest.mark.parametrize("what", [*LIVE, "thread", "child", "shared memory"])
 def test_a_fork_is_live_if_that_is_safe_and_otherwise_a_replay_or_a_refusal(client, tmp_path, what):
     effects = tmp_path / "effects"
     with client.open(tiny("Holding", {"what": what}, replayable=True)) as parent:
         play(parent, 1, [("note", str(effects))])
         with parent.fork()[0] as fork:
-            assert effects.read_text() == ("x" if what == "nothing" else "xx")
+            assert effects.read_text() == ("x" if what in LIVE else "xx")
             assert fork.journal != parent.journal
             assert fork.step("go").observation == parent.step("go").observation
             with pytest.raises(isolate.WorkerDied, match="SIGSEGV"):
                 fork.step("segfault")
     with client.open(tiny("Holding", {"what": what})) as parent:
         parent.reset(1)
-        if what == "nothing":
+        if what in LIVE:
             assert parent.fork()[0].step("go").observation == parent.step("go").observation
         else:
             with pytest.raises(isolate.NotReplayable, match="replayable=True"):

@@ -142,11 +142,11 @@ def test_a_step_that_ends_as_its_deadline_is_noticed_is_the_one_to_time_out(runt
     """The step is marked as the supervisor marks a late one just before it kills, and then ends at once."""
     setup = """def end_when_noticed():
         frame = sys._getframe()
-        while "cells" not in frame.f_locals:
+        while "status" not in frame.f_locals:
             frame = frame.f_back
-        cells = frame.f_locals["cells"]
-        cells[CONDEMNED] = cells[DEADLINE]"""
-    setup += "\nfrom isolate._protocol.status_table import CONDEMNED, DEADLINE"
+        status = frame.f_locals["status"]
+        status[KILL_PENDING] = status[DEADLINE]"""
+    setup += "\nfrom isolate._protocol.status_table import KILL_PENDING, DEADLINE"
     with runtime.open(evaluates(setup=setup, replayable=True)) as session:
         session.reset(1)
         with pytest.raises(isolate.StepTimeout, match="stands at step 0"):

@@ -168,13 +168,15 @@ def test_sessions_with_no_seed_differ_from_construction_on_and_a_set_doesnt_keep
             assert session.get("note") == "kept"
 
 
-def test_temporary_names_stay_random_and_an_environments_own_forks_differ(runtime):
+def test_temporary_names_stay_random_in_a_shared_folder_and_an_environments_own_forks_differ(runtime):
     setup = """def in_a_child():
         reader, writer = os.pipe()
         if not (pid := os.fork()):
             os.write(writer, repr((random.Random().random(), random.random())).encode()), os._exit(0)
         return os.waitpid(pid, 0) and os.read(reader, 99)"""
-    with runtime.open(evaluates("os.path.basename(tempfile.mktemp()), in_a_child(), in_a_child()", setup)) as session:
+    with runtime.open(
+        evaluates("os.path.basename(tempfile.mktemp(dir='/tmp')), in_a_child(), in_a_child()", setup)
+    ) as session:
         one, again = (session.reset(1).observation for _ in range(2))
     assert one[0] != again[0] and one[1:] == again[1:] and one[1] != one[2]
 

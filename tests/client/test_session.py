@@ -339,7 +339,7 @@ def test_a_cancelled_reset_or_attach_loses_nothing(client, tmp_path):
         aio = isolate.aio.Client(client._pool)
         async with await aio.open(tiny("Draws", reuse_worker=True)) as session:
             await session.reset(1), await session.step("carried")
-            await cancel(session.reset(1, "kept"), lambda: session._driver._machine.state == "claiming")
+            await cancel(session.reset(1, "kept"), lambda: session._driver.machine.state == "claiming")
             with pytest.raises(isolate.EpisodeOver):
                 await session.step("go")
             await session.reset(1, "kept")

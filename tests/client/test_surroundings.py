@@ -28,7 +28,8 @@ def test_each_episode_and_fork_has_a_working_directory_of_its_own_and_none_stays
         with one.fork()[0] as fork:
             kill(other.pid)
             assert [each.step("go").observation for each in (fork, one, other)] == ["xxxx"] * 3
-            folders = {each.step("os.getcwd()").observation for each in (fork, one, other)}
+            folders = {each.folder for each in (fork, one, other)}
+            assert all((folder / "level.out").exists() for folder in folders)
     assert len(folders) == 3 and not os.path.exists("level.out")
     wait_until(lambda: not any(map(os.path.exists, folders)))
 
@@ -212,9 +213,12 @@ def test_log_records_and_warnings_reach_the_host_at_its_levels(client, caplog):
 def test_a_warning_that_is_an_error_lets_the_rest_of_its_batch_finish(runtime):
     sessions = [runtime.open(evaluates(setup="import warnings")) for _ in range(3)]
     runtime.reset_many((session, 1) for session in sessions)
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="loud"):
-        runtime.step_many((session, "warnings.warn('loud')") for session in sessions)
-    assert [session.last.index for session in sessions] == [1, 1, 1]
+    with warnings.catch_warnings(action="error"):
+        loud, quiet, _ = runtime.step_many(zip(sessions, ["warnings.warn('loud')", "go", "go"], strict=True))
+        with pytest.raises(UserWarning, match="louder"):
+            sessions[2].step("warnings.warn('louder')")
+    assert isinstance(loud, isolate.EnvError) and isinstance(loud, UserWarning) and quiet.index == 1
+    assert [session.last.index for session in sessions] == [1, 1, 2]
 
 
 def test_a_records_extra_fields_arrive(client, caplog):

@@ -95,7 +95,7 @@ def test_a_worker_that_was_only_cut_off_cant_write_afterwards(cluster, undisturb
     with isolate.ray.Runtime(tmp_path / "state") as client:
         session = client.open(DRAWS)
         play(session, 1, ["go"])
-        old_pid, link = session.pid, session._driver._channel.connection
+        old_pid, link = session.pid, session._driver.channel.connection
         broker = next(
             process for process in psutil.Process(old_pid).parents() if "embedded.py" in " ".join(process.cmdline())
         )

@@ -1,4 +1,4 @@
-"""Formats 1 and 2, byte for byte. Journals hold these bytes and their digests, so a change needs a new format."""
+"""Formats 1 to 3, byte for byte. Journals hold these bytes and their digests, so a change needs a new format."""
 
 import collections
 import http
@@ -15,8 +15,8 @@ from tests.formats.test_codec import Model, Point, Record
 
 NIL = Raw(b"\xc0")
 STEP = p.StepCall(1, None, NIL)
-RECIPE = p.Recipe("a:b", {"k": b"\1"}, b"f", {"E": "e"}, "py", 1.0, 2.0, 3, True, True, True, ("p",), "c", "n", 0)
-NEWER_RECIPE = p.Recipe(
+SPEC = p.EncodedSpec("a:b", {"k": b"\1"}, b"f", {"E": "e"}, "py", 1.0, 2.0, 3, True, True, True, ("p",), "c", "n", 0)
+NEWER_SPEC = p.EncodedSpec(
     "a:b", renew=True, private_cwd="d", seed_entropy=True, clock="t", checkpoint=1, stored={"k": "0" * 32}
 )
 VALUES = [
@@ -59,7 +59,7 @@ RECORDS = [
     (p.Set(1, None, "a", NIL), "950501c0a161c0"),
     (p.Invoke(1, None, "a", NIL), "950601c0a161c0"),
     (
-        journal.Header(RECIPE, 1, True, {"v": "1"}, "owner", "session", False),
+        journal.Header(SPEC, 1, True, {"v": "1"}, "owner", "session", False),
         "98008fa6746172676574a3613a62a66b776172677381a16bc40101a7666163746f7279c40166a7656e7669726f6e81a145a165a6"
         "707974686f6ea27079ac737465705f74696d656f7574cb3ff0000000000000ad72657365745f74696d656f7574cb400000000000"
         "0000ac6d656d6f72795f6c696d697403a87072656275696c64c3ac72657573655f776f726b6572c3aa7265706c617961626c65c3"
@@ -76,15 +76,24 @@ RECORDS = [
     (p.Invoke(1, None, "a", NIL, True), "960601c0a161c0c3"),
     (p.Tag(1, None, NIL), "940901c0c0"),
     (
-        journal.Executed(STEP, 1, 0.5, journal.Seen(2, [b"a", (3, 4)], NIL, NIL, "e")),
+        journal.Executed(STEP, 1, 0.5, journal.RecordedResult(2, [b"a", (3, 4)], NIL, NIL, "e")),
         "9501950201c0c0c001cb3fe0000000000000950292c40161920304c0c0a165",
     ),
     (journal.NewHolder("session", True, "id", 0.5), "9502a773657373696f6ec3a26964cb3fe0000000000000"),
     (
-        journal.Header(NEWER_RECIPE, 1, True, {}, "", "", True, 2),
+        journal.Header(NEWER_SPEC, 1, True, {}, "", "", True, 2),
         "9900de0007a6746172676574a3613a62a572656e6577c3ab707269766174655f637764a164ac736565645f656e74726f7079c3a5"
         "636c6f636ba174aa636865636b706f696e7401a673746f72656481a16bd920303030303030303030303030303030303030303030"
         "303030303030303030303001c380a0a0c302",
+    ),
+    # What format 3 adds
+    (p.Invoke(1, None, "a", NIL, False, False, True), "980601c0a161c0c2c2c3"),
+    (p.Set(1, None, "a", NIL, True), "960501c0a161c0c3"),
+    (journal.External("a.b", 1, False, b"r", True), "9605a3612e6201c2c40172c3"),
+    (journal.NewHolder("s", True, "id", 0.5, "f"), "9602a173c3a26964cb3fe0000000000000a166"),
+    (
+        journal.Header(p.EncodedSpec("a:b"), 1, True, {}, "", "", True, 3, "f", p.Parent("0" * 24, 9)),
+        f"9b0081a6746172676574a3613a6201c380a0a0c303a16692b8{'30' * 24}09",
     ),
 ]
 
@@ -108,6 +117,6 @@ def test_a_journal_has_this_name():
 def test_a_new_journal_says_its_format_and_its_seeding_rules(runtime):
     with runtime.open("python:tests.envs:Draws") as session:
         session.reset()
-        assert session.journal.read_bytes().startswith(b"isolate journal 2\n")
+        assert session.journal.read_bytes().startswith(b"isolate journal 3\n")
         with journal.Reader(session.journal) as reader:
-            assert reader.header.seeding == 2
+            assert reader.header.seeding == 3

@@ -37,8 +37,8 @@ def test_a_changed_byte_anywhere_is_reported(tmp_path):
 
 
 def test_a_newer_version_and_other_files_are_named_as_such(tmp_path):
-    with pytest.raises(JournalError, match=r"version 3.*version 2"):
-        read(tmp_path / "j", WHOLE.replace(b"journal 1", b"journal 3", 1))
+    with pytest.raises(JournalError, match=r"version 4.*version 3"):
+        read(tmp_path / "j", WHOLE.replace(b"journal 1", b"journal 4", 1))
     with pytest.raises(JournalError, match="not an isolate journal"):
         read(tmp_path / "j", b"PK\x03\x04")
     os.mkfifo(tmp_path / "pipe")
@@ -59,7 +59,7 @@ def test_a_journal_at_its_size_limit_is_sealed(tmp_path, monkeypatch):
     monkeypatch.setattr(journal.writer, "MAX_SIZE", len(WHOLE) + 1)
     writer = journal.Writer(str(tmp_path / "j"), fsync=False)
     with journal.Reader(FIXTURE) as reader:
-        writer.copy(reader.fd, len(WHOLE))
+        writer.start_from(reader.file, len(WHOLE))
     for _ in range(3):
         writer.append(journal.NewHolder("session", True, "late"))
     assert journal.in_use(writer.path)

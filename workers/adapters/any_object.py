@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
 import inspect
-import selectors
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from isolate._protocol.messages import Instance
+from isolate._values import classes
+from isolate._values.signatures import takes
 from isolate.plugins import Adapter, Transition
 
+from ..running.one_task import OneTask
 from .plain import import_factory
+
+_NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)})
 
 
 class ObjectAdapter(Adapter):
-    needs_close = False  # a method of that name may be a tool, which is the caller's to call
+    queries = ("class", "itself", "variables")
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._task = OneTask()
+        self._latest: Any = None  # of the functions that have been called
 
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
@@ -25,29 +31,33 @@ class ObjectAdapter(Adapter):
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         """`kwargs` has the arguments of the object's own `reset`, if that is to be called."""
-        result = self.attribute("reset")(*kwargs["args"], **kwargs["kwargs"]) if "args" in kwargs else None
+        result = self.call(self.env.reset, kwargs["args"], kwargs["kwargs"]) if "args" in kwargs else None
         return result, 0.0, False, False, {}
 
-    def attribute(self, name: str) -> Any:
-        value = getattr(self.env, name)
-        is_method = type(value) is types.MethodType or inspect.isroutine(value)
-        return functools.partial(self._call, name, value) if is_method else value
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._latest = function
+        result = self._task.context.run(function, *args, **kwargs)
+        if type(result) not in _NEVER_AWAITED and inspect.isawaitable(result):
+            self.loop = self._task.loop
+            result = self._task.run(result)
+        return Instance.ITSELF if result is self.env else result
 
-    def own_files(self) -> list[int]:
-        loop: Any = self.loop
-        return [] if loop is None else [loop._ssock.fileno(), loop._csock.fileno()]
+    def close(self) -> None:
+        """Like any other method, the object's own `close` is for the caller to call."""
 
-    def after_fork(self) -> None:
-        """The loop wakes itself through a pair of sockets, which it mustn't share with its parent's."""
-        loop: Any = self.loop
-        if loop is not None:
-            loop._close_self_pipe()
-            loop._make_self_pipe()
+    def close_replaced(self) -> None:
+        """But the caller knows of only one object, and so will never close this one."""
+        close = getattr(self.env, "close", None) if hasattr(type(self.env), "close") else None
+        try:
+            if callable(close) and close != self._latest and takes(close):
+                self.call(close, (), {})
+        finally:
+            self._task.close()
 
-    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if inspect.isawaitable(result := method(*args, **kwargs)):
-            self.loop = self.loop or asyncio.SelectorEventLoop(selectors.PollSelector())  # forks would share an epoll
-            result = self.loop.run_until_complete(result)
-        if result is self.env:
-            return Instance.ITSELF
-        return list(result) if name == "__iter__" else result
+    def services(self) -> Mapping[str, Callable[..., Any]]:
+        return {"class": self._class, "itself": lambda: self.env, "variables": lambda: dict(vars(self.env))}
+
+    def _class(self) -> type | str:
+        """Its name also crosses TCP, where the client may know it."""
+        cls: type = type(self.env)
+        return classes.name_of(cls) or cls

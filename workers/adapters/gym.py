@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,16 +11,19 @@ import gymnasium
 import numpy as np
 
 from isolate._values.classes import short_name
+from isolate._values.signatures import signature_of
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
-from ..families import near
+from ..running.families import near
 
 # Ids that exist only once their package is imported.
 _REGISTERED_BY = {"NetHack": "nle", "MiniHack": "minihack"}
 
 
 class GymAdapter(Adapter):
+    queries = ("describe", "registered", "wrappers")
+
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
         module, _, env_id = name.rpartition(":")
@@ -59,7 +61,7 @@ class GymAdapter(Adapter):
     @functools.cached_property
     def _takes_options(self) -> bool:
         """Gymnasium's vectors always pass them, so an environment may have no default for them."""
-        return "options" in inspect.signature(self.env.reset).parameters
+        return "options" in signature_of(self.env.reset).parameters
 
     def attribute(self, name: str) -> Any:
         return self.env if name == "outermost" else self.env.get_wrapper_attr(name)

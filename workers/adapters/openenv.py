@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
-import inspect
 import random
 import sys
 import typing
@@ -19,9 +17,11 @@ from openenv.core.env_server.serialization import deserialize_action
 from openenv.core.env_server.types import Action, Observation, State
 
 from isolate._values.classes import dotted
+from isolate._values.signatures import accepted, signature_of
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
+from ..running.one_task import OneTask
 from .plain import import_factory
 
 _WEB_METHODS = ("render_web", "web_actions", "message_to_action")
@@ -34,6 +34,7 @@ class OpenEnvAdapter(Adapter):
             raise SpecError(f"A {type(env).__name__} is not an OpenEnv Environment. Use a python: target.")
         super().__init__(env)
         self._mcp = contextlib.AsyncExitStack()
+        self._task_of_calls = OneTask()
         self._step = self._entry("step")
 
     @classmethod
@@ -46,7 +47,7 @@ class OpenEnvAdapter(Adapter):
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         reset = self._entry("reset")
-        return _transition(self._run(reset(**_accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs}))))
+        return _transition(self._run(reset(**accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs}))))
 
     def step(self, action: Any) -> Transition:
         return _transition(self._act(action))
@@ -61,7 +62,7 @@ class OpenEnvAdapter(Adapter):
         return {
             "describe": self._describe,
             "state": self._state,
-            "act": lambda action, kwargs: (self._act(action, **_accepted(self._step, kwargs)), self._state()),
+            "act": lambda action, kwargs: (self._act(action, **accepted(self._step, kwargs)), self._state()),
             "task": self._task,
             "web": lambda name, *args: self._run(getattr(self.env, _WEB_METHODS[_WEB_METHODS.index(name)])(*args)),
             "server_tool": lambda name, arguments: (
@@ -139,10 +140,10 @@ class OpenEnvAdapter(Adapter):
         if not isinstance(result, Awaitable):
             return result
         if self.loop is None:
-            self.loop = asyncio.new_event_loop()
+            self.loop = self._task_of_calls.loop
             if callable(getattr(self.env, "mcp_session", None)):
-                self.loop.run_until_complete(self._mcp.enter_async_context(self.env.mcp_session()))
-        return self.loop.run_until_complete(result)
+                self._task_of_calls.run(self._mcp.enter_async_context(self.env.mcp_session()))
+        return self._task_of_calls.run(result)
 
     def _model(self, base: Any, method: str, parameter: str) -> Any:
         return _find_model(self.env.__class__, base, method, parameter)
@@ -160,7 +161,7 @@ def _find_model(cls: Any, base: Any, method: str, parameter: str) -> Any:
     for name in (method, f"{method}_async"):
         with contextlib.suppress(Exception):
             function = getattr(cls, name)
-            key = parameter if parameter == "return" else list(inspect.signature(function).parameters)[1]
+            key = parameter if parameter == "return" else list(signature_of(function).parameters)[1]
             if specific(hint := typing.get_type_hints(function).get(key)):
                 return hint
     for ancestor in cls.__mro__:
@@ -169,13 +170,6 @@ def _find_model(cls: Any, base: Any, method: str, parameter: str) -> Any:
                 return argument
     in_module = set(filter(specific, vars(sys.modules.get(cls.__module__, sys)).values()))
     return in_module.pop() if len(in_module) == 1 else base
-
-
-def _accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return kwargs
-    return {name: value for name, value in kwargs.items() if name in parameters}
 
 
 def _transition(observation: Any) -> Transition:

@@ -11,7 +11,7 @@ from typing import Any
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
-from ..families import near
+from ..running.families import near
 
 
 class PlainAdapter(Adapter):

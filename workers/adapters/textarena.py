@@ -24,8 +24,8 @@ from isolate._values.codec import Codec
 from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
-from ..families import near
-from ..renewal import TABLE
+from ..running.families import near
+from ..running.module_state import TABLE
 
 _CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
 _NEED_3_12 = ("Checkers", "Chess", "Coup", "IteratedStagHunt", "ReverseTicTacToe", "UltimateTexasHoldem")
@@ -56,7 +56,7 @@ _is_tested()  # once, in the family's template
 class TextArenaAdapter(Adapter):
     prebuild = True
     needs_close = False  # TextArena's `close` only reports the rewards
-    _player = 0
+    queries = ("attributes", "registered", "taken", "wrappers")
     _logged = 0
     _taken: Any = ()  # the messages that our latest look took from the game's state
 
@@ -87,11 +87,8 @@ class TextArenaAdapter(Adapter):
         return not name.startswith(_CALL_AN_LLM)
 
     @classmethod
-    def _renewal_modules(cls, name: str) -> dict[str, bool]:
-        """Return the modules in which one of TextArena's own games keeps state, or none if it hasn't been tested.
-
-        Each comes with whether its globals and class attributes may be assigned to, which only a game's own are.
-        """
+    def renewal_modules(cls, name: str) -> dict[str, bool]:
+        """Return the modules in which one of TextArena's own games keeps state, or none if it hasn't been tested."""
         entry_point = getattr(ENV_REGISTRY.get(name), "entry_point", None)
         if not (_is_tested() and cls.replayable(name) and str(entry_point).startswith("textarena.envs.")):
             return {}
@@ -114,14 +111,14 @@ class TextArenaAdapter(Adapter):
             self._reset_with_fewest(seed, kwargs)
         self._logged, self._innermost = 0, _layers(self.env)[-1]
         _, observation = self._observe()
-        return observation, 0.0, False, False, {"player_id": self._player}
+        return observation, 0.0, False, False, {"player_id": self.player}
 
     def step(self, action: Any) -> Transition:
-        env, mover = self.env, self._player
+        env, mover = self.env, self.player
         self._logged = len(getattr(self._innermost.state, "logs", ()))
         done, step_info = env.step(action)
         observation = self._observe()[1]
-        info: dict[str, Any] = {**step_info, "player_id": self._player} if step_info else {"player_id": self._player}
+        info: dict[str, Any] = {**step_info, "player_id": self.player} if step_info else {"player_id": self.player}
         if not done:
             return observation, 0.0, False, False, info
         info["rewards"], info["game_info"] = env.close()
@@ -179,7 +176,7 @@ class TextArenaAdapter(Adapter):
             self._taken = state.observations[state.current_player_id]
         except (AttributeError, LookupError):
             pass  # a user's own game may keep no such thing
-        self._player, _ = seen = self.env.get_observation()
+        self.player, _ = seen = self.env.get_observation()
         return seen  # type: ignore[no-any-return]
 
     def _plain_state(self) -> dict[str, Any]:

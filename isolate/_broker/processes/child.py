@@ -19,13 +19,15 @@ from isolate._broker.processes import output
 from isolate._protocol import status_table
 from isolate._protocol.failures import printable
 from isolate._protocol.framing import Frames, frame
-from isolate._protocol.messages import Failure
-from isolate._protocol.supervisor_messages import Instruction, Quit, Report
+from isolate._protocol.messages import Failure, Logged, Notices
+from isolate._protocol.supervisor_messages import Instruction, Quit, Report, Unasked, Unsafe
 from isolate.errors import ProtocolError
 
-#: How long an environment's own `close` may take.
-CLOSE_TIMEOUT = 5.0
+#: How long a process may take to go, once it has been killed or has closed its socket.
+DYING_TIMEOUT = 5.0
 
+_UNASKED = (b"\x91\x78", b"\x92\x79")  # how those messages start
+_decode_unasked = msgspec.msgpack.Decoder(Unasked).decode
 decode_report: Callable[[Any], Report] = msgspec.msgpack.Decoder(Report).decode
 OnReply = Callable[[memoryview | None], None]  # None if the process died first
 
@@ -38,6 +40,7 @@ class Death(Exception):
     output: str = ""
     in_call: bool = False
     limit: float = 0.0
+    notices: Notices | None = None  # of the call that it was in
 
     @property
     def accidental(self) -> bool:
@@ -77,16 +80,19 @@ class Child:
     ) -> None:
         """`on_ending` is called at each sign that the process is about to end."""
         self.slot = slot
-        self.cells = table.slot(slot)
+        self.status = table.slot(slot)
         self.name = table.name(slot)
         self.episodes_seen = 0.0
         self.mark = mark
-        self.has_forked = False
-        self.excused = 0.0, 0.0  # a deadline, and for how much of its time the job was suspended
+        self.on_unasked: Callable[[Unasked], None] = lambda message: None
+        #: What went wrong as the environment was being closed.
+        self.close_problem: str | None = None
+        self.close_timeout = 0.0  # that it has been given
+        self.suspended_time = 0.0, 0.0  # a deadline, and for how much of its time the job was suspended
         self.levels: dict[str, int] | None = None  # as last relayed
         self._sockets = sockets
         self._on_ending = on_ending
-        self.folder = folder
+        self.folder = folder  # which it makes if it needs one
         self.output_path = f"{folder}.out"
         self.pid: int | None = None
         self.death: Death | None = None
@@ -96,7 +102,7 @@ class Child:
         self.ended: asyncio.Future[Death] = self._loop.create_future()
         self._socket, far_socket = socket.socketpair()
         far_lifeline, self._lifeline = os.pipe()
-        #: The process's own ends, which are closed here once it has them.
+        #: The process's own ends. They are closed here only once it has them, or macOS might drop them on the way.
         self.far_ends = (far_socket.detach(), far_lifeline)
         self._socket.setblocking(False)
         self._frames = Frames()
@@ -106,7 +112,7 @@ class Child:
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self.cells[status_table.IN_CALL])
+        return bool(self._waiting or self.status[status_table.IN_CALL])
 
     @property
     def backlog(self) -> int:
@@ -118,17 +124,25 @@ class Child:
 
     def leave_table(self) -> None:
         """Keep its last status, as its slot is to be used again."""
-        self.cells = memoryview(bytearray(self.cells)).cast("d")
-        self.name = memoryview(bytes(self.name)) if self.cells[status_table.EPISODES] else self.name
+        self.status = memoryview(bytearray(self.status)).cast("d")
+        self.name = memoryview(bytes(self.name)) if self.status[status_table.EPISODES] else self.name
+
+    def last_notices(self) -> Notices | None:
+        """Return what it had logged and not yet sent."""
+        with contextlib.suppress(OSError, ValueError, ProtocolError), open(f"{self.folder}.log", "rb") as file:
+            return Notices([msgspec.msgpack.decode(each, type=Logged) for each in Frames().feed(file.read())])
+        return None
 
     def printed(self) -> str:
         """Return the end of its output."""
         return output.read(self.output_path) if self.death is None else self.death.output
 
-    def send(self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = ()) -> None:
-        """Queue a message, with descriptors that are closed once they have been passed."""
+    def send(
+        self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = (), *, awaited: bool = False
+    ) -> None:
+        """Queue a message, with descriptors to pass. One that is `awaited` is replied to ahead of all the others."""
         if on_reply is not None:
-            self._waiting.append(on_reply)
+            self._waiting.appendleft(on_reply) if awaited else self._waiting.append(on_reply)
         self._outbox.append((memoryview(frame(message)), fds))
         if self.death is not None:
             self._abandon()
@@ -138,7 +152,7 @@ class Child:
     async def ask(self, instruction: Instruction, timeout: float | None) -> Report:
         """Return the process's report, or raise its `Death`."""
         reply: asyncio.Future[memoryview | None] = self._loop.create_future()
-        self.allow(timeout)
+        self.set_deadline(timeout)
         self.send(instruction, lambda data: None if reply.done() else reply.set_result(data))
         data = await reply
         if data is None:
@@ -149,32 +163,43 @@ class Child:
             report.message += _quoted(self.printed())
         return report
 
-    def allow(self, timeout: float | None) -> None:
+    def set_deadline(self, timeout: float | None) -> None:
         """Set a deadline for the process to take up a message. From there on it sets its own."""
         if (
             timeout
             and self.death is None
-            and not (self.cells[status_table.DEADLINE] or self.cells[status_table.IN_CALL])
+            and not (self.status[status_table.DEADLINE] or self.status[status_table.IN_CALL])
         ):
-            self.cells[status_table.LIMIT] = timeout
-            self.cells[status_table.DEADLINE] = time.monotonic() + timeout
+            self.status[status_table.LIMIT] = timeout
+            self.status[status_table.DEADLINE] = time.monotonic() + timeout
 
-    def retire(self, *, gently: bool = True) -> None:
-        """End the process: after its environment's `close` if it is idle, else at once."""
+    def retire(self, close_timeout: float | None = None, *, replaced: bool = False) -> None:
+        """End the process. If it is idle and has a `close_timeout`, its environment is closed first."""
+
+        def on_reply(data: memoryview | None) -> None:
+            if data is not None and isinstance(report := decode_report(data), Unsafe):
+                self.close_problem = report.reason
+            elif self.timed_out:
+                self.close_problem = (
+                    f"An environment's close() was cut short after {close_timeout:g} s. If it needs longer, raise the "
+                    "spec's close_timeout."
+                )
+
         if self.death is None and not self.retired:
             self.retired = True
-            if self.busy or not gently:
+            if self.busy or close_timeout is None:
                 self.kill()
             else:
-                self.allow(CLOSE_TIMEOUT)
-                self.send(Quit())
+                self.close_timeout = close_timeout
+                self.set_deadline(close_timeout)
+                self.send(Quit(replaced), on_reply)
 
     def kill(self) -> None:
         if self.death is not None:
             return
         if self.pid is None:
             self.end(
-                Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.cells[status_table.LIMIT])
+                Death("timeout" if self.timed_out else "signal", signal.SIGKILL, limit=self.status[status_table.LIMIT])
             )
         else:
             kill_group(self.pid)
@@ -195,9 +220,7 @@ class Child:
             self.ended.set_result(death)
 
     def _abandon(self) -> None:
-        while self._outbox:
-            for fd in self._outbox.popleft()[1]:
-                os.close(fd)
+        self._outbox.clear()
         while self._waiting:
             self._waiting.popleft()(None)
 
@@ -211,11 +234,13 @@ class Child:
             data = b""
         if not data:
             self._loop.remove_reader(self._socket.fileno())
-            self.allow(CLOSE_TIMEOUT)  # it is dying, or else it has closed this socket and is of no more use
+            self.set_deadline(DYING_TIMEOUT)  # it is dying, or else it has closed this socket and is of no more use
             self._loop.call_soon(self._on_ending, self)
             return False
         for message in messages:
-            if self._waiting:
+            if message[:2] in _UNASKED:
+                self.on_unasked(_decode_unasked(message))
+            elif self._waiting:
                 self._waiting.popleft()(message)
         return True
 
@@ -229,8 +254,6 @@ class Child:
                 return False
             except OSError:
                 sent = len(data)  # it is dying, and its waiters will hear of that
-            for fd in fds:
-                os.close(fd)
             if sent < len(data):
                 self._outbox[0] = data[sent:], ()
             else:

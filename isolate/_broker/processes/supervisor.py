@@ -8,7 +8,6 @@ import heapq
 import itertools
 import os
 import re
-import shutil
 import signal
 import subprocess
 import threading
@@ -16,13 +15,14 @@ import time
 from collections.abc import Callable, Mapping
 
 from isolate._broker.processes import output
-from isolate._broker.processes.child import CLOSE_TIMEOUT, Child, Death, decode_report, kill_group
+from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death, decode_report, kill_group
 from isolate._protocol import status_table
-from isolate._protocol.status_table import CONDEMNED, DEADLINE
-from isolate._protocol.supervisor_messages import ForkProcess, Ready, Reap, Report
+from isolate._protocol.status_table import DEADLINE, KILL_PENDING
+from isolate._protocol.supervisor_messages import ForkProcess, Pause, Paused, Ready, Reap, Report
 from isolate._system import run_folder, system, worker_environ
 from isolate._system.posix import MARKS
 from isolate._system.shortage import FILES, PROCESSES, out_of, shortage
+from isolate._system.trees import remove_tree
 from isolate.errors import AtCapacity
 
 _TICK = 0.025
@@ -87,20 +87,31 @@ class Supervisor:
         """Have `parent` fork. The child takes instructions at once; the future is the parent's report, if any."""
         child = self._new_child()
         born: asyncio.Future[Report | None] = self._loop.create_future()
+        instruction = ForkProcess(child.slot, child.folder, child.mark)
+        self._have_made(parent, child, instruction, lambda report: None if born.done() else born.set_result(report))
+        return child, born
 
+    def pause(self, worker: Child, on_report: Callable[[Report | None], None], *, checkpoint: bool) -> Child:
+        """Have a worker leave a paused process. It may report that there can be none."""
+        child = self._new_child()
+        self._have_made(worker, child, Pause(child.slot, child.folder, child.mark, checkpoint), on_report)
+        return child
+
+    def _have_made(
+        self, maker: Child, child: Child, instruction: ForkProcess, on_report: Callable[[Report | None], None]
+    ) -> None:
         def on_reply(data: memoryview | None) -> None:
+            for fd in child.far_ends:
+                os.close(fd)
             report = None if data is None else decode_report(data)
-            if isinstance(report, Ready) and report.pid is not None:
+            if isinstance(report, Ready | Paused) and report.pid is not None:
                 self._watch(child, report.pid)
             else:
                 self._release(child)
-            if not born.done():
-                born.set_result(report)
+            on_report(report)
 
-        parent.has_forked = True
-        parent.allow(_FORK_TIMEOUT)
-        parent.send(ForkProcess(child.slot, child.folder, child.mark), on_reply, child.far_ends)
-        return child, born
+        maker.set_deadline(_FORK_TIMEOUT)
+        maker.send(instruction, on_reply, child.far_ends, awaited=getattr(instruction, "checkpoint", False))
 
     def mend_folders(self) -> None:
         """Make our folders again, if a cleaner of temporary files has removed some or all of them."""
@@ -110,7 +121,8 @@ class Supervisor:
                     os.makedirs(root, mode=0o700, exist_ok=True)
                     run_folder.lock(root)
                     os.mkdir(journals, mode=0o700)
-            os.mkdir(self._folder)
+            if not os.path.isdir(self._folder):
+                os.mkdir(self._folder)
 
     def files_left(self) -> int:
         try:
@@ -128,40 +140,33 @@ class Supervisor:
                 if child := self.children.get(slot):
                     self._enforce(child, deadline, now, stall if stall > _STALL else 0.0)
             if tick % 40 == 0:
-                self._mend_own_folders()
+                self.mend_folders()
                 self._sweep_soon()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
                 self._loop.run_in_executor(None, output.trim, [child.output_path for child in self.children.values()])
                 for child in list(self._polled):  # its control socket may have been left open by a process it started
                     self._poll(child, again=None)
 
     async def stop(self) -> None:
+        """Wait for the workers that are closing their environments, and end everything else."""
         for child in list(self.children.values()):
             child.retire()
-        if endings := [child.ended for child in self.children.values()]:
-            await asyncio.wait(endings, timeout=CLOSE_TIMEOUT)
-        deadline = time.monotonic() + CLOSE_TIMEOUT
-        while (self._sweep() or self.children) and time.monotonic() < deadline:
+        if children := list(self.children.values()):
+            patience = DYING_TIMEOUT + max(child.close_timeout for child in children)
+            await asyncio.wait([child.ended for child in children], timeout=patience)
+        deadline = time.monotonic() + DYING_TIMEOUT
+        while (self.sweep() or self.children) and time.monotonic() < deadline:
             for child in list(self.children.values()):
                 child.kill()
             await asyncio.sleep(0.005)
 
-    def _mend_own_folders(self) -> None:
-        """Each process's temporary folder is mostly empty, so it is the first that a cleaner takes."""
-        self.mend_folders()
-        with contextlib.suppress(OSError):
-            there = set(os.listdir(self._folder))
-            for child in self.children.values():
-                if os.path.basename(child.folder) not in there:
-                    os.mkdir(child.folder)
-
     def _enforce(self, child: Child, deadline: float, now: float, stall: float) -> None:
-        excused = stall + (child.excused[1] if child.excused[0] == deadline else 0.0)
-        child.excused = deadline, excused
-        if deadline + excused < now:
+        suspended_time = stall + (child.suspended_time[1] if child.suspended_time[0] == deadline else 0.0)
+        child.suspended_time = deadline, suspended_time
+        if deadline + suspended_time < now:
             # A worker clears its deadline and then looks for this, so either it doesn't answer or we don't kill it.
-            child.cells[CONDEMNED] = deadline
+            child.status[KILL_PENDING] = deadline
             with self._fence:  # taking a lock keeps the processor from reading before it has written
-                late = child.cells[DEADLINE] == deadline
+                late = child.status[DEADLINE] == deadline
             if late:
                 child.timed_out = True
                 child.kill()
@@ -178,7 +183,6 @@ class Supervisor:
         serial = next(self._serial) % (MARKS - 1) + 1
         folder, sockets = os.path.join(self._folder, f"{serial:x}"), f"{self._sockets}.{serial:x}"
         try:
-            os.mkdir(folder)
             child = Child(slot, self._table, folder, sockets, self._run_mark + serial, self._poll)
         except OSError as error:
             heapq.heappush(self._free, slot)
@@ -248,37 +252,30 @@ class Supervisor:
         del self.children[child.slot]
         self._table.clear(child.slot)
         heapq.heappush(self._free, child.slot)
-        with contextlib.suppress(OSError):
-            os.unlink(child.output_path)
-        for folder in (child.folder, f"{child.folder}.cwd"):
-            try:
-                os.rmdir(folder)
-            except FileNotFoundError:
-                pass
-            except OSError:
-                self._loop.run_in_executor(None, shutil.rmtree, folder, True)
+        for path in (child.output_path, f"{child.folder}.log"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        if os.path.lexists(child.folder):
+            self._loop.run_in_executor(None, remove_tree, child.folder)
         self._sweep_soon()
 
     def _sweep_soon(self) -> None:
         if not self._sweep_due:
             self._sweep_due = True
-            self._loop.call_later(max(0.02, 20 * self._sweep_cost), self._sweep)
+            self._loop.call_later(max(0.02, 20 * self._sweep_cost), self.sweep)
 
-    def _sweep(self) -> bool:
+    def sweep(self) -> bool:
         """End what dead workers left, even if it left their process group. Return whether there was any."""
         self._sweep_due, found, started = False, False, time.monotonic()
         live = {self._run_mark, *(child.mark for child in self.children.values())}
-        adopters = [os.getpid(), *(pid for pid, child in self._by_pid.items() if child.has_forked)]
         ours = set(system.children())
-        for pid in set(system.suspects(adopters)) - self._by_pid.keys():
+        for pid in set(system.suspects()) - self._by_pid.keys():
             mark = system.mark_of(pid) or 0
             with contextlib.suppress(OSError):
                 marked = mark // MARKS * MARKS == self._run_mark
                 if mark not in live if marked else pid in ours and os.getpgid(pid) not in self._by_pid:
                     os.kill(pid, signal.SIGKILL)
                     found = True
-                    if (parent := (system.post_mortem(pid) or (0,))[0]) in self._by_pid:
-                        self._by_pid[parent].send(Reap(pid))
                 if pid in ours:
                     os.waitpid(pid, os.WNOHANG)
         self._sweep_cost = time.monotonic() - started
@@ -302,13 +299,14 @@ def _death_of(child: Child, status: int) -> Death:
     cause = "signal" if code < 0 else "exit"
     if child.timed_out:
         cause = "timeout"
-    elif child.cells[status_table.OUT_OF_MEMORY]:
+    elif child.status[status_table.OUT_OF_MEMORY]:
         cause = "memory"
     return Death(
         cause,
         signal=-code if code < 0 else None,
         exit_code=code if code >= 0 else None,
         output="" if child.retired else _MODULES.sub("", child.printed()),
-        in_call=bool(child.cells[status_table.IN_CALL]) or child.timed_out,
-        limit=child.cells[status_table.LIMIT],
+        in_call=bool(child.status[status_table.IN_CALL]) or child.timed_out,
+        limit=child.status[status_table.LIMIT],
+        notices=None if child.retired else child.last_notices(),
     )

@@ -7,6 +7,7 @@ import collections
 import functools
 import os
 import pickletools
+import re
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from isolate._broker.processes.child import Child, Death
 from isolate._broker.processes.supervisor import Supervisor
 from isolate._protocol.failures import error_of
-from isolate._protocol.messages import Failure, Recipe
+from isolate._protocol.messages import EncodedSpec, Failure
 from isolate._protocol.supervisor_messages import Boot, Instruction, Load, Prebuild, Ready, Report, Unsafe
 from isolate._spec import RESET_TIMEOUT
 from isolate._system import worker_environ
@@ -28,14 +29,18 @@ from isolate.errors import AtCapacity, SpecError
 ATTEMPTS = 4
 _MOST_IDLE = 64
 _MOST_REMEMBERED = 256  # sets of arguments, of which those that come again are worth prebuilding
+_IMPORTERS = (("cloudpickle.cloudpickle", "subimport"), ("pkgutil", "resolve_name"))
+_CLASS_ID = re.compile("[0-9a-f]{12}4[0-9a-f]{19}")  # the uuid that cloudpickle gives each class
 
 
 class Template:
     """A process to fork from, started on demand, and again if it has died."""
 
-    def __init__(self, parent: Template | None, recipe: Recipe, instruction: Callable[[Template], Instruction]) -> None:
+    def __init__(
+        self, parent: Template | None, spec: EncodedSpec, instruction: Callable[[Template], Instruction]
+    ) -> None:
         self.parent = parent and parent.hold()
-        self.recipe = recipe
+        self.spec = spec
         self.instruction = instruction
         self.unsafe: str | None = None  # why it can't do its whole job
         self.forks: dict[Hashable, Template] = {}
@@ -63,7 +68,7 @@ class Template:
             self.starting.cancel()
         for child in (self.child, self.spare and self.spare[0]):
             if child:
-                child.retire(gently=False)
+                child.retire()
         if self.parent is not None:
             self.parent.release()
 
@@ -76,49 +81,49 @@ class Templates:
         self._all: dict[Template, tuple[dict[Hashable, Template], Hashable]] = {}  # and where each is listed
         self._uses: collections.Counter[int] = collections.Counter()  # by a hash of the arguments
 
-    def use(self, recipe: Recipe) -> Template:
-        """Return the template of the recipe's target, which is kept until the caller releases it."""
+    def use(self, spec: EncodedSpec) -> Template:
+        """Return the template of the spec's target, which is kept until the caller releases it."""
         # The library's import is no part of the environment's own time limit.
-        patient = replace(recipe, reset_timeout=RESET_TIMEOUT)
-        family = self._find(None, _family_key(recipe), patient, lambda own: Boot(patient, own.unsafe is None))
-        target = self._find(family, _target_key(recipe), recipe, lambda own: Load(recipe, own.unsafe))
+        patient = replace(spec, reset_timeout=RESET_TIMEOUT)
+        family = self._find(None, _family_key(spec), patient, lambda own: Boot(patient, own.unsafe is None))
+        target = self._find(family, _target_key(spec), spec, lambda own: Load(spec, own.unsafe))
         if len(self._uses) >= _MOST_REMEMBERED:
             self._uses.clear()
-        self._uses[hash((target, _instance_key(recipe)))] += 1
+        self._uses[hash((target, _instance_key(spec)))] += 1
         return target.hold()
 
-    async def best(self, template: Template, recipe: Recipe) -> Template:
+    async def best(self, template: Template, spec: EncodedSpec) -> Template:
         """Exchange a target's template for one that has built the instance, where that is safe and worth it."""
-        if isinstance(template.instruction(template), Prebuild) or recipe.prebuild is False:
+        if isinstance(template.instruction(template), Prebuild) or spec.prebuild is False:
             return template
         await self._ready(template)
-        key = _instance_key(recipe)
-        recurs = not recipe.kwargs or key in template.forks or self._uses[hash((template, key))] > 1
-        if not (recipe.prebuild or (template.report.prebuilds and recurs and not recipe.private_cwd)):
+        key = _instance_key(spec)
+        recurs = not spec.kwargs or key in template.forks or self._uses[hash((template, key))] > 1
+        if not (spec.prebuild or (template.report.prebuilds and recurs and not spec.private_cwd)):
             return template
-        prebuilt = self._find(template, key, recipe, lambda own: Prebuild(recipe)).hold()
+        prebuilt = self._find(template, key, spec, lambda own: Prebuild(spec)).hold()
         try:
             if await self._ready(prebuilt) is not None:
                 template.release()
                 return prebuilt.hold()
         finally:
             prebuilt.release()
-        if recipe.prebuild:
-            raise SpecError(f"{recipe.target} can't be prebuilt: it {prebuilt.unsafe}. Drop prebuild=True.")
+        if spec.prebuild:
+            raise SpecError(f"{spec.target} can't be prebuilt: it {prebuilt.unsafe}. Drop prebuild=True.")
         return template
 
     async def take(self, template: Template, turn: asyncio.Semaphore) -> Child:
         """Return a new worker, and fork the next one ahead of need. `turn` bounds one client's share."""
         for _ in range(ATTEMPTS):
             if (parent := await self._ready(template)) is None:
-                raise SpecError(f"{template.recipe.target} can no longer be prebuilt: it {template.unsafe}.")
+                raise SpecError(f"{template.spec.target} can no longer be prebuilt: it {template.unsafe}.")
             async with turn:
                 spare, template.spare = template.spare, None
                 child, born = spare or self._fork(parent)
                 try:
                     report = await born
                 except BaseException:
-                    child.retire(gently=False)
+                    child.retire()
                     raise
             if child.death is None:
                 asyncio.get_running_loop().call_soon(self._fork_spare, template)
@@ -130,7 +135,7 @@ class Templates:
         raise child.death
 
     def targets(self) -> list[str]:
-        return list({template.recipe.target for template in self._all if template.parent is not None})
+        return list({template.spec.target for template in self._all if template.parent is not None})
 
     async def run(self) -> None:
         while True:
@@ -142,11 +147,11 @@ class Templates:
             self._all.popitem()[0].stop()
 
     def _find(
-        self, parent: Template | None, key: Hashable, recipe: Recipe, instruction: Callable[[Template], Instruction]
+        self, parent: Template | None, key: Hashable, spec: EncodedSpec, instruction: Callable[[Template], Instruction]
     ) -> Template:
         listed = self._families if parent is None else parent.forks
         if key not in listed or listed[key].is_outdated():  # sessions that have the old one go on with it
-            listed[key] = Template(parent, recipe, instruction)
+            listed[key] = Template(parent, spec, instruction)
             self._all[listed[key]] = listed, key
         return listed[key]
 
@@ -190,7 +195,7 @@ class Templates:
 
     async def _start(self, template: Template) -> Child | None:
         """Start a process and have it do as much as is safe to do before a fork."""
-        attempts, target = ATTEMPTS, template.recipe.target
+        attempts, target = ATTEMPTS, template.spec.target
         while not (isinstance(instruction := template.instruction(template), Prebuild) and template.unsafe):
             child, report = await self._new_process(template), None
             try:
@@ -201,7 +206,7 @@ class Templates:
                     raise error_of(death.failure(f"{target} can't be built: its process", "SpecError")) from None
             finally:
                 if not isinstance(report, Ready):
-                    child.retire(gently=False)
+                    child.retire()
             if isinstance(report, Ready):
                 template.child, template.report = child, report
                 return child
@@ -221,38 +226,49 @@ class Templates:
             if isinstance(report := await born, Failure):
                 raise error_of(report)
             return child
-        recipe = template.recipe
+        spec = template.spec
         try:
-            return self._supervisor.start(recipe.python or sys.executable, worker_environ.variables(recipe))
+            return self._supervisor.start(spec.python or sys.executable, worker_environ.variables(spec))
         except (OSError, ValueError) as error:
-            raise shortage(error) or SpecError(
-                f"The interpreter {recipe.python!r} can't be started: {error}."
-            ) from None
+            raise shortage(error) or SpecError(f"The interpreter {spec.python!r} can't be started: {error}.") from None
 
 
-def _family_key(recipe: Recipe) -> Hashable:
-    family = "".join(recipe.target.partition(":")[:2])
-    variables = tuple(sorted({**recipe.host_environ, **recipe.environ}.items()))
-    return family, recipe.python, variables, recipe.path, recipe.cwd, recipe.seeding
+def _family_key(spec: EncodedSpec) -> Hashable:
+    family = "".join(spec.target.partition(":")[:2])
+    variables = tuple(sorted({**spec.host_environ, **spec.environ}.items()))
+    return family, spec.python, variables, spec.path, spec.cwd, spec.seeding
 
 
-def _target_key(recipe: Recipe) -> Hashable:
-    factory = recipe.stored.get("") or (recipe.factory and _names_in(recipe.factory))
-    return recipe.target, factory, recipe.baseline, recipe.reset_timeout, recipe.seed_entropy, recipe.clock
+def _target_key(spec: EncodedSpec) -> Hashable:
+    factory = spec.stored.get("") or (spec.factory and _imports_of(spec.factory))
+    return spec.target, factory, spec.baseline, spec.reset_timeout, spec.seed_entropy, spec.clock, spec.external
 
 
-def _instance_key(recipe: Recipe) -> Hashable:
-    arguments = tuple(sorted(recipe.kwargs.items())), tuple(sorted(recipe.stored.items()))
-    return arguments, recipe.factory, recipe.prebuild, recipe.renew, recipe.private_cwd
+def _instance_key(spec: EncodedSpec) -> Hashable:
+    arguments = tuple(sorted(spec.kwargs.items())), tuple(sorted(spec.stored.items()))
+    return arguments, spec.factory, spec.prebuild, spec.renew, spec.private_cwd
 
 
 @functools.lru_cache(maxsize=256)
-def _names_in(factory: bytes) -> tuple[Any, ...]:
-    """Callables whose pickles have the same words, and differ only in numbers, import the same modules."""
+def _imports_of(factory: bytes) -> tuple[Any, ...]:
+    """Return what opening a pickle imports, and which of the script's classes it brings. The rest is its data."""
+    found: list[Any] = []
+    pushed: list[Any] = [None, None]
+    memo: list[Any] = []
     try:
-        return tuple(word for _, word, _ in pickletools.genops(factory) if isinstance(word, str))
-    except ValueError:
+        for opcode, argument, _ in pickletools.genops(factory):
+            if opcode.name == "MEMOIZE":
+                memo.append(pushed[-1])
+            elif opcode.name == "STACK_GLOBAL":
+                found.append(name := (pushed[-2], pushed[-1]))
+                pushed.append(name)
+            elif opcode.name != "FRAME":
+                pushed.append(word := memo[argument or 0] if opcode.name.endswith("BINGET") else argument)
+                if isinstance(word, str) and (pushed[-2] in _IMPORTERS or _CLASS_ID.fullmatch(word)):
+                    found.append(word)
+    except (ValueError, IndexError):
         return (factory,)
+    return tuple(found)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -1,0 +1,97 @@
+"""The sessions' folders. Each outlasts its session's workers, so that its path stays the same through a recovery."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import secrets
+
+from isolate._system.shortage import shortage
+from isolate._system.trees import remove_tree
+from isolate.errors import AtCapacity
+
+
+class Folder:
+    """It stays while anything holds it: a paused process, or a fork that has its own files mounted on this path."""
+
+    def __init__(self, path: str, everyone: dict[str, Folder]) -> None:
+        self.path = path
+        #: Does a session keep its files here?
+        self.taken = False
+        self._everyone = everyone
+        self._holders = 0
+        everyone[path] = self
+
+    def hold(self) -> Folder:
+        self._holders += 1
+        return self
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            del self._everyone[self.path]
+            _discard(self.path, os.path.dirname(self.path))
+
+    def vacate(self) -> None:
+        """Its session has ended."""
+        for path in (f"{self.path}/tmp", f"{self.path}/cwd", f"{self.path}.saved"):
+            _discard(path, os.path.dirname(self.path))
+        self.taken = False
+        self.release()
+
+    def has_files(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.lexists(f"{self.path}/cwd") or bool(os.listdir(f"{self.path}/tmp"))
+        return False
+
+
+class Folders:
+    def __init__(self, run_folder: str) -> None:
+        self._root = os.path.join(os.path.realpath(run_folder), "files")
+        self._folders: dict[str, Folder] = {}
+
+    def take(self, wish: str | None) -> Folder:
+        """Return a folder for a session: the one that it wishes for, if that is ours and free."""
+        if (folder := self.at(wish)) is not None and folder.taken:
+            folder.release()
+            folder = None
+        folder = folder or Folder(f"{self._root}/{secrets.token_hex(5)}", self._folders).hold()
+        try:
+            os.makedirs(f"{folder.path}/tmp", exist_ok=True)
+        except OSError as error:
+            folder.release()
+            raise shortage(error) or AtCapacity(f"The session's folder can't be made: {error}.") from None
+        folder.taken = True
+        return folder
+
+    def at(self, path: str | None) -> Folder | None:
+        """Hold the folder at this path, if it is one of ours. An earlier broker of the same host may have made it."""
+        if path is None or os.path.dirname(path) != self._root:
+            return None
+        if path not in self._folders:
+            with contextlib.suppress(OSError):
+                os.makedirs(path, exist_ok=True)
+        return (self._folders.get(path) or Folder(path, self._folders)).hold()
+
+    async def run(self) -> None:
+        """An empty temporary folder is the first that a cleaner takes, so keep making them again."""
+        while True:
+            await asyncio.sleep(1 + len(self._folders) / 500)
+            for folder in self._folders.values():
+                if folder.taken and not os.path.lexists(path := f"{folder.path}/tmp"):
+                    with contextlib.suppress(OSError):
+                        os.makedirs(path)
+
+
+def _discard(path: str, root: str) -> None:
+    """Free the name at once, and leave the slow part to a thread."""
+    try:
+        os.rmdir(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.rename(path, aside := f"{root}/{secrets.token_hex(5)}.old")
+            path = aside
+        asyncio.get_running_loop().run_in_executor(None, remove_tree, path)

@@ -1,0 +1,35 @@
+"""A paused process is a cache of a place in a journal. Waking forks it, and so doesn't use it up."""
+
+from __future__ import annotations
+
+from isolate._broker.folders import Folder
+from isolate._broker.processes.child import Child
+from isolate._protocol.supervisor_messages import Paused, Report
+
+
+class PausedProcess:
+    def __init__(self, instance: object, folder: Folder, seen_folder: Folder | None) -> None:
+        self.process: Child
+        self.instance = instance
+        self.folder = folder
+        #: How many calls it has. None until it is there.
+        self.seq: int | None = None
+        #: Why it can be woken only in its own folder.
+        self.copy_blocker: str | None = None
+        self._held = [each.hold() for each in (folder, seen_folder) if each is not None]
+
+    @property
+    def usable(self) -> bool:
+        return self.seq is not None and self.process.death is None and not self.process.retired
+
+    def note(self, report: Report | None) -> None:
+        if isinstance(report, Paused) and report.blocker is None:
+            self.seq, self.copy_blocker = report.seq, report.copy_blocker
+        else:
+            self.end()
+
+    def end(self) -> None:
+        if hasattr(self, "process"):
+            self.process.retire()
+        while self._held:
+            self._held.pop().release()

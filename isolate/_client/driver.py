@@ -1,0 +1,432 @@
+"""Carries out the actions of a session's machine. Its calls are coroutines, which either engine can run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from isolate._client import arguments, machine, notices
+from isolate._client.broker_connection import BrokerConnection
+from isolate._client.broker_pool import BrokerPool
+from isolate._client.channel import SessionChannel
+from isolate._client.machine import ATTEMPTS, Action, Machine, Operation, Refused, Result
+from isolate._client.waiting import NodeLost, Waiter, unexpected
+from isolate._protocol import messages as p
+from isolate._protocol.failures import about
+from isolate._spec import Step
+from isolate._values.codec import Codec
+from isolate.errors import ConfigError, EpisodeExists, EpisodeOver, EpisodeTaken, IsolateError, SeedError, SpecError
+
+Probed = tuple[Literal["value", "callable", "reference", "missing"], Any]
+
+_CLOSED = "The session has been closed. Open another."
+_CODECS = {(local, borrow): Codec(local=local, borrow=borrow) for local in (False, True) for borrow in (False, True)}
+
+
+@dataclass(frozen=True)
+class Options:
+    """What an integration may choose as it opens a session."""
+
+    seed: int | None = None  # to build under, if that of the first reset is known already
+    extra_query: str | None = None  # a service whose result is to come with each step, as `watched`
+
+
+class Driver:
+    """One call at a time. Only `output`, `close`, `release` and `disown` may come from another thread meanwhile."""
+
+    def __init__(
+        self, pool: BrokerPool, waiter: Waiter, connection: BrokerConnection, spec: p.EncodedSpec, options: Options
+    ) -> None:
+        self._pool = pool
+        self._waiter = waiter
+        self._options = options
+        self.channel = SessionChannel(waiter, connection)
+        self.machine = Machine(self.channel.session, spec)
+        self.codec = _CODECS[connection.local, False]
+        self.journals: tuple[str, str] | None = None
+        self.folder: str | None = None
+        self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
+        self._decoded: tuple[p.Stepped | None, Step | None] = None, None
+        pool.sessions.add(self)
+
+    @classmethod
+    async def open(
+        cls, pool: BrokerPool, waiter: Waiter, spec: p.EncodedSpec, options: Options | None = None
+    ) -> Driver:
+        await pool.ready(waiter)
+        options = options or Options()
+        driver = cls(pool, waiter, await pool.place(waiter, spec), spec, options)
+        return await driver.opened_by(machine.Open(arguments.fresh_seed() if options.seed is None else options.seed))
+
+    async def opened_by(self, operation: machine.Open | machine.Rewind) -> Driver:
+        try:
+            await self.run(operation)
+        except BaseException:
+            self.channel.release()
+            raise
+        self._seed_is_unused = isinstance(operation, machine.Open)
+        return self
+
+    @classmethod
+    async def attach(cls, pool: BrokerPool, waiter: Waiter, episode_id: str) -> Driver:
+        arguments.check_episode_id(episode_id)
+        await pool.ready(waiter)
+        async with pool.reserved(waiter, episode_id) as live_at:
+            driver = cls(
+                pool, waiter, live_at or await pool.place(waiter, None), pool.placed(p.EncodedSpec("")), Options()
+            )
+            try:
+                await driver.run(machine.Attach(episode_id))
+            except BaseException:
+                driver.channel.release(abandon=True)  # another try may go better, so the episode must stay
+                raise
+        return driver
+
+    # Where it stands
+
+    @property
+    def target(self) -> str:
+        return self.machine.spec.target
+
+    @property
+    def replayable(self) -> bool:
+        return self.machine.capabilities.replayable
+
+    @property
+    def seedable(self) -> bool:
+        return self.machine.capabilities.seedable
+
+    @property
+    def episode_id(self) -> str | None:
+        return self.machine.episode_id
+
+    @property
+    def seed(self) -> int | None:
+        return self.machine.seed
+
+    @property
+    def running(self) -> bool:
+        """Is there an episode that calls can still reach, be it at its last step?"""
+        return self.machine.history.running and not self.machine.closed
+
+    @property
+    def changed(self) -> bool:
+        """Has a lasting change been made, so that resets go on with this environment?"""
+        return self.machine.history.changed
+
+    @property
+    def last(self) -> Step | None:
+        answer = self.machine.last
+        if answer is not self._decoded[0]:
+            return None if answer is None else self.step_of(answer)
+        return self._decoded[1]
+
+    @property
+    def extra_result(self) -> Any:
+        answer = self.machine.last
+        return answer and self.codec.decode(answer.extra_result)
+
+    @property
+    def borrowing_codec(self) -> Codec:
+        """Its arrays are read-only views, for a caller that copies them anyway."""
+        return _CODECS[self.codec.local, True]
+
+    # Calls
+
+    def step_operation(self, action: Any, timeout: float | None = None) -> p.StepCall:
+        timeout = self.machine.capabilities.step_timeout if timeout is None else arguments.as_timeout(timeout)
+        try:
+            return p.StepCall(0, timeout, self.codec.encode(action, "action"), self._options.extra_query)
+        except IsolateError as error:
+            raise about(error, self.machine.episode_id) from None
+
+    def reset_operation(
+        self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, label: str = "", reseed: bool = True
+    ) -> machine.Reset:
+        """A generated id starts with `label`. Without `reseed` the reset is Gymnasium's unseeded one."""
+        capabilities = self.machine.capabilities
+        if seed is not None:
+            if not capabilities.seedable:
+                raise SeedError(f"{self.target} forbids seeding. Call reset() with no seed.")
+            seed = arguments.as_seed(seed)
+        else:  # the seed that was drawn to build it will do, until a reset has used it
+            seed = capabilities.built_under if self._seed_is_unused and self.machine.episode_id is None else None
+            seed = arguments.fresh_seed() if seed is None else seed
+        name = arguments.new_episode_id(label) if episode_id is None else arguments.check_episode_id(episode_id)
+        encoded, extra_query = self.codec.encode(kwargs, "kwargs"), self._options.extra_query
+        return machine.Reset(
+            seed if capabilities.seedable else None, seed, name, episode_id is not None, encoded, extra_query, reseed
+        )
+
+    def invocation(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, references: bool) -> p.Invoke:
+        timeout = self.machine.capabilities.step_timeout
+        return p.Invoke(0, timeout, path, self.codec.encode_arguments(args, kwargs), False, False, references)
+
+    def step_of(self, answer: p.Stepped) -> Step:
+        decode, standing = self.codec.decode, self.machine
+        step = Step(
+            decode(answer.observation),
+            decode(answer.reward),
+            answer.terminated,
+            answer.truncated,
+            decode(answer.info),
+            standing.episode_id or "",
+            standing.seed,
+            answer.index,
+        )
+        self._decoded = answer, step
+        return step
+
+    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], **how: Any) -> Step:
+        return self.step_of(await self.run(self.reset_operation(seed, episode_id, kwargs, **how)))
+
+    async def step(self, action: Any, timeout: float | None = None) -> Step:
+        return self.step_of(await self.run(self.step_operation(action, timeout)))
+
+    async def get(self, path: str) -> Any:
+        return await self._reach(p.Get(0, None, path))
+
+    async def probe(self, path: str, *, journaled: bool = False, references: bool = False) -> Probed:
+        """Return what is at `path`, with its value, or with the reason if it is missing."""
+        call: p.Call = p.Get(0, None, path, True, references)
+        if journaled:
+            call = p.Invoke(0, None, path, p.NOTHING, read=True, references=references)
+        kind, value = await self._reach(call)
+        return kind, value
+
+    async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
+        """A `lasting` change outlasts resets, which from then on go on with this environment."""
+        await self._reach(p.Set(0, None, path, self.codec.encode(value), delete), lasting)
+
+    async def invoke(
+        self,
+        path: str,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        timeout: float | None = None,
+        *,
+        lasting: bool = False,
+        references: bool = False,
+    ) -> Any:
+        """With `lasting`, whatever the call changes outlasts resets."""
+        call = self.invocation(path, args, kwargs or {}, references=references)
+        call.timeout, call.compare = timeout, lasting and not self.changed
+        return await self._reach(call, lasting)
+
+    async def tag(self, tags: dict[str, Any]) -> None:
+        await self.run(p.Tag(0, self.machine.capabilities.step_timeout, self.codec.encode(arguments.as_tags(tags))))
+
+    async def fork(self, n: int) -> list[Driver]:
+        arguments.check_count(n)
+        if not n and self.machine.closed:
+            raise self.machine.refusal()
+        place = self._pool, self._waiter, self.channel.connection
+        forks = [Driver(*place, self.machine.spec, self._options) for _ in range(n)]
+        children = [(fork.channel.session, arguments.new_episode_id()) for fork in forks]
+        try:
+            for fork, assigned in zip(
+                forks, (await self.run(machine.Fork(children))).workers if n else (), strict=True
+            ):
+                fork._move_to(self.channel.connection)
+                fork.machine.inherit(self.machine, fork._follow(assigned))
+                for advice in assigned.position.notices.advice if assigned.position.notices else ():
+                    self.advise(advice)
+        except BaseException:
+            for fork in forks:  # the traceback would keep them open
+                fork.release()
+            raise
+        return forks
+
+    async def snapshot(self) -> Position:
+        position = Position(self)
+        try:
+            position.point = await self.run(machine.TakeSnapshot(position.name))
+        except BaseException:
+            position.release()
+            raise
+        finally:
+            position.connection = self.channel.connection  # a recovery may have taken it to another node
+        position.history = replace(self.machine.history)
+        return position
+
+    async def restore(self, position: Position) -> Step | None:
+        if position.pool is not self._pool or position.spec != self.machine.spec:
+            raise ConfigError("This snapshot is of another client's session, or of another spec. Use its open().")
+        await self.run(position.rewind())
+        return self.last
+
+    async def output(self) -> str:
+        if self.machine.closed:
+            raise self.machine.refusal()
+        with contextlib.suppress(NodeLost):
+            return (await self._waiter.expect(self.channel.connection, p.Tail(self.channel.session), p.Printed)).text
+        return ""
+
+    async def close(self, *, replaced: bool = False) -> None:
+        """If it is `replaced`, an object's own `close` is called, as it would be at a reset."""
+        self.machine.closed = self.machine.closed or _CLOSED
+        await self.channel.close(replaced=replaced)
+
+    def release(self) -> None:
+        """Close without waiting."""
+        self.machine.closed = self.machine.closed or _CLOSED
+        self.channel.release()
+
+    def disown(self, reason: str, *, inherited: bool = False) -> None:
+        self.machine.closed = self.machine.closed or reason
+        self.channel.forget(inherited=inherited)
+
+    def held_at(self, connection: BrokerConnection) -> tuple[str, str] | None:
+        """Return the session and its episode's id, if that broker has them."""
+        episode_id = self.machine.episode_id
+        live = episode_id and self.channel.connection is connection and self.machine.pid and not self.machine.closed
+        return (self.channel.session, episode_id) if live and episode_id else None
+
+    # Carrying out actions
+
+    def run(self, operation: Operation) -> Coroutine[Any, Any, Any]:
+        if self.machine.state != "idle":
+            self.channel.hang_up()  # an earlier call's answer may be on its way
+        return self.carry_out(self.machine.start(operation))
+
+    async def carry_out(
+        self, action: Action, under_way: Coroutine[Any, Any, Any] | None = None, heard: Iterable[p.Notices | None] = ()
+    ) -> Any:
+        """Go on until the machine has a result or an error. `under_way` stands for the first action, if it is begun."""
+        heard = list(heard)
+        try:
+            while not isinstance(action, Result):
+                if isinstance(action, IsolateError):
+                    raise action
+                try:
+                    if under_way is None:
+                        under_way = self.channel.exchange(action) if isinstance(action, p.Call) else self._ask(action)
+                    event = await under_way
+                except IsolateError as error:
+                    event = Refused(error)
+                heard.append(getattr(event.position if isinstance(event, p.WorkerAssigned) else event, "notices", None))
+                action, under_way = self.machine.handle(event), None
+                if warning := self.machine.warning:
+                    self.machine.warning = None
+                    notices.log.warning("Episode %r: %s", self.machine.episode_id, warning)
+            return action
+        finally:
+            action = event = None  # type: ignore[assignment]  # or an error's traceback would hold the error
+            for said in filter(None, heard):
+                self._pool.log_forwarder.read(said, self.target, self.machine.episode_id, self.machine.seed)
+
+    def keep_environment(self) -> None:
+        """Have seeded resets go on with this environment, as they do after a lasting change."""
+        self.machine.history.changed = True
+
+    def advise(self, advice: str) -> None:
+        """Log this, once for each client."""
+        self._pool.log_forwarder.advise(advice)
+
+    async def _ask(self, request: p.Request) -> p.Reply:
+        """Ask the broker. A request for a worker goes to another node if this one has been lost."""
+        pool, episode_id = self._pool, getattr(request, "episode_id", self.machine.episode_id)
+        for _ in range(ATTEMPTS):
+            moved = isinstance(request, p.Begin | p.Restore) and self.channel.connection.lost
+            if moved:
+                self._move_to(await pool.place(self._waiter, self.machine.spec))
+            contested = moved if isinstance(request, p.Restore) else self.machine.wants_id(request)
+            async with pool.reserved(self._waiter, episode_id if contested else None) as live_at:
+                if live_at is not None and isinstance(request, p.Restore):
+                    raise about(EpisodeTaken("Another session has attached to it."), episode_id)
+                if live_at not in (None, self.channel.connection):
+                    raise about(EpisodeExists(p.ID_IN_USE), episode_id)
+                reply = await self._request(request)
+            if isinstance(reply, p.Failure) or (reply is None and isinstance(request, p.Attach)):
+                break
+            if reply is not None or not isinstance(request, p.Begin | p.Restore):
+                return self._follow(reply) if isinstance(reply, p.WorkerAssigned) else reply or p.Gone()
+        raise unexpected(reply, episode_id)
+
+    async def _request(self, request: p.Request) -> p.Reply | None:
+        """Add what only this process knows, and send it."""
+        ask, connection = self._waiter.ask, self.channel.connection
+        if isinstance(request, p.Restore | p.Attach):
+            context = self._pool.placed(p.EncodedSpec(""))
+            request = replace(request, context=replace(context, host_environ=self.machine.spec.host_environ))
+        if not isinstance(request, p.Begin):
+            return await ask(connection, request)
+        slim, large = self._pool.slim(request.spec, connection)
+        try:
+            request = replace(
+                request, spec=await self._pool.ship(self._waiter, connection, slim), levels=notices.levels()
+            )
+            for _ in range(ATTEMPTS):
+                if self.machine.closed:
+                    raise self.machine.refusal()
+                if not isinstance(reply := await ask(connection, request), p.Missing):
+                    return reply
+                for data in large:
+                    await self._waiter.expect(connection, p.Deposit(data), p.Done)
+        except NodeLost:
+            return None
+        raise SpecError(f"The large arguments of {self.target} are no longer stored. Open it again.")
+
+    def _follow(self, assigned: p.WorkerAssigned) -> p.WorkerAssigned:
+        self.channel.point_at(assigned.socket)
+        self.journals, self.folder = assigned.journals, assigned.folder
+        return assigned
+
+    def _move_to(self, connection: BrokerConnection) -> None:
+        if connection is not self.channel.connection:
+            self.channel.forget()
+            self.channel = SessionChannel(self._waiter, connection, self.channel.session)
+            self.codec = _CODECS[connection.local, False]
+
+    async def _reach(self, call: Any, lasting: bool = False) -> Any:
+        call.path, call.timeout = (
+            arguments.check_path(call.path),
+            call.timeout or self.machine.capabilities.step_timeout,
+        )
+        return self.codec.decode((await self.run(machine.Change(call) if lasting else call)).value)
+
+
+class Position:
+    """A snapshot as the client knows it. Dropping the last reference to it closes it."""
+
+    _open = False
+
+    def __init__(self, driver: Driver) -> None:
+        self.pool, self.waiter, self.options = driver._pool, driver._waiter, driver._options
+        self.connection, self.spec = driver.channel.connection, driver.machine.spec
+        self.name = secrets.token_hex(12)
+        self.point: p.Point | None = None
+        self.history: machine.History
+        self._pid, self._open = os.getpid(), True
+        self.pool.snapshots.add(self)
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._open and not exiting():
+            self.release()
+
+    def rewind(self) -> machine.Rewind:
+        if not self._open or self.point is None or self._pid != os.getpid():
+            raise EpisodeOver("The snapshot has been closed, or belongs to the parent of this process.")
+        return machine.Rewind(self.point, arguments.new_episode_id() if self.history.was_reset else None, self.history)
+
+    async def open(self) -> Driver:
+        rewind = self.rewind()
+        await self.pool.ready(self.waiter)
+        return await Driver(self.pool, self.waiter, self.connection, self.spec, self.options).opened_by(rewind)
+
+    def release(self) -> None:
+        """Close it. Nothing depends on when its process ends, so this doesn't wait."""
+        was_open, self._open = self._open, False
+        if was_open and self._pid == os.getpid():
+            self.connection.post(p.CloseSnapshot(self.name))
+            self.connection.flush()
+
+    def held_at(self, connection: BrokerConnection) -> p.Point | None:
+        return self.point if self._open and connection is self.connection else None

@@ -1,0 +1,265 @@
+"""The way from a proxy to the object that it stands for. Every integration's attributes and methods go through here.
+
+A plain result is a copy. Anything else stays in the worker, and a `Remote` stands for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+import queue
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from isolate._client.lowlevel import BaseSession, Session, drive, driver_of, lock_of, run_one
+from isolate._journal import digest
+from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
+from isolate._protocol.messages import Instance, Reference
+from isolate._values.exceptions import original
+from isolate.errors import EncodeError, EnvError, IsolateError
+
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_MOST_WATCHED = 64
+_IDLE_SECONDS = 5.0
+
+
+class Link:
+    """For an isolated object. An integration overrides what its library means differently."""
+
+    #: Does a reference keep to its object? If not, it is a path, and follows whatever a reset puts there.
+    holds = True
+
+    def __init__(self, session: BaseSession) -> None:
+        self.session: Any = session
+        self.driver = driver_of(session)
+        self.awaited = not isinstance(session, Session)
+        self._episode_id = session.episode_id
+        self._remotes: weakref.WeakValueDictionary[str, Remote] = weakref.WeakValueDictionary()
+        self._released: set[int] = set()
+        self._copies: list[tuple[str, Any, int]] = []  # that were read since the last call, each with its digest
+        self._thread = _Thread()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Link:
+        return type(self)(copy.deepcopy(self.session, memo))
+
+    # What differs between libraries
+
+    def lasts(self, path: str, *, setting: bool) -> bool:
+        """Is this assignment or call meant to outlast resets?"""
+        return False
+
+    def raisable(self, error: EnvError) -> BaseException:
+        return original(error, self.driver.codec)
+
+    async def before_call(self) -> None:
+        """An object that is used with no `reset` is in an episode all the same, which began with its construction."""
+        if self.driver.episode_id is None and not self.driver.running:
+            await self.driver.reset(None, None, {}, reseed=False)
+            self._episode_id = self.driver.episode_id
+
+    # Ways to wait
+
+    def run(self, work: Callable[..., Coroutine[Any, Any, Any]], /, *args: Any) -> Any:
+        """Run this in the session's turn. An awaited link returns something to await."""
+        if self.awaited:
+            return self._run_awaited(work, args)
+        try:
+            with lock_of(self.session):
+                return drive(work(*args))
+        except EnvError as error:
+            raised = self.raisable(error)
+        raise raised
+
+    def in_thread(self, work: Callable[[], Any]) -> Awaitable[Any]:
+        """For an async method of a blocking link, which has to work on any loop."""
+        return asyncio.wrap_future(self._thread.submit(functools.partial(_without_stop_iteration, work)))
+
+    def start_in_thread(self, work: Callable[[], Any]) -> Future[Any]:
+        return self._thread.submit(work)
+
+    async def _run_awaited(self, work: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...]) -> Any:
+        try:
+            async with self.session._lock:
+                return await work(*args)
+        except EnvError as error:
+            raised = self.raisable(error)
+        raise raised  # Python makes a `RuntimeError` of a `StopIteration`, with that as its cause
+
+    # Operations. Each returns its result, or for an awaited link something to await.
+
+    def get(self, owner: Any, path: str, *, journaled: bool = False) -> Any:
+        return self.run(self._get, owner, path, journaled)
+
+    def set(self, path: str, value: Any, *, delete: bool = False) -> Any:
+        return self.run(self._set, path, value, delete)
+
+    def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        driver = self.driver
+        if self.awaited or self._released or self._copies or not (self.holds and driver.episode_id):
+            return self.run(self._call, owner, path, args, kwargs)
+        try:  # as nearly every call of a tool is, so it needs no coroutine
+            with lock_of(self.session):
+                answer = run_one(driver, driver.invocation(path, *self._arguments(args, kwargs), references=True))
+                result = driver.codec.decode(answer.value)
+                return result if type(result) in _PLAIN else self._result(owner, result)
+        except EnvError as error:
+            raised = self.raisable(error)
+        raise raised
+
+    def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
+        async def reset() -> Any:
+            self.check_copies()
+            return self._result(owner, (await self.driver.reset(seed, None, envelope)).observation)
+
+        return self.run(reset)
+
+    def check_copies(self) -> None:
+        """Say so if the caller has written into something that it read, since that has had no effect."""
+        while self._copies:
+            path, value, before = self._copies.pop()
+            with contextlib.suppress(EncodeError):
+                if digest(self.driver.codec.encode(value)) != before:
+                    self.driver.advise(
+                        f"A change to what was read from `{path}` of {self.driver.target} has no effect: that was a "
+                        "copy. Assign the whole value to it, or use session.set with the full path."
+                    )
+
+    def check_current(self, remote: Remote) -> None:
+        path = path_of(remote)
+        if path[0] == "#" and self._current().get(path) is not remote:
+            raise ReferenceError(
+                f"This {type(remote).__name__} is of an episode that has been reset or restored since. Get it again."
+            )
+
+    async def _get(self, owner: Any, path: str, journaled: bool) -> Any:
+        probe = functools.partial(self.driver.probe, path, references=True)
+        kind, value = await probe(journaled=journaled)
+        if kind == "reference" and self.holds and not value.number:
+            kind, value = await probe(journaled=True)
+        if kind == "missing":
+            raise AttributeError(value)
+        if kind == "callable":
+            return self.method(owner, path, is_async=value)
+        if kind == "reference":
+            return self._remote(owner, value, path)
+        if type(value) not in _PLAIN and len(self._copies) < _MOST_WATCHED:
+            with contextlib.suppress(EncodeError):
+                self._copies.append((path, value, digest(self.driver.codec.encode(value))))
+        return owner if value is Instance.ITSELF else value
+
+    def method(self, owner: Any, path: str, *, is_async: bool) -> Callable[..., Any]:
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return self.call(owner, path, args, kwargs)
+
+        async def awaitable(*args: Any, **kwargs: Any) -> Any:
+            return await self.in_thread(functools.partial(self.call, owner, path, args, kwargs))
+
+        return awaitable if is_async and not self.awaited else blocking
+
+    async def _set(self, path: str, value: Any, delete: bool) -> None:
+        self._copies = [each for each in self._copies if each[1] is not value]  # it has been changed, and is put back
+        await self._catch_up()
+        await self.driver.set(path, self._sendable(value), lasting=self.lasts(path, setting=True), delete=delete)
+
+    async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        await self.before_call()
+        await self._catch_up()
+        args, kwargs = self._arguments(args, kwargs)
+        lasting = self.lasts(path, setting=False)
+        return self._result(owner, await self.driver.invoke(path, args, kwargs, lasting=lasting, references=True))
+
+    async def _catch_up(self) -> None:
+        self.check_copies()
+        self._current()
+        if numbers := sorted(self._released):
+            self._released.difference_update(numbers)
+            with contextlib.suppress(IsolateError):  # the call that follows will say what is wrong
+                await self.driver.invoke("@release", tuple(numbers))
+
+    def _current(self) -> weakref.WeakValueDictionary[str, Remote]:
+        """Return the references that are still good."""
+        if self._episode_id != self.driver.episode_id:
+            self._episode_id, self._remotes, self._released = self.driver.episode_id, type(self._remotes)(), set()
+        return self._remotes
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
+            return args, kwargs
+        return tuple(map(self._sendable, args)), {name: self._sendable(value) for name, value in kwargs.items()}
+
+    def _sendable(self, value: Any) -> Any:
+        if not issubclass(type(value), Proxy):
+            return value
+        if link_of(value) is not self:
+            raise EncodeError(
+                f"A {type(value).__name__} of another session can't be passed to this one. Pass its data."
+            )
+        if not isinstance(value, Remote):
+            return Instance.ITSELF
+        self.check_current(value)
+        path = path_of(value)
+        return Reference(int(path[1:]), "", ()) if path[0] == "#" else Reference(0, path, ())
+
+    def _result(self, owner: Any, result: Any) -> Any:
+        if type(result) is Instance:
+            return owner if result is Instance.ITSELF else NotImplemented
+        return self._remote(owner, result, "") if type(result) is Reference else result
+
+    def _remote(self, owner: Any, reference: Reference, path: str) -> Remote:
+        kind = remote_class(reference.kind, reference.methods, self.awaited)
+        if not reference.number:
+            return kind(self, path, owner)
+        remotes, released, path = self._current(), self._released, f"#{reference.number}"
+        if (remote := remotes.get(path)) is None:
+            remotes[path] = remote = kind(self, path, owner)
+            weakref.finalize(remote, released.add, reference.number).atexit = False
+        released.discard(reference.number)
+        return remote
+
+
+class _Thread:
+    """Does work in order. It starts on demand, ends when it is idle, and never keeps the program from exiting."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        with self._lock:
+            self._work.put((future := Future[Any](), work))
+            if not self._running:
+                threading.Thread(target=self._serve, name="isolate-object", daemon=True).start()
+                self._running = True
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                _do(*self._work.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._work.empty():
+                        self._running = False
+                        return
+
+
+def _do(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _without_stop_iteration(work: Callable[[], Any]) -> Any:
+    """A coroutine can't raise that."""
+    try:
+        return work()
+    except StopIteration as error:
+        raise RuntimeError(str(error)) from error

@@ -1,0 +1,173 @@
+"""Open and mapped files, and the working directory. A woken process opens each again, with its offset and locks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import IO
+
+from isolate._system import system
+from isolate._system.posix import Lock, SharedMapping, libc
+from isolate.plugins import Adapter, Resource
+
+from ..seeding.entropy import real_seed
+from . import buffers, sqlite_inodes
+from .blockers import Blocker
+from .folders import Folder
+from .saved_files import MOST_BYTES, open_anyway
+
+_MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/urandom and their like
+_MAP_FIXED = 0x10
+_FLOCK = struct.Struct("hhqqi4x")
+_ONLY_AT_FIRST = os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_NOFOLLOW | getattr(os, "O_TMPFILE", 0)
+
+
+@dataclass
+class _File:
+    """One opening of a file, which several descriptors may share."""
+
+    path: str | None  # None unless it has a name in the session's folder
+    flags: int
+    offset: int
+    status: os.stat_result
+    locks: list[Lock]
+    fds: dict[int, bool] = field(default_factory=dict)  # and whether each is inheritable
+
+
+class OpenFiles(Resource):
+    def __init__(self, adapter: Adapter, folder: Folder, *, has_logs: bool) -> None:
+        super().__init__(adapter)
+        self._folder = folder
+        self._has_logs = has_logs
+        self._files: list[_File] = []
+        self._mappings: list[SharedMapping] = []
+        self._unnamed: dict[int, IO[bytes]] = {}  # a copy of each file that has no name, by its inode
+        self._cwd: str | None = None
+        self.mapped_inodes: set[int] = set()
+        self.writable_mappings = 0
+
+    def prepare(self, files: Collection[int]) -> Collection[int]:
+        claimed = [fd for fd in sorted(files) if self._claim(fd)]
+        if self._has_logs:  # or each copy would write what is held back
+            buffers.flush(lambda fd: not any(fd in each.fds for each in self._files))
+        with contextlib.suppress(FileNotFoundError):
+            self._cwd = cwd if self._folder.holds(cwd := os.getcwd()) else None
+        if self._folder.has_files():
+            self._mappings = [each for each in system.mappings() if self._folder.holds(each.path)]
+            for mapping in self._mappings:
+                if not os.path.exists(mapping.path):
+                    raise Blocker(f"maps the file {mapping.path!r}")
+                self.mapped_inodes.add(os.stat(mapping.path).st_ino)
+                self.writable_mappings += mapping.protection == mmap.PROT_READ | mmap.PROT_WRITE
+        return claimed
+
+    def pause(self) -> None:
+        for file in self._files:
+            first = next(iter(file.fds))
+            if file.path is not None:  # we would hold on to its `flock`, and to its space once it is removed
+                _put(os.open(os.devnull, os.O_RDONLY), file)
+            elif not file.status.st_nlink and file.status.st_ino not in self._unnamed:
+                with open(f"/proc/self/fd/{first}", "rb") as original:
+                    self._unnamed[file.status.st_ino] = self._copy_of(original)
+
+    def wake(self) -> None:
+        if self._cwd is not None:
+            os.chdir(self._cwd)
+        for each in self._mappings:  # first, since closing a descriptor drops the locks on its file
+            fd = open_anyway(each.path, os.O_RDWR if each.protection & mmap.PROT_WRITE else os.O_RDONLY)
+            place = ctypes.c_void_p(each.address), ctypes.c_size_t(each.length)
+            if libc.mmap(*place, each.protection, mmap.MAP_SHARED | _MAP_FIXED, fd, ctypes.c_long(each.offset)) == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), each.path)
+            os.close(fd)
+        with contextlib.ExitStack() as stack:
+            copies = {}
+            for inode, saved in self._unnamed.items():
+                copies[inode] = stack.enter_context(self._copy_of(stack.enter_context(saved))).fileno()
+            for file in self._files:
+                _open_again(file, copies.get(file.status.st_ino, next(iter(file.fds))))
+        named = [each for each in self._files if each.path is not None]
+        sqlite_inodes.translate({os.fstat(next(iter(each.fds))).st_ino: each.status.st_ino for each in named})
+        for file in self._files:
+            for lock in file.locks:
+                _lock(next(iter(file.fds)), lock)
+
+    def _claim(self, fd: int) -> bool:
+        try:
+            status, flags, path = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL), system.path_of(fd)
+        except OSError:  # a thread has closed it as it ended
+            return False
+        if stat.S_ISCHR(status.st_mode):
+            return os.major(status.st_rdev) == _MEMORY_DEVICES
+        if path is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            return False
+        locks, access = system.locks_of(fd), flags & os.O_ACCMODE
+        if not self._folder.holds(path):
+            if locks:
+                raise Blocker(f"has locked the file {path!r}, which is outside its own folder")
+            if access != os.O_RDONLY and not flags & os.O_APPEND:
+                raise Blocker(f"has the file {path!r} open for writing, which is outside its own folder")
+            self._has_logs |= access != os.O_RDONLY
+            if access == os.O_WRONLY:
+                return True
+        elif not status.st_nlink and status.st_size > MOST_BYTES:
+            raise Blocker(f"has a temporary file open that is past the limit of {MOST_BYTES >> 30} GiB")
+        file = next((each for each in self._files if _is_same_opening(fd, status, each)), None)
+        if file is None:
+            name = path if status.st_nlink and self._folder.holds(path) else None
+            if name is not None and not os.path.lexists(name):
+                raise Blocker(f"has the file {path!r} open under a name that it has lost")
+            offset = 0 if flags & getattr(os, "O_PATH", 0) else os.lseek(fd, 0, os.SEEK_CUR)
+            self._files.append(file := _File(name, flags, offset, status, locks))
+        file.fds[fd] = os.get_inheritable(fd)
+        return True
+
+    def _copy_of(self, original: IO[bytes]) -> IO[bytes]:
+        """It is made where the worker's own would be, so that it counts as the session's at the next pause."""
+        times = os.stat(self._folder.temporary)
+        path = f"{self._folder.temporary}/{real_seed():x}"
+        copy = open(path, "x+b")  # noqa: SIM115
+        os.unlink(path)
+        os.utime(self._folder.temporary, ns=(times.st_atime_ns, times.st_mtime_ns))
+        while block := os.pread(original.fileno(), 1 << 20, copy.tell()):
+            copy.write(block)
+        copy.flush()
+        return copy
+
+
+def _is_same_opening(fd: int, status: os.stat_result, file: _File) -> bool:
+    """Descriptors that `dup` made share their flags, so a change to one shows in the other."""
+    if not os.path.samestat(status, file.status) or file.flags & getattr(os, "O_PATH", 0):
+        return False
+    fcntl.fcntl(first := next(iter(file.fds)), fcntl.F_SETFL, file.flags ^ os.O_NONBLOCK)
+    changed = fcntl.fcntl(fd, fcntl.F_GETFL)
+    fcntl.fcntl(first, fcntl.F_SETFL, file.flags)
+    return changed != fcntl.fcntl(fd, fcntl.F_GETFL)
+
+
+def _open_again(file: _File, unnamed: int) -> None:
+    flags = file.flags & ~_ONLY_AT_FIRST
+    fd = os.open(f"/proc/self/fd/{unnamed}", flags) if file.path is None else open_anyway(file.path, flags)
+    if file.offset:
+        os.lseek(fd, file.offset, os.SEEK_SET)
+    _put(fd, file)
+
+
+def _put(fd: int, file: _File) -> None:
+    for number, inheritable in file.fds.items():
+        os.dup2(fd, number, inheritable)
+    os.close(fd)
+
+
+def _lock(fd: int, lock: Lock) -> None:
+    if lock.kind == "FLOCK":
+        fcntl.flock(fd, (fcntl.LOCK_EX if lock.exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    else:
+        request = _FLOCK.pack(fcntl.F_WRLCK if lock.exclusive else fcntl.F_RDLCK, 0, lock.start, lock.length, 0)
+        fcntl.fcntl(fd, fcntl.F_SETLK if lock.kind == "POSIX" else fcntl.F_OFD_SETLK, request)

@@ -1,0 +1,123 @@
+"""Idle threads of the kinds that are started on demand. No thread survives a fork, so these are ended before it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from isolate._system import system
+from isolate.plugins import Adapter, Resource
+
+from . import heap
+from .blockers import Blocker
+
+_MOMENT = 0.25  # for a thread that has done its work to say so, or to end
+_PATIENCE = 10.0  # for one that is only on its way back to its queue, or out, on a busy machine
+_PLUMBING = ("threading", "queue", "concurrent.futures", "asyncio", "anyio", "_weakrefset", "weakref", "tqdm._monitor")
+
+
+class IdleThreads(Resource):
+    def __init__(self, adapter: Adapter, *, patient: bool) -> None:
+        super().__init__(adapter)
+        self._moment = _MOMENT if patient else 0.0
+
+    def prepare(self, files: Collection[int]) -> Collection[int]:
+        if system.thread_count() == 1:
+            return ()
+        started = time.monotonic()
+        while busy := [each for each in _others() if not _is_idle(each)]:
+            if time.monotonic() - started > (_PATIENCE if all(map(_is_on_its_way, busy)) else self._moment):
+                raise Blocker(f"runs the thread {busy[0].name!r}")
+            time.sleep(0.0005)
+        if idle := _others():
+            _check_locals(idle[0])
+            for pool in {pool for each in idle if (pool := _pool_of(each))}:
+                _end_pool(pool)
+            for thread in idle:
+                _end(thread)
+        # Python is done with a thread a little before the system is.
+        _wait_until(lambda: system.thread_count() == 1, _PATIENCE if idle else self._moment)
+        return ()
+
+
+def _others() -> list[Any]:
+    return [each for each in threading.enumerate() if each is not threading.current_thread()]
+
+
+def _kind_of(thread: Any) -> str:
+    target = getattr(thread, "_target", None) or type(thread)
+    return f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+
+
+def _pool_of(thread: Any) -> Any:
+    arguments = getattr(thread, "_args", None)
+    return arguments[0]() if arguments and _kind_of(thread) == "concurrent.futures.thread._worker" else None
+
+
+def _modules_in(thread: Any) -> list[str]:
+    """Name the module of each function that it is in, innermost first."""
+    frame, names = sys._current_frames().get(thread.ident), []
+    while frame is not None:
+        names.append(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+        frame = frame.f_back
+    return names
+
+
+def _is_idle(thread: Any) -> bool:
+    stack = _modules_in(thread)
+    if pool := _pool_of(thread):
+        return stack[:1] == ["concurrent.futures.thread._worker"] and pool._work_queue.empty() and not pool._shutdown
+    if _kind_of(thread) == "anyio._backends._asyncio.WorkerThread":
+        return "queue.get" in stack and thread.queue.empty() and _is_on_its_way(thread) and not thread.stopping
+    return _kind_of(thread) == "tqdm._monitor.TMonitor"
+
+
+def _is_on_its_way(thread: Any) -> bool:
+    """Is it of a kind that we know, and in none of the environment's own code?"""
+    stack = _modules_in(thread)
+    in_a_task = any(name == "concurrent.futures.thread.run" for name in stack[:1])  # which is a function of C's
+    return _kind_of(thread).startswith(_PLUMBING[2:]) and all(each.startswith(_PLUMBING) for each in stack) > in_a_task
+
+
+def _check_locals(thread: Any) -> None:
+    """What a thread has put in a `threading.local` would end with it."""
+    harmless = [getattr(sys.modules.get("anyio._core._eventloop"), "threadlocals", None)]
+    for local in heap.instances(threading.local):
+        if type(local).__module__.startswith(("asyncio", "sniffio")) or any(local is each for each in harmless):
+            continue
+        tables = (each for each in gc.get_referents(local) if type(each) is dict)
+        spaces = [space for table in tables for space in table.values() if type(space) is dict and space]
+        if len(spaces) > bool(spaces and vars(local)):
+            raise Blocker(f"keeps thread-local data in an idle thread such as {thread.name!r}")
+
+
+def _end_pool(pool: Any) -> None:
+    """End its threads, and leave it as if it had never started any."""
+    pool._shutdown = True
+    pool._work_queue.put(None)
+    threads = list(pool._threads)
+    _wait_until(lambda: not any(each.is_alive() for each in threads), _PATIENCE)
+    pool._work_queue, pool._idle_semaphore = type(pool._work_queue)(), threading.Semaphore(0)
+    pool._threads.clear()
+    pool._shutdown = False
+
+
+def _end(thread: Any) -> None:
+    if _kind_of(thread) == "tqdm._monitor.TMonitor":
+        thread.was_killed.set()
+        thread.tqdm_cls.monitor = None
+    elif _kind_of(thread) == "anyio._backends._asyncio.WorkerThread":
+        with contextlib.suppress(AttributeError):
+            thread.root_task.remove_done_callback(thread.stop)
+        thread.stop()
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.0001)

@@ -1,0 +1,161 @@
+"""Gets, sets and calls what a dotted path leads to: in the environment, a service (`@`) or a reference (`#`)."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView, Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from isolate._protocol.messages import SPECIAL_METHODS, Get, Instance, Invoke, Reference, Set
+from isolate._values import pickles
+from isolate._values.codec import CantCopy, Codec
+from isolate.errors import NotAllowed
+from isolate.plugins import Adapter
+
+from ..serving import notices
+from . import inspection
+
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_LIVE = (Iterator, AsyncIterator, MappingView, types.MappingProxyType, memoryview)  # a copy of these would go stale
+
+
+class Attributes:
+    def __init__(self, adapter: Adapter, codec: Codec, target: str, suggest: Callable[[], Any]) -> None:
+        self.codec = codec
+        #: Has a caller set or called anything that could reach what copies of the environment share?
+        self.mutated_by_caller = False
+        self._adapter = adapter
+        self._target = target
+        self._suggest = suggest
+        self._held: dict[int, Any] = {}
+        self._count = 0
+
+    def get(self, call: Get) -> Raw:
+        if call.probe:
+            return self._probe(call, hold=False)
+        value = self._resolve(call.path)
+        is_query = call.path == "@suggest" or (call.path[0] == "@" and call.path[1:] in self._adapter.queries)
+        return self.codec.encode(value() if is_query else value, call.path)
+
+    def set(self, call: Set, value: Any) -> Raw:
+        parent, _, name = call.path.rpartition(".")
+        self.mutated_by_caller |= parent != "state"  # a game's `state` goes with its episode
+        owner: Any = self._resolve(parent) if parent else self._adapter.env
+        if parent and isinstance(owner, Mapping | list) and not parent.removeprefix("#").isdecimal():
+            container: Any = owner
+            container[_key(owner, name)] = self._local(value)
+        elif call.delete:
+            delattr(owner, name)
+        elif parent:
+            setattr(owner, name, self._local(value))
+        else:
+            self._adapter.set_attribute(name, self._local(value))
+        return self.codec.encode(None)
+
+    def invoke(self, call: Invoke, arguments: Any) -> Raw:
+        path, adapter = call.path, self._adapter
+        self.mutated_by_caller |= path[0] != "@"  # an adapter's services are safe
+        if call.read:
+            return self._probe(call, hold=True)
+        args, kwargs = arguments
+        if call.references and not (_PLAIN.issuperset(map(type, args)) and not kwargs):
+            args, kwargs = map(self._local, args), {name: self._local(value) for name, value in kwargs.items()}
+        before = inspection.state_of(adapter.env) if call.compare else None
+        result = adapter.call(self._resolve(path), args, kwargs)
+        if call.compare and (before is None or before != inspection.state_of(adapter.env)):
+            notices.pending().changed = True
+            notices.pending().advice.append(
+                f"{path}() {'may have ' * (before is None)}changed {self._target}. So that this lasts, seeded resets "
+                "now go on with the same object, and may depend on earlier episodes."
+            )
+        if type(result) in _PLAIN:
+            return self.codec.encode(result, path)
+        if call.references:
+            result = Instance.NOT_IMPLEMENTED if result is NotImplemented else result
+            return self._copy(result, path) or self.codec.encode(self._reference(result, hold=True))
+        return self.codec.encode(list(result) if path == "__iter__" and result is not Instance.ITSELF else result, path)
+
+    def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
+        """Encode what kind of thing is there, with its value or what else there is to say of it."""
+        try:
+            value = self._resolve(call.path)
+        except AttributeError as error:
+            return self.codec.encode(("missing", str(error)))
+        if call.references and value is self._adapter.env:
+            return self.codec.encode(("value", Instance.ITSELF))
+        if callable(value) and (inspect.isroutine(value) or not call.references):
+            return self.codec.encode(("callable", inspect.iscoroutinefunction(value) if call.references else None))
+        if not call.references:
+            return self.codec.encode(("value", value), call.path)
+        if (isinstance(value, type) or not callable(value)) and (copy := self._copy(value, call.path)):
+            return self.codec.encode(("value", copy))
+        return self.codec.encode(("reference", self._reference(value, hold=hold)))
+
+    def _copy(self, value: Any, name: str) -> Raw | None:
+        """Encode it, unless it can't be copied, or holds the environment, or is a view of something else."""
+        if isinstance(value, _LIVE) or (isinstance(value, types.FunctionType) and value.__closure__):
+            return None
+        pickles.stays = self._adapter.env
+        try:
+            return self.codec.encode(value, name)
+        except CantCopy:
+            return None
+        finally:
+            pickles.stays = pickles.NOTHING
+
+    def _reference(self, value: Any, *, hold: bool) -> Reference:
+        number = next((number for number, held in self._held.items() if held is value), 0) if hold else 0
+        if hold and not number:
+            number = self._count = self._count + 1
+            self._held[number] = value
+        kind = type(value)
+        methods = (name for name in SPECIAL_METHODS if any(vars(base).get(name) for base in kind.__mro__[:-1]))
+        return Reference(number, kind.__name__, tuple(methods))
+
+    def _local(self, value: Any) -> Any:
+        """An argument may stand for something that is here."""
+        if type(value) is Reference:
+            return self._resolve(f"#{value.number}" if value.number else value.kind)
+        return self._adapter.env if value is Instance.ITSELF else value
+
+    def release_all(self) -> None:
+        self._held.clear()
+
+    def _release(self, *numbers: int) -> None:
+        for number in numbers:
+            self._held.pop(number, None)
+
+    def _resolve(self, path: str) -> Any:
+        if path[0] == "@":
+            ours: dict[str, Any] = {"suggest": self._suggest, "release": self._release}
+            if service := {**ours, **self._adapter.services()}.get(path[1:]):
+                return service
+            raise AttributeError(f"{type(self._adapter).__name__} has no service {path!r}")
+        first, *rest = path.split(".")
+        if first[0:1] != "#":
+            value = self._adapter.attribute(first)
+        elif (value := self._held.get(int(first[1:]), self)) is self:
+            raise ReferenceError(f"the reference {first} has been released")
+        elif rest:
+            value = getattr(value, rest.pop(0))
+        for name in rest:
+            if not self.codec.local and isinstance(value, types.ModuleType | types.FrameType):
+                raise NotAllowed(f"{path!r} leads out of the environment, which a TCP client may not follow.")
+            if isinstance(value, Mapping | list | tuple) and (
+                not hasattr(value, name) or (isinstance(value, Mapping) and name in value)
+            ):
+                key = _key(value, name)
+                if isinstance(value, Mapping) and key not in value:
+                    raise AttributeError(f"there is no key {name!r}")  # and a defaultdict isn't to gain one
+                value = value[key]
+            else:
+                value = getattr(value, name)
+        return value
+
+
+def _key(container: Mapping[Any, Any] | Sequence[Any], name: str) -> Any:
+    is_name = isinstance(container, Mapping) and name in container
+    return int(name) if not is_name and name.removeprefix("-").isdecimal() else name

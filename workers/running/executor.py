@@ -1,0 +1,208 @@
+"""Executes calls on one environment. Each gives an answer for the caller and an outcome for the journal."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable
+from os import getpid
+from typing import Any
+
+from isolate._journal import Outcome, digest
+from isolate._protocol.failures import describe, failure_of
+from isolate._protocol.messages import (
+    NOTHING,
+    Failed,
+    Get,
+    Invoke,
+    Position,
+    Reset,
+    Returned,
+    Set,
+    StepCall,
+    Stepped,
+    Tag,
+    UnseededReset,
+)
+from isolate._values import exceptions
+from isolate._values.codec import Codec
+from isolate._values.fingerprint import without_durations
+from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged
+from isolate.plugins import Adapter, Transition
+
+from ..seeding import external, generators
+from ..serving import notices
+from . import families, inspection, own_forks
+from .attributes import Attributes
+from .builder import Builder
+
+Result = tuple[Stepped | Returned | Failed, Outcome]
+
+_SHOWS = ("__str__", "__hash__")
+_CODECS = {local: Codec(local=local, in_worker=True) for local in (False, True)}
+
+
+class Executor:
+    def __init__(self, builder: Builder, adapter: Adapter, *, local: bool) -> None:
+        self.codec = _CODECS[local]
+        self.seedable = not any(channel.refuses(adapter.env) for channel in families.channels_of(adapter.env))
+        #: For a debugger: gets what the environment raises.
+        self.on_error: Callable[[BaseException], None] = lambda error: None
+        self._builder = builder
+        self.start_afresh(adapter)
+
+    def start_afresh(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.seq = 0
+        self.index = 0
+        self.over = True
+        self.episode_id: str | None = None
+        self.seed: int | None = None
+        self.last: Stepped | None = None
+        self._unseeded_resets = 0
+        self._attributes: Attributes | None = None
+        self._step_environment = self._surrounded(adapter.step)
+
+    @property
+    def attributes(self) -> Attributes:
+        if self._attributes is None:
+            self._attributes = Attributes(self.adapter, self.codec, self._builder.spec.target, self._suggest)
+        return self._attributes
+
+    @property
+    def mutated_by_caller(self) -> bool:
+        return self._attributes is not None and self._attributes.mutated_by_caller
+
+    def position(self) -> Position:
+        return Position(self.seq, self.episode_id, self.seed, self.last)
+
+    def change_holder(self, episode_id: str | None, *, local: bool) -> None:
+        self.episode_id = episode_id or None
+        self.codec = self.attributes.codec = _CODECS[local]
+
+    def step(self, call: StepCall) -> Result:
+        """Like `argument`, this raises only if nothing has been executed."""
+        if self.over and not (self.last and self.mutated_by_caller):  # a caller may have put an earlier state back
+            raise EpisodeOver("It has ended. Call reset() to start another.")
+        action = self.codec.decode(call.action)
+        self.seq += 1
+        try:
+            transition = self._step_environment(action)
+            self.index += 1
+            return self._stepped(transition, call.extra_query)
+        except BaseException as error:
+            return self._failed(call, error)
+
+    def argument(self, call: Any) -> Any:
+        """Decode what comes with a call other than a step, or raise the reason why it can't be executed."""
+        kind = type(call)
+        if kind is Get or kind is Tag:
+            return None
+        return self.codec.decode(call.arguments if kind is Invoke else call.value if kind is Set else call.kwargs)
+
+    def execute(self, call: Any, argument: Any) -> Result:
+        kind = type(call)
+        self.seq += kind is not Get
+        try:
+            if kind is Invoke:
+                value = self._surrounded(self.attributes.invoke)(call, argument)
+            elif kind is Set:
+                value = self._surrounded(self.attributes.set)(call, argument)
+            elif kind is Get:
+                value = self.attributes.get(call)
+            elif kind is Tag:
+                value = NOTHING
+            else:
+                return self._reset_unseeded(argument) if kind is UnseededReset else self._reset(call, argument)
+        except BaseException as error:
+            return self._failed(call, error)
+        own_forks.end_here()
+        # The value of such a call may well be a time or an address.
+        for_its_effect = kind is Invoke and (
+            call.compare or call.read or (call.references and call.path.endswith(_SHOWS))
+        )
+        return Returned(self.seq, value), 0 if for_its_effect else digest(value)
+
+    def _surrounded(self, function: Callable[..., Any], *, ticks: bool = True) -> Callable[..., Any]:
+        """Add what the spec's `clock` and `external` need around a call. Most specs need nothing."""
+        clock = self._builder.clock
+        if clock is None and not self._builder.spec.external:
+            return function
+
+        def surrounded(*args: Any) -> Any:
+            if clock is not None:
+                clock.tick() if ticks else clock.set(0)
+            try:
+                return function(*args)
+            finally:
+                external.raise_problem()
+
+        return surrounded
+
+    def _reset(self, call: Reset, kwargs: dict[str, Any]) -> Result:
+        first = self.episode_id is None
+        self.episode_id, self.seed, self._unseeded_resets = call.episode_id, call.seed, 0
+        if call.reseed:
+            generators.seed_all(call.seed, "reset")
+            if self._attributes is not None:
+                self._attributes.release_all()
+        result = self._stepped(self._start(call.seed if call.reseed else None, call.seed, kwargs), call.extra_query)
+        worth_a_look = first and call.reseed and self._builder.renewal_unverified
+        if worth_a_look and (own := inspection.own_generators(self.adapter.env)):
+            notices.pending().unreached = own[0], digest(own[1] + result[0].observation)
+        return result
+
+    def _reset_unseeded(self, kwargs: dict[str, Any]) -> Result:
+        # A simulator's own seed lasts for one game, so each later game gets one derived from the first.
+        self._unseeded_resets += 1
+        derived = None if self.seed is None else digest(b"%d/%d" % (self.seed, self._unseeded_resets)) % 2**31
+        return self._stepped(self._start(None, derived, kwargs), None)
+
+    def _start(self, seed: int | None, native_seed: int | None, kwargs: dict[str, Any]) -> Any:
+        self.over, self.index, self.last = True, 0, None
+        reset = self._surrounded(families.reset, ticks=False)
+        return reset(self.adapter, seed, native_seed, self.episode_id or "", kwargs)
+
+    def _stepped(self, transition: Transition, extra_query: str | None) -> tuple[Stepped, Outcome]:
+        if getpid() != own_forks.pid:
+            own_forks.end_here()
+        observation, reward, terminated, truncated, info = transition
+        terminated, truncated = bool(terminated), bool(truncated)
+        self.over = over = terminated or truncated
+        encode = self.codec.encode
+        observation = encode(observation, "observation")
+        reward = encode(reward, "reward")
+        steady = encoded = encode(info, "info")
+        if over and generators.rules > 1 and (without := without_durations(info)) is not info:
+            steady = encode(without, "info")
+        extra = NOTHING if extra_query is None else encode(self.adapter.services()[extra_query](), extra_query)
+        self.last = last = Stepped(self.seq, self.index, observation, reward, terminated, truncated, encoded, extra)
+        return last, (digest(observation), digest(reward), digest(steady), terminated, truncated)
+
+    def _failed(self, call: Any, error: BaseException) -> Result:
+        """Return the answer for what a call has raised, or raise that again if it is to end the worker."""
+        if isinstance(error, SystemExit):
+            raise error
+        own_forks.end_here(error)
+        if isinstance(error, EncodeError | NotAllowed | ReplayDiverged):
+            return Failed(self.seq, failure_of(error)), failure_of(error).kind
+        if not (isinstance(error, Exception | asyncio.CancelledError) or type(call) is Invoke):
+            raise error
+        if isinstance(error, MemoryError) and self._builder.spec.memory_limit is not None:
+            raise error
+        self.on_error(error)
+        text = f"The environment raised in {verb_of(call)}: {describe(error)}"
+        return Failed(self.seq, failure_of(exceptions.as_env_error(text, error, self.codec))), type(error).__name__
+
+    def _suggest(self) -> Any:
+        observation = None
+        with contextlib.suppress(EncodeError):  # a class of the host's script has no name here
+            observation = self.last and self.codec.decode(self.last.observation)
+        return self.adapter.suggest(observation, random.Random(f"{self.seed}/{self.seq}"))
+
+
+def verb_of(call: Any) -> str:
+    if isinstance(call, Reset | UnseededReset | StepCall):
+        return "step" if isinstance(call, StepCall) else "reset"
+    return repr(getattr(call, "path", "tag"))

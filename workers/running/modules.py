@@ -1,0 +1,101 @@
+"""Looks through the modules that are imported, and at what they and an environment hold."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pathlib
+import re
+import sys
+import sysconfig
+import types
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD = sysconfig.get_path("stdlib")
+_OURS = __name__.partition(".")[0]
+_MOST_LOOKED_AT = 5_000_000
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+def users_own() -> list[types.ModuleType]:
+    """Return the modules that someone may be editing: neither Python's, nor installed, nor ours."""
+    return [module for name, module in list(sys.modules.items()) if name != "__main__" and is_users_own(name)]
+
+
+def is_users_own(name: str) -> bool:
+    if type(module := sys.modules.get(name)) is not types.ModuleType or name.partition(".")[0] in ("isolate", _OURS):
+        return False
+    path = vars(module).get("__file__")
+    return name == "__main__" or (isinstance(path, str) and _may_be_edited(path))
+
+
+def distrust_old_bytecode() -> None:
+    """Python checks bytecode by its source's size and whole seconds, so it misses a quick edit of one digit."""
+    read = SourceFileLoader.get_data
+
+    def get_data(loader: SourceFileLoader, path: str) -> bytes:
+        cached = str(path).endswith(".pyc") and _may_be_edited(loader.path)
+        if cached and os.stat(path).st_mtime_ns <= os.stat(loader.path).st_mtime_ns:
+            raise FileNotFoundError(path)  # so the source is compiled again
+        return read(loader, path)
+
+    SourceFileLoader.get_data = get_data  # type: ignore[method-assign, assignment]
+
+
+def stamps(also: str | None) -> dict[str, tuple[int, int]]:
+    """Return the time and size of each such module's file, and of the module named `also`."""
+    found = {}
+    for module in (*users_own(), sys.modules.get(also or "")):
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            status = os.stat(path := str(module.__file__))  # type: ignore[union-attr]
+            found[path] = status.st_mtime_ns, status.st_size
+    return found
+
+
+def remembers(folder: str, env: Any) -> str | None:
+    """Say so, as a verb, if what a template has made, a module of the user's or a variable has a path in its folder."""
+    inside = re.compile(f"{re.escape(folder)}(?![\\w.])")
+    modules = users_own()
+    names = {"__main__", *(module.__name__ for module in modules)}
+    pending: list[Any] = [
+        env,
+        sys.path,
+        *(value for module in modules for name, value in vars(module).items() if name[:2] != "__"),
+    ]
+    if any(inside.search(os.fsdecode(text)) for name, text in os.environb.items() if name not in (b"PWD", b"TMPDIR")):
+        return "remembers"
+    seen: set[int] = set()
+    while pending:
+        if (kind := type(item := pending.pop())) in _NUMBERS or id(item) in seen:
+            continue
+        if len(seen) == _MOST_LOOKED_AT:
+            return "is too large to be searched for"
+        seen.add(id(item))
+        if issubclass(kind, str | bytes | pathlib.PurePath):
+            if inside.search(os.fsdecode(item)):
+                return "remembers"
+        elif kind is dict:  # whose keys the collector leaves out if all are text
+            pending += *item, *item.values()
+        elif kind is types.FunctionType:
+            pending += item.__closure__, item.__defaults__
+        elif not issubclass(kind, type | types.ModuleType | types.FrameType) or (
+            issubclass(kind, type) and item.__module__ in names
+        ):
+            pending += gc.get_referents(item)
+    return None
+
+
+def replace_everywhere(original: Any, stand_in: Any) -> None:
+    """Replace a function in every module that holds it, as `from os import urandom` does. Ours keep the real one."""
+    for name, module in list(sys.modules.items()):
+        if not name.startswith(f"{_OURS}."):
+            namespace = getattr(module, "__dict__", {})
+            for key in [key for key, value in namespace.items() if value is original]:
+                namespace[key] = stand_in
+
+
+def _may_be_edited(path: str) -> bool:
+    return not (_INSTALLED.search(path) or path.startswith(_STANDARD))

@@ -1,0 +1,76 @@
+"""Seeds every generator that an environment may draw from.
+
+A journal replays under the rules that it was made under. Rules 1 seed only `random` and `numpy.random`. Rules 2 add
+the other generators, entropy and the clock. Rules 3 add temporary names, SQLite and git, and run an object's async
+methods in one task.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import sys
+from typing import Any
+
+import numpy.random
+
+from isolate._system.posix import libc
+
+from . import entropy
+
+_seed_python = random.seed  # as it is before `entropy` has wrapped it
+_C_STATE = ctypes.create_string_buffer(128)  # of the size that C's own has, so the streams are the usual ones
+_ZERO_IN_C = 0x9E3779B9  # C takes the seed 0 for 1
+
+rules = 1
+_seed = 0  # for torch, which may be imported at any time, and for a simulator that may be launched at any
+
+
+def adopt(version: int) -> None:
+    """Follow these rules from here on. Nothing of the environment has been imported yet."""
+    global rules
+    rules = version
+    if rules > 1:
+        libc.initstate(1, _C_STATE, ctypes.c_size_t(len(_C_STATE)))
+        entropy.take_over_generators()
+    if rules > 2:
+        entropy.take_over_temporary_names()
+
+
+def seed_all(seed: int | None, phase: entropy.Phase) -> None:
+    seed = entropy.real_seed() if seed is None else seed
+    seed_each(seed, seed, seed, phase)
+
+
+def seed_each(python_seed: int, numpy_seed: int, other_seed: int, phase: entropy.Phase) -> None:
+    global _seed
+    _seed_python(python_seed)
+    numpy.random.seed(numpy_seed % 2**32)
+    if rules > 1:
+        _seed = other_seed
+        libc.srandom(in_c := other_seed % 2**32 or _ZERO_IN_C)
+        libc.srand(in_c)
+        if "torch" in sys.modules:
+            seed_torch()
+        entropy.follow(other_seed, phase)
+
+
+def current() -> int:
+    return _seed
+
+
+def seed_torch() -> None:
+    if rules > 1 and (generator := _torch_generator()) is not None:
+        generator.manual_seed(_seed)
+
+
+def states() -> tuple[Any, ...]:
+    """Return the generators' states, in a form that compares."""
+    state: Any = numpy.random.get_state()
+    of_torch = (generator := _torch_generator()) and generator.get_state().numpy().tobytes()
+    others = (_C_STATE.raw, of_torch, entropy.states()) if rules > 1 else ()
+    return random.getstate(), (state[1].tobytes(), *state[2:]), *others
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)

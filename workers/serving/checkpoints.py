@@ -1,0 +1,104 @@
+"""When a worker leaves a checkpoint of itself, and what it does if it can't."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from isolate._protocol.failures import error_of
+from isolate._protocol.messages import EncodedSpec
+from isolate._protocol.supervisor_messages import KeepCheckpoint, NoRoom, Pause, WantsCheckpoint
+from isolate.errors import IsolateError, SpecError
+
+from ..forking.blockers import Blocker
+from ..forking.pausing import Image, Unsaved
+from ..forking.process import Message, Process
+from ..running.executor import Executor
+from . import notices
+
+_REPLAY_SECONDS = 0.4  # one is made, unasked, once a replay would take this long
+_LONGEST_WAIT = 64  # times the usual, after refusals
+PAUSE_TIMEOUT = 300.0
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        process: Process,
+        executor: Executor,
+        spec: EncodedSpec,
+        image: Callable[[bool], Image],
+        pause: Callable[[Image, Message], None],
+        *,
+        replayable: bool,
+    ) -> None:
+        """`image` and `pause` are the two halves of pausing this worker."""
+        self._process = process
+        self._executor = executor
+        self._target = spec.target
+        self._image, self._pause = image, pause
+        self.wanted = replayable if spec.checkpoint is None else spec.checkpoint > 0
+        #: What each call counts for. If 0, that is its time in seconds.
+        self.per_call = 1 if spec.checkpoint else 0
+        self.due_in = self._interval = spec.checkpoint or _REPLAY_SECONDS
+        self._latest: int | None = None  # how many calls it has
+        self._refusals = 0  # in a row
+
+    def make(self) -> IsolateError | None:
+        """Make one now, or return the reason why not. One that the spec has asked for is missed aloud."""
+        process, earlier, self.due_in = self._process, self._latest, self._interval
+        process.clear_deadline()
+        process.set_deadline(PAUSE_TIMEOUT)
+        try:
+            # Looking is quick, but waiting for threads and collecting garbage aren't, so do those ever less often.
+            image = self._image(not self._refusals & (self._refusals - 1))
+            self._latest = self._executor.seq  # as the paused process is to know it too
+            self._pause(image, self._ask_supervisor())
+        except (Blocker, IsolateError) as refusal:
+            self._latest, self._refusals = earlier, self._refusals + 1
+            if isinstance(refusal, Unsaved) or not self.per_call:
+                self.due_in *= min(2 ** min(self._refusals, 10), _LONGEST_WAIT)
+            text = f"{self._target} can't have a checkpoint: it {refusal}, which a fork can't copy."
+            error = refusal if isinstance(refusal, IsolateError) else SpecError(text)
+            if self.per_call and self._refusals == 1:
+                notices.pending().advice.append(f"No checkpoint was made. {error}")
+            return error
+        self._refusals = 0
+        self.announce()
+        return None
+
+    def announce(self) -> None:
+        """Tell the client if there is one at this very call."""
+        if self._latest == self._executor.seq:
+            notices.pending().checkpoint = True
+
+    def drop_earlier(self) -> None:
+        """Until the client has the answer that it was made at, a recovery still needs the one before."""
+        self._process.tell(KeepCheckpoint(self._latest))
+
+    def start_again(self, *, has_one: bool = False) -> None:
+        """At a renewal, or in a process that has been woken."""
+        if not has_one and self._latest is not None:
+            self._latest = None
+            self.drop_earlier()
+        self.due_in, self._refusals = self._interval, 0
+
+    def after_replay(self, seconds: float) -> None:
+        """Count what the next recovery would have to replay again."""
+        self.due_in -= 0 if self.per_call else seconds
+
+    @property
+    def is_current(self) -> bool:
+        return self._latest == self._executor.seq
+
+    def _ask_supervisor(self) -> Message:
+        process, others = self._process, []
+        process.tell(WantsCheckpoint())
+        while not (
+            isinstance(content := (message := process.receive()).content, NoRoom)
+            or (isinstance(content, Pause) and content.checkpoint)
+        ):
+            others.append(message)
+        process.inbox.extendleft(reversed(others))
+        if isinstance(content, NoRoom):
+            raise error_of(content.failure)
+        return message

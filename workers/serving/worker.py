@@ -1,0 +1,326 @@
+"""A worker's life: it starts, serves its session, leaves paused copies of itself, and quits.
+
+A copy comes back to life in `serve`, and starts just as a fork of a template does, only with less to replay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from isolate import _journal as journal
+from isolate._protocol import messages as p
+from isolate._protocol.failures import describe, error_of, failure_of
+from isolate._protocol.status_table import JOURNAL_SIZE, OVER, STEPS
+from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Quit, Ready, Reap, Start, Unsafe
+from isolate._system import system
+from isolate._system.shortage import shortage
+from isolate.errors import IsolateError, JournalError
+from isolate.plugins import Adapter
+
+from ..forking import buffers
+from ..forking.blockers import Blocker, Holdings
+from ..forking.folders import Folder
+from ..forking.pausing import Image
+from ..forking.process import Message, Process, looked_up, refusal_of
+from ..running.builder import Builder
+from ..running.executor import Executor
+from ..running.renewal import Renewal
+from ..running.replay import build_for, replay
+from ..seeding import external, generators
+from ..tools.baseline import Baseline
+from . import notices
+from .calls import Calls
+from .checkpoints import PAUSE_TIMEOUT, Checkpoints
+from .journaling import Journal
+from .listener import Listener
+
+_SLOT_KEPT = (
+    "A fork or a snapshot's copy keeps the ISOLATE_SLOT that its parent had read, so the two may share a port. Read "
+    "the variable each time that it is needed."
+)
+
+
+class _IsPaused(BaseException):
+    """Unwinds the stack of a process that has just become a paused one."""
+
+
+class Worker:
+    def __init__(self, process: Process, builder: Builder, holdings: Holdings) -> None:
+        self._process = process
+        self._builder = builder
+        self._holdings = holdings
+        self._image: Image | None = None  # from being paused until it is woken
+        self._listener = Listener(process, None)
+        self._folder: Folder
+        self._journal: Journal
+        self._executor: Executor
+        self._checkpoints: Checkpoints
+        self._renewal: Renewal
+        self._capabilities: p.Capabilities
+        self._slot = 0
+
+    def serve(self, instruction: object) -> None:
+        while isinstance(instruction, Start):
+            try:
+                self._work(instruction)
+                return
+            except _IsPaused:
+                pass
+            instruction = self._process.serve_forks().content
+
+    def _work(self, start: Start) -> None:
+        process = self._process
+        process.own_output()
+        system.adopt_orphans()  # so that the environment's daemons are seen to be its own
+        system.let_wakers_run()
+        calls = self._ready_after(self._start, start)
+        while True:
+            message = self._listener.serve(calls, self._check_cwd if self._folder.private_cwd else None)
+            if isinstance(instruction := message.content, Quit):
+                self._quit(replaced=instruction.replaced)
+                return
+            if isinstance(instruction, Pause):
+                self._pause_for_supervisor(message)
+            elif isinstance(instruction, Reap):
+                process.reap(instruction)
+            elif instruction.episode_id != self._executor.episode_id:
+                process.report(Unsafe("has been reset since"))
+            else:
+                calls = self._ready_after(self._change_holder, instruction)
+
+    # Starting
+
+    def _ready_after(self, obey: Callable[[Any], None], instruction: Start | ChangeHolder) -> Calls:
+        """Obey the instruction, listen for its session, and report. Any failure ends this worker."""
+        process, config = self._process, instruction.config
+        if "ISOLATE_SLOT" in looked_up and config.slot != self._slot:
+            notices.pending().advice.append(_SLOT_KEPT)
+        os.environb[b"ISOLATE_SLOT"], self._slot = b"%d" % config.slot, config.slot
+        notices.set_levels(config.levels)
+        notices.spare_copy = f"{process.folder}.log"
+        try:
+            obey(instruction)
+            self._listener.close()
+            self._listener = Listener(process, config.socket if config.local else None)
+        except (IsolateError, OSError) as error:
+            known = error if isinstance(error, IsolateError) else shortage(error)
+            process.report(failure_of(known or IsolateError(f"The worker can't start: {error}.")))
+            os._exit(1)
+        executor, status, header = self._executor, process.status, self._journal.header
+        header.session, header.local, header.folder = config.session, config.local, self._folder.seen
+        status[STEPS], status[OVER] = executor.index, executor.seq and executor.over
+        status[JOURNAL_SIZE] = self._journal.size
+        parent = self._journal.writer.parent if self._journal.writer else None
+        calls = Calls(process, executor, self._journal, self._checkpoints, self._renew)
+        process.report(Ready(None, self._capabilities, calls.position(), self._folder.seen, parent))
+        return calls
+
+    def _start(self, start: Start) -> None:
+        """Get to the destination: from the template's import, or from where this process was paused."""
+        destination, woken = start.destination, self._image is not None
+        earlier, self._journal = self._journal if woken else None, Journal(start.config)
+        self._process.set_deadline(max(start.spec.reset_timeout or 0, PAUSE_TIMEOUT) if woken else None)
+        if self._image is not None and earlier is not None:
+            self._image.wake(start.config.folder)
+            self._image, self._journal.header = None, earlier.header
+            self._checkpoints.start_again(has_one=start.keeps_checkpoint)
+        else:
+            self._prepare(start)
+        external.on_result = self._journal_external
+        if destination.journal is not None:
+            known = (self._executor.seq, earlier.size) if earlier else (0, 0)
+            self._process.clear_deadline()
+            self._journal.take_over(destination, start.episode_id, self._folder.seen, known)
+            self._replay(start, None if earlier is None else earlier.size)
+        elif not woken:
+            self._build(start, None)
+        if destination.seq not in (None, self._executor.seq):
+            raise JournalError(
+                f"Only {self._executor.seq} of its {destination.seq} calls were recovered. Call reset()."
+            )
+        self._executor.change_holder(start.episode_id, local=start.config.local)
+        if start.spec.checkpoint and not (start.reset_follows or self._checkpoints.is_current):
+            refusal = self._checkpoints.make()
+            if refusal is not None and not (woken or destination.journal):  # a new session is to fail at once
+                raise refusal
+
+    def _prepare(self, start: Start) -> None:
+        builder, spec = self._builder, start.spec
+        builder.adopt(spec)
+        notices.hear_deprecations()
+        self._process.set_deadline(spec.reset_timeout)
+        self._folder = Folder(start.config.folder, spec, start.destination.folder)
+        if builder.slow_because and not builder.prebuilt:
+            started = monotonic()
+            builder.load()
+            notices.pending().advice.append(
+                f"{spec.target} {builder.slow_because} as it is imported, so no template can hold it, and each new "
+                f"worker imports it again.\nThat took {monotonic() - started:.2g} s. Move that out of the import, or "
+                "keep workers with Spec(renew=True)."
+            )
+        if spec.private_cwd or spec.renew:
+            builder.load()
+        if spec.private_cwd:
+            self._folder.enter_private_cwd(spec.private_cwd)
+        if spec.memory_limit is not None:
+            system.limit_memory(spec.memory_limit)
+        self._renewal = Renewal(builder, self._holds_anything)
+
+    def _build(self, start: Start, reader: journal.Reader | None) -> None:
+        builder, spec, config = self._builder, start.spec, start.config
+        seed = start.seed if reader is None else reader.header.seed
+        self._process.set_deadline(spec.reset_timeout)
+        if reader is not None:
+            executor = build_for(reader, builder)
+        else:
+            adapter = builder.build(seed) if spec.baseline is None else Adapter(Baseline(builder))
+            executor = Executor(builder, adapter, local=config.local)
+            external.raise_problem()
+        replayable, adapter = spec.replayable, executor.adapter
+        if replayable is None:
+            replayable = spec.factory is None and builder.family.replayable(builder.name)
+        replayable = replayable and executor.seedable and bool(config.journals)
+        self._executor = executor
+        self._capabilities = p.Capabilities(
+            executor.seedable,
+            replayable,
+            builder.prebuilt is not None,
+            seed,
+            spec.reuse_worker,
+            spec.step_timeout,
+            spec.reset_timeout,
+            # A user's own class may hold files. TextArena's own games, which are known to hold none, are just killed.
+            adapter.needs_close or not isinstance(adapter, builder.family),
+            builder.renewable,
+        )
+        stored = replace(spec, host_environ={}, seeding=p.SEEDING)
+        self._journal.header = journal.Header(
+            stored, seed, replayable, builder.versions, config.owner, config.session, config.local, generators.rules
+        )
+        self._checkpoints = Checkpoints(
+            self._process, executor, spec, self._take_image, self._pause, replayable=replayable
+        )
+        self._renewal.note_size()
+
+    def _replay(self, start: Start, known_size: int | None) -> None:
+        assert self._journal.writer is not None
+        with journal.Reader(self._journal.writer.path, known_size) as reader:
+            if known_size is None:
+                self._build(start, reader)
+            advice, started = notices.pending().advice.copy(), monotonic()
+            for call, answer in replay(reader, self._executor, self._builder):
+                if answer is None:
+                    self._process.set_deadline(call.timeout)
+        notices.take()  # the host has heard all that before
+        notices.pending().advice += advice
+        self._checkpoints.after_replay(monotonic() - started)
+
+    def _change_holder(self, instruction: ChangeHolder) -> None:
+        self._journal.config = instruction.config
+        self._executor.change_holder(instruction.episode_id, local=instruction.config.local)
+        try:
+            self._journal.note_holder(instruction.episode_id, self._folder.seen)
+        except OSError as error:
+            raise self._journal.unwritable(error) from None
+
+    # Serving
+
+    def _renew(self, call: p.Renew) -> p.Declined | None:
+        header = self._journal.header
+        seed = header.seed if call.seed is None else call.seed
+        external.on_result = external.unwritten.append  # the constructor's are for the next journal
+        declined = self._renewal.renew(self._executor, call, seed, lambda: self._close(replaced=True) is None)
+        external.on_result = self._journal_external
+        if declined is None or declined.closed:
+            header.seed = seed
+            self._checkpoints.start_again()
+        return declined
+
+    def _journal_external(self, record: journal.External) -> None:
+        self._journal.append_external(record)
+        self._process.status[JOURNAL_SIZE] = self._journal.size  # so that a crash can be replayed with it
+
+    def _check_cwd(self) -> None:
+        if not os.path.isdir(self._folder.cwd):
+            sys.exit("Its private working directory has been removed.")  # a recovery makes its files again
+
+    def _own_files(self) -> list[int]:
+        return [*self._listener.files(), *([self._journal.writer.fd] if self._journal.writer else [])]
+
+    def _holds_anything(self) -> bool:
+        return bool(self._holdings.blocker(self._own_files())) or self._folder.has_files()
+
+    # Pausing
+
+    def _take_image(self, patient: bool, *ours: int) -> Image:
+        files = [*self._own_files(), *ours]
+        return Image(self._executor.adapter, self._folder, self._holdings, files, patient=patient)
+
+    def _pause_for_supervisor(self, message: Message) -> None:
+        """For a snapshot or a fork. If there can be no paused process, the journal's start will have to do."""
+        self._process.set_deadline(PAUSE_TIMEOUT)
+        report = Paused(self._executor.seq)
+        try:
+            report.parent = self._journal.keep()
+            image = self._take_image(True, *message.ends)
+        except (Blocker, IsolateError) as refusal:
+            for fd in message.ends:
+                os.close(fd)
+            report.blocker = str(refusal)
+            self._process.report(report if isinstance(refusal, Blocker) else failure_of(refusal))
+        else:
+            with contextlib.suppress(Blocker, IsolateError):  # the supervisor has been told
+                self._pause(image, message, report.parent)
+
+    def _pause(self, image: Image, message: Message, parent: p.Parent | None = None) -> None:
+        """Leave a paused copy, and report on it. Raise whatever was in the way."""
+        process, report = self._process, Paused(self._executor.seq, parent, copy_blocker=image.copy_blocker)
+        try:
+            report.pid = image.pause(process, message, self._let_go)
+        except Blocker as blocker:
+            report.pid, report.blocker = getattr(blocker, "pid", None), str(blocker)
+            process.report(report)
+            raise
+        except OSError as error:
+            process.report(failure := refusal_of(error))
+            raise error_of(failure) from None
+        if report.pid is None:
+            self._image = image
+            notices.waiting = None
+            raise _IsPaused
+        self._folder.after_own_fork()
+        process.report(report)
+
+    def _let_go(self) -> None:
+        self._listener.close()
+        self._journal.close()
+
+    # Ending
+
+    def _close(self, *, replaced: bool) -> str | None:
+        """Close the environment, and say what went wrong."""
+        adapter = self._executor.adapter
+        try:
+            if adapter.needs_close:
+                adapter.close_replaced() if replaced else adapter.close()
+        except Exception as error:
+            if self._executor.episode_id is not None:  # many can't be closed before their first reset
+                problem = f"The close() of {self._builder.spec.target} raised {describe(error)}"
+                notices.pending().advice.append(problem)
+                return problem
+            return ""
+        return None
+
+    def _quit(self, *, replaced: bool) -> None:
+        try:
+            if problem := self._close(replaced=replaced):
+                self._process.tell(Unsafe(problem))
+        finally:
+            buffers.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))

@@ -1,0 +1,53 @@
+"""`isolate replay --pdb`: replays a journal in this very process, and stops inside one step."""
+
+from __future__ import annotations
+
+import bdb
+import faulthandler
+import pdb
+import sys
+import tempfile
+
+import msgspec
+
+from isolate import _journal as journal
+from isolate.errors import IsolateError
+
+from ..forking.folders import Folder
+from ..running import families
+from ..running.builder import Builder
+from ..running.executor import Executor
+from ..running.replay import build_for, execute, replay
+
+
+def main(path: str, number: str, context: str) -> None:
+    """Debug the journal's call `number`, counting from 1. `context` is JSON: the module path and two folders."""
+    faulthandler.enable()
+    try:
+        with journal.Reader(path) as reader, tempfile.TemporaryDirectory() as files:
+            modules, cwd, arguments = msgspec.json.decode(context)
+            spec = msgspec.structs.replace(reader.header.spec, path=tuple(modules), cwd=cwd, stored_in=arguments)
+            families.enter(spec)
+            folder = Folder(files, spec)
+            (builder := Builder(spec)).load()
+            if spec.prebuild:
+                builder.prebuild()
+            if spec.private_cwd:
+                folder.enter_private_cwd(spec.private_cwd)
+            for call, answer in replay(reader, executor := build_for(reader, builder), builder):
+                if answer is None and executor.seq + 1 == int(number):
+                    _debug(executor, call)
+                    return
+    except IsolateError as error:
+        sys.exit(f"isolate: {error}")
+
+
+def _debug(executor: Executor, call: object) -> None:
+    debugger = pdb.Pdb(skip=[f"{__name__.partition('.')[0]}.*", "isolate.*"])
+    print("Stopping at the environment's first line of this call. `s` steps, `c` goes on, `q` quits.", flush=True)
+    raised: list[BaseException] = []
+    executor.on_error = raised.append
+    debugger.runcall(execute, executor, call)
+    if raised and not isinstance(raised[0], bdb.BdbQuit):
+        print(f"The call raised {raised[0]!r}.")
+        pdb.post_mortem(raised[0].__traceback__)
