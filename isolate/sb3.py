@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import gt, setitem
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 from isolate._client.lowlevel import BaseClient, Driver, client_of, open_many
 from isolate._spec import EnvLike
 from isolate._values.classes import short_name
 from isolate.errors import ConfigError, SpecError
-from isolate.gym import _reach
+from isolate.gym import _link
 from isolate.gym._batch import Batch, OnFault, check_on_fault, specs_of
 
 __all__ = ["VecEnv"]
@@ -38,7 +41,7 @@ class VecEnv(vec_env.VecEnv):
         self.sessions = open_many(client_of(runtime), specs_of(env_fns))
         self._batch = Batch(self.sessions, on_fault)
         self._actions: Any = None
-        first, *others = map(_reach.describe, self.sessions)
+        first, *others = map(_link.describe, self.sessions)
         for name in ("observation_space", "action_space"):
             if any(each[name].shape != first[name].shape for each in others):
                 self._batch.close()
@@ -52,23 +55,23 @@ class VecEnv(vec_env.VecEnv):
         )
         self._reset_seeds()
         self._reset_options()
-        return self._batch.observations(self.observation_space)  # type: ignore[no-any-return]
+        return self._batch.observations(self.observation_space, _stack)  # type: ignore[no-any-return]
 
     def step_async(self, actions: np.ndarray[Any, Any]) -> None:
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
         batch, nothing = self._batch, [None] * self.num_envs
-        rewards, terminated, truncated, infos = zip(*batch.step(list(self._actions)), strict=True)
-        for index, info in enumerate(infos):
-            info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
+        batch.catch_up()
+        rewards, terminated, truncated, infos = batch.step(list(self._actions))
+        any(map(setitem, infos, repeat("TimeLimit.truncated"), map(gt, truncated, terminated)))
         dones = np.array(batch.finished)
-        if ended := np.flatnonzero(dones).tolist():
+        if ended := list(compress(range(self.num_envs), batch.finished)):
             for index in ended:
                 infos[index]["terminal_observation"] = batch.observation(index)
             for index, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):
                 self.reset_infos[index] = info
-        return batch.observations(self.observation_space), np.array(rewards, np.float32).reshape(-1), dones, list(infos)
+        return batch.observations(self.observation_space, _stack), np.array(rewards, np.float32).ravel(), dones, infos
 
     def close(self) -> None:
         self._batch.close()
@@ -78,10 +81,14 @@ class VecEnv(vec_env.VecEnv):
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         async def read(index: int, driver: Driver) -> Any:
-            is_method, value = await _reach.probe(driver, attr_name)
+            is_method, value = await _link.probe(driver, attr_name)
             return functools.partial(self._call_one, index, attr_name) if is_method else value
 
         return self._batch.each(self._get_indices(indices), read)
+
+    def has_attr(self, attr_name: str) -> bool:
+        found = self._batch.each(range(self.num_envs), lambda _, driver: driver.probe(attr_name, references=True))
+        return all(kind != "missing" for kind, _ in found)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set it on the outermost wrapper, as Stable-Baselines3 does."""
@@ -95,7 +102,7 @@ class VecEnv(vec_env.VecEnv):
                 chosen, [kwargs.get("seed")] * self.num_envs, [kwargs.get("options")] * self.num_envs
             )
             return [(self._batch.observation(index), info) for index, info in zip(chosen, infos, strict=True)]
-        return self._batch.each(chosen, lambda index, driver: _reach.call(driver, method_name, *args, **kwargs))
+        return self._batch.each(chosen, lambda index, driver: _link.call(driver, method_name, *args, **kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         wrappers = self._batch.each(self._get_indices(indices), lambda index, driver: driver.get("@wrappers"))
@@ -103,3 +110,13 @@ class VecEnv(vec_env.VecEnv):
 
     def _call_one(self, index: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.env_method(name, *args, indices=index, **kwargs)[0]
+
+
+def _stack(space: Any, items: list[Any]) -> Any:
+    """Assign each to its row, which casts and broadcasts it, as `DummyVecEnv` does."""
+    keys, shapes, dtypes = obs_space_info(space)
+    buffers: Any = {key: np.zeros((len(items), *shapes[key]), dtypes[key]) for key in keys}
+    for key, buffer in buffers.items():
+        for index, item in enumerate(items):
+            buffer[index] = item if key is None else item[key]
+    return dict_to_obs(space, buffers)

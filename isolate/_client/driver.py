@@ -27,7 +27,7 @@ from isolate.errors import ConfigError, EpisodeExists, EpisodeOver, EpisodeTaken
 Probed = tuple[Literal["value", "callable", "reference", "missing"], Any]
 
 _CLOSED = "The session has been closed. Open another."
-_CODECS = {(local, borrow): Codec(local=local, borrow=borrow) for local in (False, True) for borrow in (False, True)}
+_CODECS = {local: Codec(local=local) for local in (False, True)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Driver:
         self._options = options
         self.channel = SessionChannel(waiter, connection)
         self.machine = Machine(self.channel.session, spec)
-        self.codec = _CODECS[connection.local, False]
+        self.codec = _CODECS[connection.local]
         self.journals: tuple[str, str] | None = None
         self.folder: str | None = None
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
@@ -132,11 +132,6 @@ class Driver:
     def extra_result(self) -> Any:
         answer = self.machine.last
         return answer and self.codec.decode(answer.extra_result)
-
-    @property
-    def borrowing_codec(self) -> Codec:
-        """Its arrays are read-only views, for a caller that copies them anyway."""
-        return _CODECS[self.codec.local, True]
 
     # Calls
 
@@ -383,7 +378,7 @@ class Driver:
         if connection is not self.channel.connection:
             self.channel.forget()
             self.channel = SessionChannel(self._waiter, connection, self.channel.session)
-            self.codec = _CODECS[connection.local, False]
+            self.codec = _CODECS[connection.local]
 
     async def _reach(self, call: Any, lasting: bool = False) -> Any:
         call.path, call.timeout = (

@@ -111,6 +111,15 @@ class Link:
             raised = self.raisable(error)
         raise raised
 
+    def step(self, action: Any) -> Any:
+        """Only for a blocking link."""
+        self.check_copies()
+        try:
+            return self.session.step(action)
+        except EnvError as error:
+            raised = self.raisable(error)
+        raise raised
+
     def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
         async def reset() -> Any:
             self.check_copies()

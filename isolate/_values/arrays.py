@@ -26,6 +26,7 @@ _NUMBERS = "biufc"
 _MODERATE = 1 << 24
 _MOST_COLUMNS = 64
 _LONGEST_KEY = 255
+_TABLE_STARTS = {0xC7: 3, 0xC8: 4, 0xC9: 6}  # where an extension value's payload is, by its first byte
 
 _pack = msgspec.msgpack.Encoder().encode
 _unpack_head = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...]]).decode
@@ -61,13 +62,36 @@ def stack(encoded: list[Raw], dtype: np.dtype[Any], shape: tuple[int, ...]) -> A
     """Return these arrays as the rows of a new one, with no Python run for each. None unless all have that form."""
     if (prefix := _prefix(ARRAY, dtype, shape)) is None:
         return None
-    rows, stride = len(encoded), len(prefix) + _size((dtype, shape))
+    data = _data_of(encoded, prefix, _size((dtype, shape)))
+    return None if data is None else data.copy().view(dtype).reshape(len(encoded), *shape)
+
+
+def stack_tables(encoded: list[Raw], forms: dict[str, Form]) -> dict[str, Array] | None:
+    """As `stack`, for dicts of arrays, whose keys may be in any one order."""
+    first = memoryview(encoded[0])
+    start = _TABLE_STARTS.get(first[0])
+    if start is None or first[start - 1] != TABLE:
+        return None
+    end = start + 2 + int.from_bytes(first[start : start + 2], "little")
+    keys, record = _table_layout(first[start + 2 : end].tobytes())
+    if _forms_in(keys, record) != forms or (data := _data_of(encoded, first[:end].tobytes(), record.itemsize)) is None:
+        return None
+    rows = data.view(record)[:, 0]
+    return {key: rows[f"f{keys.index(key)}"].copy() for key in forms}
+
+
+def _data_of(encoded: list[Raw], prefix: bytes, size: int) -> Array | None:
+    """Return a row of bytes for each value, if each is this prefix and that many bytes."""
+    rows, stride = len(encoded), len(prefix) + size
     if set(map(len, encoded)) != {stride}:
         return None
     table = np.frombuffer(b"".join(encoded), np.uint8).reshape(rows, stride)
-    if table[:, : len(prefix)].tobytes() != prefix * rows:
-        return None
-    return table[:, len(prefix) :].copy().view(dtype).reshape(rows, *shape)
+    return table[:, len(prefix) :] if table[:, : len(prefix)].tobytes() == prefix * rows else None
+
+
+@functools.lru_cache(maxsize=64)
+def _forms_in(keys: tuple[str, ...], record: np.dtype[Any]) -> dict[str, Form]:
+    return {key: (record[index].base, record[index].shape) for index, key in enumerate(keys)}
 
 
 def pack_table(value: dict[Any, Any], spend: Callable[[int], None]) -> Raw | None:

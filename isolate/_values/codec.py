@@ -61,11 +61,9 @@ class _Unfit(Exception):
 class Codec:
     """Encodes for one kind of peer. Only a `local` one, on this machine, may send or get pickles."""
 
-    def __init__(self, *, local: bool, in_worker: bool = False, borrow: bool = False) -> None:
-        """With `borrow`, arrays are read-only views of the message, for a caller that copies them anyway."""
+    def __init__(self, *, local: bool, in_worker: bool = False) -> None:
         self.local = local
         self._in_worker = in_worker
-        self._borrow = borrow
         self._unpack = msgspec.msgpack.Decoder(ext_hook=self._raise_ext).decode
         self._lowered_enums: dict[int, tuple[enum.Enum, Ext]] = {}
         self._raised: dict[bytes, Any] = {}  # enum members and numpy scalars, which recur and never change
@@ -106,6 +104,9 @@ class Codec:
             raise
         except Exception as error:
             raise EncodeError(f"A value can't be decoded here: {type(error).__name__}: {error}") from error
+
+    def decode_all(self, each: list[Raw]) -> list[Any]:
+        return self.decode(_pack(each))  # type: ignore[no-any-return]
 
     def _lower(self, value: Any, depth: int, room: list[int]) -> Any:
         """Rewrite `value` in MessagePack's own types. `room` counts down, so a huge value fails early.
@@ -192,10 +193,9 @@ class Codec:
         if code == TUPLE:
             return tuple(self._unpack(data))
         if code == ARRAY:
-            return arrays.view(data) if self._borrow else arrays.view(data).copy()
+            return arrays.view(data).copy()
         if code == TABLE:
-            table = arrays.view_table(data)
-            return table if self._borrow else {key: array.copy() for key, array in table.items()}
+            return {key: array.copy() for key, array in arrays.view_table(data).items()}
         if code in (ENUM, SCALAR):
             value = self._raised.get(key := data.tobytes())
             if value is None:

@@ -24,6 +24,7 @@ __all__ = ["Env", "VectorEnv", "make", "make_vec"]
 Wrappers = Sequence[Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]]
 
 _VECTOR_ARGUMENTS = ("observation_mode", "shared_memory", "copy", "context", "daemon", "max_concurrency")
+_OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
 _SELF_REGISTERING = ("gymnasium.", "minihack.", "nle.")
 
 _in_workers: dict[str, bool] = {}  # by the text of a registry's entry
@@ -52,6 +53,13 @@ def make_vec(
     `id` may also be a list of functions, one for each environment, with the other arguments of `AsyncVectorEnv`.
     Of those and of `vector_kwargs`, only `autoreset_mode` and `observation_mode` have an effect.
     """
+    if isinstance(id, EnvSpec) and "num_envs" in id.kwargs:  # it is a vector's, and has the arguments that made that
+        given = {name: value for name, value in id.kwargs.items() if name in _OF_MAKE_VEC}
+        id = dataclasses.replace(id, kwargs={name: value for name, value in id.kwargs.items() if name not in given})
+        num_envs = given["num_envs"] if num_envs == 1 else num_envs
+        wrappers, vector_kwargs = wrappers or given.get("wrappers"), vector_kwargs or given.get("vector_kwargs")
+    if isinstance(id, EnvSpec) and id.entry_point is None:  # a worker has described it
+        id, kwargs = id.id, {**id.kwargs, **kwargs}
     if not isinstance(num_envs, int | Integral) or num_envs < 1:
         raise ConfigError(f"num_envs must be a positive integer, not {num_envs!r}.")
     check_on_fault(on_fault)

@@ -3,41 +3,62 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from isolate._client.lowlevel import Client, Driver, driver_of, wait
+from isolate._client.lowlevel import Client, Session
 from isolate._spec import Spec, Step
-from isolate.errors import ConfigError, EncodeError, EnvError, EpisodeOver, NotAllowed
-from isolate.gym import _reach
+from isolate.errors import ConfigError, EncodeError, EpisodeOver, NotAllowed
+from isolate.gym import _link
 
-_OWN = ("session", "spec", "metadata", "observation_space", "action_space")
+_OWN = ("spec", "metadata", "observation_space", "action_space")
+_views: weakref.WeakValueDictionary[_link.GymLink, Env] = weakref.WeakValueDictionary()
 
 
 class Env(gymnasium.Env[Any, Any]):
     """An isolated environment. Its other attributes are those of the unwrapped one in its worker."""
 
+    _isolate_link: _link.GymLink
+    _isolate_seeder: _link.ActionSeeder
+    _isolate_inner: dict[str, Any] | None  # the spaces that differ inside its wrappers, if it has wrappers
+
     def __init__(self, client: Client, spec: Spec) -> None:
-        #: The session underneath, for `episode_id`, `fork` and the like.
-        self.session = client.open(spec)
-        description = _reach.describe(self.session)
-        vars(self).update(metadata=description["metadata"], render_mode=description["render_mode"])
-        self.observation_space = description["observation_space"]
-        self.action_space = description["action_space"]
-        if description["spec"] is not None:
-            self.spec = EnvSpec(**description["spec"], entry_point=_Remake(client, spec))
+        session = client.open(spec)
+        description = _link.describe(session)
+        vars(self).update(
+            {name: description[name] for name in ("metadata", "render_mode", "observation_space", "action_space")},
+            _isolate_link=_link.GymLink(session),
+            _isolate_seeder=_link.ActionSeeder(description["action_space"]),
+            _isolate_inner=description.get("inner"),
+        )
+        if (fields := description["spec"]) is not None:
+            self.spec = EnvSpec(**fields, entry_point=_Remake(client, spec, description.get("kwargs", {})))
+            self.spec.kwargs = {
+                name: spec.kwargs.get(name, value) for name, value in description.get("kwargs", {}).items()
+            }
+
+    @property
+    def session(self) -> Session:
+        """The session underneath, for `episode_id`, `snapshot` and the like."""
+        return self._isolate_link.session  # type: ignore[no-any-return]
+
+    @property
+    def unwrapped(self) -> Env:
+        if self._isolate_inner is None:
+            return self
+        if (view := _views.get(self._isolate_link)) is None:
+            _views[self._isolate_link] = view = object.__new__(_Unwrapped)
+            object.__setattr__(view, "__dict__", vars(self))
+        return view
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        step = self._wait(_reset, seed, options)
-        if seed is not None:
-            super().reset(seed=step.seed)
-            self.action_space.seed(step.seed)
-        return step.observation, step.info
+        return self._isolate_reset(seed, options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        step = self._wait(Driver.step, action)
+        step: Step = self._isolate_link.step(action)
         return step.observation, step.reward, step.terminated, step.truncated, step.info
 
     def render(self) -> Any:
@@ -55,19 +76,19 @@ class Env(gymnasium.Env[Any, Any]):
 
     def get_wrapper_attr(self, name: str) -> Any:
         ours = name != "np_random" and (name in vars(self) or hasattr(type(self), name))
-        return getattr(self, name) if ours else self._reach(name)
+        return getattr(self, name) if ours else self._isolate_link.get(self, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         if not force and not self.has_wrapper_attr(name):
             return False
-        self._wait(Driver.set, name, value, lasting=True)
+        self._isolate_link.set(name, value)
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if (path := self._path_of(name)) is None:
+        if (path := self._isolate_path_of(name)) is None:
             raise AttributeError(name)
         try:
-            return self._reach(path)
+            return self._isolate_link.get(self, path)
         except (NotAllowed, EpisodeOver, EncodeError) as error:  # `hasattr` is to say no
             raise AttributeError(str(error)) from None
 
@@ -76,58 +97,82 @@ class Env(gymnasium.Env[Any, Any]):
             raise ConfigError("This generator is the host's. set_wrapper_attr('np_random', ...) sets the worker's.")
         if name == "render_mode":
             vars(self)[name] = value
-        if (path := self._path_of(name)) is not None and self._worker_has(path):
+        # Anything but a value that the worker has is the caller's own.
+        if (path := self._isolate_path_of(name)) is not None and self._isolate_kind_at(path) in ("value", "reference"):
             self.set_wrapper_attr(path, value)
         else:
             super().__setattr__(name, value)
 
-    def _path_of(self, name: str) -> str | None:
+    def _isolate_reset(self, seed: int | None, options: dict[str, Any] | None, **kwargs: Any) -> tuple[Any, Any]:
+        link = self._isolate_link
+        link.check_copies()
+        answer = link.run(lambda: link.driver.run(_link.reset_operation(link.driver, seed, options, **kwargs)))
+        step = link.driver.step_of(answer)
+        if seed is not None:
+            super().reset(seed=step.seed)
+            self._isolate_seeder.seed(vars(self)["action_space"], step.seed)
+        return step.observation, step.info
+
+    def _isolate_path_of(self, name: str) -> str | None:
         """Say where the worker has an attribute. A private one may be a wrapper's, as `_max_episode_steps` is."""
-        if name in _OWN or name.startswith(("__", "_np_random")):
+        if name in _OWN or name.startswith(("__", "_np_random", "_isolate_")):
             return None
         if not name.startswith("_"):
             return f"unwrapped.{name}"
         try:
-            kind, _ = self._wait(Driver.probe, f"unwrapped.{name}")
-        except (NotAllowed, EpisodeOver):  # a TCP client reaches none
+            kind = self._isolate_kind_at(f"unwrapped.{name}")
+        except NotAllowed:  # a TCP client reaches none
+            return None
+        return None if kind is None else name if kind == "missing" else f"unwrapped.{name}"
+
+    def _isolate_kind_at(self, path: str) -> str | None:
+        link = self._isolate_link
+        try:
+            return str(link.run(lambda: link.driver.probe(path, references=True))[0])
+        except EpisodeOver:
             return None
         except EncodeError:
-            kind = "value"
-        return name if kind == "missing" else f"unwrapped.{name}"
-
-    def _worker_has(self, path: str) -> bool:
-        """Is there a value at this path? Anything else that is assigned is the caller's own."""
-        try:
-            return not self._wait(_reach.probe, path)[0]
-        except (AttributeError, EpisodeOver):
-            return False
-        except EncodeError:
-            return True
-
-    def _reach(self, path: str) -> Any:
-        is_method, value = self._wait(_reach.probe, path)
-        return (lambda *args, **kwargs: self._wait(_reach.call, path, *args, **kwargs)) if is_method else value
-
-    def _wait(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return wait(self.session, call, *args, **kwargs)
-        except EnvError as error:
-            raise _reach.raisable(driver_of(self.session), error) from error.__cause__
+            return "value"
 
 
-async def _reset(driver: Driver, seed: int | None, options: dict[str, Any] | None) -> Step:
-    return driver.step_of(await driver.run(_reach.reset_operation(driver, seed, options)))
+def _inner_space(name: str) -> Any:
+    def get(view: Any) -> Any:
+        return view._isolate_inner.get(name, vars(view)[name])
+
+    return property(get, lambda view, space: view._isolate_inner.update({name: space}))
+
+
+class _Unwrapped(Env):
+    """The environment inside the worker's wrappers. It shares its `__dict__` with the one outside them."""
+
+    observation_space = _inner_space("observation_space")
+    action_space = _inner_space("action_space")
+
+    @property
+    def unwrapped(self) -> Env:
+        return self
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return self._isolate_reset(seed, options, unwrapped=True)
+
+    def step(self, action: Any) -> Any:
+        return self._isolate_link.call(self, "unwrapped.step", (action,), {})
+
+    def render(self) -> Any:
+        return self.session.call("unwrapped.render")
 
 
 class _Remake:
     """The entry point of an isolated environment's `spec`, so that `spec.make()` gives another such."""
 
-    def __init__(self, client: Client, spec: Spec) -> None:
+    def __init__(self, client: Client, spec: Spec, registered: dict[str, Any]) -> None:
         self._client = client
         self._spec = spec
+        self._registered = {name: repr(value) for name, value in registered.items()}  # the worker knows those itself
 
     def __call__(self, **kwargs: Any) -> Env:
-        return Env(self._client, dataclasses.replace(self._spec, kwargs={**self._spec.kwargs, **kwargs}))
+        changed = {name: value for name, value in kwargs.items() if self._registered.get(name) != repr(value)}
+        return Env(self._client, dataclasses.replace(self._spec, kwargs={**self._spec.kwargs, **changed}))
 
     def __deepcopy__(self, memo: Any) -> _Remake:
         return self  # wrappers copy the spec, and a connection can't be copied

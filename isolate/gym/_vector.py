@@ -19,7 +19,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from isolate._client.lowlevel import Session
 from isolate.errors import ConfigError, EpisodeOver, SpecError
-from isolate.gym import _reach
+from isolate.gym import _link, _stacking
 from isolate.gym._batch import Batch, OnFault
 
 
@@ -52,18 +52,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._thread = ThreadPoolExecutor(1, "isolate-vector")  # it starts at the first `*_async`
         self._pending: tuple[str, Future[Any]] | None = None
         try:
-            descriptions = [_reach.describe(session) for session in sessions]
+            descriptions = [_link.describe(session) for session in sessions]
             self._take_spaces(descriptions, observation_mode)
         except BaseException:
             self._batch.close()
             raise
         first = descriptions[0]
-        self.spec = first["spec"] and EnvSpec(**first["spec"])
-        self.metadata, self.render_mode, self.observation_mode = (
-            first["metadata"],
-            first["render_mode"],
-            observation_mode,
+        self._seeder = _link.ActionSeeder(self.action_space)
+        self.spec = first["spec"] and EnvSpec(
+            **first["spec"], kwargs={**first.get("kwargs", {}), "num_envs": len(sessions)}
         )
+        self.metadata, self.render_mode = first["metadata"], first["render_mode"]
+        self.observation_mode = observation_mode
         self.autoreset_mode = self.metadata["autoreset_mode"] = autoreset_mode
 
     def reset(
@@ -132,6 +132,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._batch.close()
         self._thread.shutdown()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> VectorEnv:
+        """A copy is a fork of each environment."""
+        self._check_ready("deepcopy")
+        memo[id(self)] = twin = object.__new__(type(self))
+        memo[id(self._thread)] = ThreadPoolExecutor(1, "isolate-vector")
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def __del__(self) -> None:
         """Dropped sessions free their own workers, and unlike `close` they don't wait inside the collector."""
 
@@ -149,34 +157,31 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise kind(f"reset_mask must be {self.num_envs} booleans, one or more of them true.")
         if not all(mask[index] or self._batch.has_started(index) for index in self._everyone):
             raise EpisodeOver("reset_mask leaves out an environment that has never been reset.")
-        return np.flatnonzero(mask).tolist(), seeds, options or None
+        return np.flatnonzero(mask).tolist(), seeds, options
 
     def _reset(self, chosen: Sequence[int], seeds: list[Any], options: Any) -> tuple[Any, dict[str, Any]]:
-        infos: dict[str, Any] = {}
-        for index, info in zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True):
-            infos = self._add_info(infos, info, index)
+        told = dict(zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True))
         if None not in seeds:
-            self.action_space.seed(int(seeds[0]))
-        return self._batch.observations(self.single_observation_space), infos
+            self._seeder.seed(self.action_space, int(seeds[0]))
+        infos = _stacking.infos([told.get(index, {}) for index in self._everyone], self._add_info)
+        return self._batch.observations(self.single_observation_space, _stacking.observations), infos
 
     def _step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch, each = self._batch, list(iterate(self.action_space, actions))
+        batch, by_row = self._batch, type(actions) is np.ndarray and type(self.action_space) in _stacking.OF_ARRAYS
+        each = list(actions if by_row and actions.ndim else iterate(self.action_space, actions))
         self._check_length(each, "actions")
+        batch.catch_up()
         if self.autoreset_mode is AutoresetMode.DISABLED and any(batch.finished):
             raise EpisodeOver(f"Environment {batch.finished.index(True)} has ended. Reset it with a reset_mask.")
-        rewards, terminated, truncated, told = zip(*batch.step(each), strict=True)
-        infos: dict[str, Any] = {}
+        rewards, terminated, truncated, told = batch.step(each)
         if self.autoreset_mode is AutoresetMode.SAME_STEP and any(batch.finished):
             told = self._autoreset(told)
-        if any(told):
-            for index, info in enumerate(told):
-                infos = self._add_info(infos, info, index)
         return (
-            batch.observations(self.single_observation_space),
-            np.array(rewards, dtype=np.float64).reshape(self.num_envs),
+            batch.observations(self.single_observation_space, _stacking.observations),
+            np.array(rewards, np.float64).reshape(self.num_envs),
             np.array(terminated),
             np.array(truncated),
-            infos,
+            _stacking.infos(told, self._add_info) if any(told) else {},
         )
 
     def _autoreset(self, told: Sequence[Any]) -> Any:
@@ -193,7 +198,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if name in ("reset", "step", "close"):
             raise ConfigError(f"Use the vector's own {name}(), so that it knows where each environment stands.")
-        return tuple(self._batch.each(self._everyone, lambda index, driver: _reach.call(driver, name, *args, **kwargs)))
+        return tuple(self._batch.each(self._everyone, lambda index, driver: _link.call(driver, name, *args, **kwargs)))
 
     def _begin(self, name: str, work: Callable[..., Any], *args: Any) -> None:
         self._check_ready(f"{name}_async")

@@ -75,7 +75,6 @@ def test_a_dict_of_arrays_arrives_as_the_callers_own_however_its_arrays_lay(valu
     arrived = REMOTE.decode(data)
     assert shape(arrived) == shape(value) and REMOTE.encode(arrived) == data
     assert all(array.flags.writeable and array.flags.aligned and array.base is None for array in arrived.values())
-    assert shape(codec.Codec(local=False, borrow=True).decode(data)) == shape(value)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from isolate._values.classes import short_name
+from isolate._values.codec import Codec
 from isolate._values.signatures import signature_of
-from isolate.errors import SpecError
+from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
 from ..running.families import near
@@ -56,7 +59,13 @@ class GymAdapter(Adapter):
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         if seed is not None and hasattr(self.env, "action_space"):
             self.env.action_space.seed(seed)
-        return super().reset(seed, episode_id, {"options": None, **kwargs} if self._takes_options else kwargs)
+        kwargs = {"options": None, **kwargs} if self._takes_options else dict(kwargs)
+        if not kwargs.pop("unwrapped", False):
+            return super().reset(seed, episode_id, kwargs)
+        if seed is not None:  # the wrappers are new too, and would refuse a step
+            super().reset(seed, episode_id, kwargs)
+        observation, info = self.env.unwrapped.reset(seed=seed, **kwargs)
+        return observation, None, False, False, info
 
     @functools.cached_property
     def _takes_options(self) -> bool:
@@ -82,22 +91,51 @@ class GymAdapter(Adapter):
 
     def _wrappers(self) -> list[str]:
         """Return the classes of its wrappers, with their bases."""
-        names: list[str] = []
+        return [short_name(base) for layer in self._layers() for base in type(layer).__mro__]
+
+    def _layers(self) -> Iterator[Any]:
         layer = self.env
         while isinstance(layer, gymnasium.Wrapper):
-            names += map(short_name, type(layer).__mro__)
+            yield layer
             layer = layer.env
-        return names
 
     def _describe(self) -> dict[str, Any]:
-        env = self.env
+        env, spaces = self.env, ("observation_space", "action_space")
+        inner = {
+            name: space for name in spaces if (space := getattr(env.unwrapped, name, None)) is not getattr(env, name)
+        }
         return {
             "observation_space": env.observation_space,
             "action_space": env.action_space,
             "metadata": dict(env.metadata),
             "render_mode": env.render_mode,
             "spec": env.spec and {name: getattr(env.spec, name) for name in _SPEC_FIELDS},
+            "kwargs": {name: _if_plain(value) for name, value in (env.spec.kwargs if env.spec else {}).items()},
+            "inner": None if env.unwrapped is env else {name: _if_plain(space) for name, space in inner.items()},
+            "recorder": any(map(_records, self._layers())),
+            "maybe_recorder": next((type(layer).__name__ for layer in self._layers() if _has_files(layer)), None),
         }
 
 
 _SPEC_FIELDS = ("id", "reward_threshold", "nondeterministic", "max_episode_steps")
+
+
+def _if_plain(value: Any) -> Any:
+    """Return it if it can go to any client, and else its text."""
+    try:
+        Codec(local=False).encode(value)
+    except EncodeError:
+        return repr(value)
+    return value
+
+
+def _records(wrapper: Any) -> bool:
+    """Is this Gymnasium's `RecordVideo`, or a `Monitor` of Stable-Baselines3 that has a file?"""
+    return isinstance(wrapper, gymnasium.wrappers.RecordVideo) or vars(wrapper).get("results_writer") is not None
+
+
+def _has_files(wrapper: Any) -> bool:
+    return any(
+        isinstance(value, io.IOBase) or (isinstance(value, str | os.PathLike) and os.path.isdir(value))
+        for value in vars(wrapper).values()
+    )
