@@ -152,6 +152,7 @@ class _Game:
         self._touched = False  # by a set or a call, since then
         self._looked = False  # at what was seen
         self._unread: dict[int, list[Any]] = {}
+        self._episode_id: str | None = None  # in which that was seen
 
     def session(self) -> Session:
         if self._session is None:
@@ -167,19 +168,24 @@ class _Game:
     def copy(self, memo: dict[int, Any]) -> _Game:
         if (session := self._session) is not None and session.last is None and not driver_of(session).changed:
             memo[id(session)] = None  # there is nothing to fork, so the copy opens its own
-        return copy.deepcopy(self, memo)
+        self._notice_restore()
+        twin = copy.deepcopy(self, memo)
+        twin._episode_id = None if twin._session is None else twin._session.episode_id
+        return twin
 
     def reset(self, seed: int | None, kwargs: dict[str, Any]) -> None:
         self._leave_states()
-        self._unread.clear()
         self.show(wait(self.session(), Driver.reset, seed, None, kwargs))
 
     def show(self, step: Step) -> Step:
-        self._final = {}
+        if step.episode_id != self._episode_id:
+            self._unread.clear()
+        self._final, self._episode_id = {}, step.episode_id
         self._see(step.info["player_id"], step.observation)
         return step
 
     def observe(self) -> tuple[int, Any]:
+        self._notice_restore()
         if self._seen is None:
             raise EpisodeOver("Call reset() to start an episode.")
         if self._touched and self._session is not None and driver_of(self._session).running:
@@ -190,6 +196,7 @@ class _Game:
 
     def observations(self) -> Any:
         """The worker looks at once after each move, which takes messages from `state` that the caller hasn't yet."""
+        self._notice_restore()
         waiting = self.get("state.observations")
         taken = dict(self._unread)
         if self._seen is not None and not self._looked and not isinstance(self._seen[1], list):
@@ -236,6 +243,11 @@ class _Game:
                     self._session = None
                     session.close()
         return self._result
+
+    def _notice_restore(self) -> None:
+        """The caller may have taken the session to a snapshot."""
+        if (session := self._session) is not None and session.episode_id != self._episode_id and session.last:
+            self.show(session.last)
 
     def _leave_states(self) -> None:
         kept = [state for state in (each() for each in _states.keyrefs()) if state and _states.get(state) is self]

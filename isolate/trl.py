@@ -21,14 +21,14 @@ from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED, FAULTS, Fat
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, link_of, stand_in
 from isolate._spec import Spec
-from isolate.errors import AtCapacity, BrokerUnavailable, EnvError, SpecError
+from isolate.errors import BrokerUnavailable, EnvError, SpecError
 
 __all__ = ["CALL_FAILED", "ENVIRONMENT_FAILED", "environment"]
 
 Start = tuple[int, dict[str, Any]]  # a reset's seed and row
 
 #: At a reset, these end the run, as an error of the environment's own does.
-_REFUSALS = (AtCapacity, BrokerUnavailable, EnvError, SpecError)
+_REFUSALS = (*faults.REFUSALS, BrokerUnavailable, EnvError)
 
 
 def environment(
@@ -74,7 +74,11 @@ def _factory(env: Any, runtime: BaseClient | None, fault_reward: float, spec_fie
     functions = {name: each for name, each in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")}
     if "reset" not in functions:
         raise SpecError(f"{cls.__name__} has no reset method, which GRPOTrainer needs.")
-    members: dict[str, Any] = {"_build": staticmethod(build), "_fault_reward": float(fault_reward), "_blocking": {}}
+    members: dict[str, Any] = {
+        "_build": staticmethod(build),
+        "_fault_reward": faults.as_reward(fault_reward),
+        "_blocking": {},
+    }
     members["_isolate_origin"] = classes.Origin(_factory, env, runtime, (fault_reward, spec_fields))
     for name, function in functions.items():
         forward = {"reset": _Rollout._reset, "get_reward": _Rollout._reward}.get(name, functools.partial(_use, name))

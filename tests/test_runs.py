@@ -241,7 +241,7 @@ def test_a_transcript_has_the_call_that_crashed_and_the_commands_count_steps_ali
         subprocess.check_output([sys.executable, "-m", "isolate", *words], text=True)
         for words in (["show", tmp_path, episode.episode_id], ["replay", episode.journal, "--force", "--until", "1"])
     )
-    assert episode.steps == 2 and "step 1: action={'args': ['x = 1']" in shown
+    assert episode.steps == 2 and "step 1: run('x = 1')" in shown
     assert "Verified: 1 steps" in replayed and "x = 1" in replayed and "x = 2" not in replayed
 
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from isolate._audit import calls as tool_calls
 from isolate._audit.cures import Cures
 from isolate._audit.report import Cause, Finding, Renewal, Report
 from isolate._audit.trials import NEXT_EPISODE, Conditions, Run, Trials, faulted, first_episode, parting
 from isolate._client.lowlevel import BaseClient, Runtime, Session, as_seed, as_timeout, client_of, driver_of
+from isolate._objects.classes import spec_for
 from isolate._spec import EnvLike, as_spec
 from isolate.errors import ConfigError, IsolateError
 
@@ -41,17 +43,32 @@ def check(
     actions: Sequence[Any] | None = None,
     timeout: float = TIMEOUT,
     runtime: BaseClient | None = None,
+    calls: tool_calls.Calls | None = None,
 ) -> Report:
     """Audit an environment's determinism: `assert isolate.check(MyEnv)`.
 
     For each seed it plays two episodes of `actions`, or else of a simple seeded policy, up to `steps` in all. A step
     that takes longer than `timeout` seconds is a hang. One that can't be built, reset or stepped once raises.
+
+    A tool class is audited with `calls`, such as `["put('pear')", "look()"]`, or a file or a journal that has them.
     """
     chosen = tuple(dict.fromkeys(map(as_seed, seeds)))
     if not chosen or steps < 0:
         raise ConfigError("An audit needs one seed or more, and no fewer than 0 steps.")
+    spec, task = as_spec(getattr(env, "_isolate_spec", env)), None
+    if calls is not None or _is_tool_class(spec.target):
+        task, actions = tool_calls.read(calls if calls is not None else actions or ())
+        spec = spec_for(spec, (), {}, "calls")
+        if isinstance(spec.target, str):
+            spec = replace(spec, target=f"calls:{':'.join(spec.target.split(':')[-2:])}")
     with Runtime() if runtime is None else contextlib.nullcontext(runtime) as client:
-        return _Audit(Trials(client_of(client), as_spec(env), as_timeout(timeout))).report(chosen, steps, actions)
+        return _Audit(Trials(client_of(client), spec, as_timeout(timeout), task)).report(chosen, steps, actions)
+
+
+def _is_tool_class(target: Any) -> bool:
+    if isinstance(target, str):
+        return target.startswith(("object:", "calls:"))
+    return isinstance(target, type) and not any(hasattr(target, name) for name in ("step", "__getattr__"))
 
 
 class _Audit:
@@ -66,6 +83,7 @@ class _Audit:
         trials = self._trials
         episodes: Episodes = {}
         warnings, ends, varying = [], [], []
+        outside = bool(trials.spec.external)  # then two episodes may differ, and each only has to replay
         for seed in seeds:
             self._seed = seed
             with trials.open() as session:
@@ -80,7 +98,7 @@ class _Audit:
                 if self._note_fault(run):
                     self._isolated = False
                     break
-                difference = parting(run, trials.isolated(session, seed, actions, run))
+                difference = None if outside else parting(run, trials.isolated(session, seed, actions, run))
             if not seedable:
                 self._find("seed-ignored", "it forbids seeding", difference or (0, "seed"))
                 self._isolated = False
@@ -94,7 +112,8 @@ class _Audit:
             if where := difference or cures.varies(run):
                 varying.append(cures)
                 self._find("unreachable", "", where)  # to be explained once every seed has been played
-            self._audit_alone()
+            if not outside:
+                self._audit_alone()
         if varying:
             found = self._findings["unreachable"]
             detail, cure = varying[0].explain(varying[1:])
@@ -103,20 +122,25 @@ class _Audit:
         if self._isolated and all(len(run) == 2 and "error" in run[1] for run, _ in episodes.values()):
             advice = "Mend that, or pass other actions."
             raise ConfigError(f"No step could be played, so there is no verdict. {warnings[0]} {advice}")
-        if self._isolated and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
+        repeats = self._isolated and not outside
+        if repeats and len(seeds) > 1 and self._seeds_agree(seeds, *episodes[seeds[0]]):
             warnings.append("Every seed gives the same trajectory, so this pass proves little.")
-        renewal = self._try("renew", episodes) if self._isolated and "hang" not in self._findings else None
+        renewal = self._try("renew", episodes) if repeats and "hang" not in self._findings else None
+        can_fork = not self._findings.keys() & {"hang", "crash"}
+        blocker = trials.fork_blocker(seeds[0], episodes[seeds[0]][1]) if can_fork else None
         return Report(
             target,
-            self._alone and self._isolated,
+            self._alone and repeats,
             self._isolated,
             tuple(self._findings.values()),
             tuple(warnings),
-            tuple(self._advise(episodes, renewal) if self._isolated else ()),
+            tuple(self._advise(episodes, renewal) if repeats else ()),
             seeds,
             max(max(one := len(first_episode(actions)), len(actions) - one - 1) for _, actions in episodes.values()),
             min(ends),
             renewal,
+            blocker is None if can_fork else None,
+            blocker,
         )
 
     def _find_shared_files(self, cures: Cures) -> None:

@@ -50,6 +50,8 @@ class Report:
     steps: int  # the most that any seed's episode lasted
     episodes: int = 0  # how many were played to their end with every seed, of the two that are tried
     renewal: Renewal | None = None  # None if it wasn't tried
+    forkable: bool | None = None  # can it be forked, and so snapshotted and undone, without a replay?
+    blocker: str | None = None  # if not, what stands in the way
 
     @property
     def causes(self) -> frozenset[Cause]:

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from isolate._client.lowlevel import Client, Driver, Session, driver_of, open_baseline, wait
+from isolate import _journal as journal
+from isolate._client.lowlevel import Client, Driver, Session, driver_of, open_baseline, open_object, wait
+from isolate._runs import replaying
 from isolate._spec import Spec, Step
 from isolate._values.fingerprint import Fingerprint, fingerprint
-from isolate.errors import EnvError, StepTimeout, WorkerDied
+from isolate.errors import ConfigError, EnvError, NotReplayable, StepTimeout, WorkerDied
 
 Run = list[Fingerprint]
 Seeds = tuple[int, int, int] | None
@@ -23,6 +25,7 @@ Seeds = tuple[int, int, int] | None
 NEXT_EPISODE = object()
 #: How long one seed is played for, at most. Every later trial repeats those steps.
 SECONDS = 5.0
+_FORKS = 20
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,10 @@ def first_episode(actions: list[Any]) -> list[Any]:
 
 
 class Trials:
-    def __init__(self, client: Client, spec: Spec, timeout: float) -> None:
+    def __init__(self, client: Client, spec: Spec, timeout: float, task: dict[str, Any] | None = None) -> None:
+        """With a `task`, which is the keywords of its reset, it is a tool class, whose actions are calls."""
         self._client = client
+        self._family, self._task = "callable" if task is None else "calls", task or {}
         self._reset_timeout = min(3 * timeout, spec.reset_timeout or 3 * timeout)
         step_timeout = min(timeout, spec.step_timeout or timeout)
         self.spec = dataclasses.replace(spec, step_timeout=step_timeout, reset_timeout=self._reset_timeout)
@@ -72,7 +77,36 @@ class Trials:
 
     def open(self, *, twin: bool = False, **changes: Any) -> Session:
         """A `twin` is in another interpreter, started in the same way. Any difference in the variables takes one."""
-        return self._client.open(dataclasses.replace(self._with({"ISOLATE_TWIN": "1"} if twin else {}), **changes))
+        spec = dataclasses.replace(self._with({"ISOLATE_TWIN": "1"} if twin else {}), **changes)
+        return open_object(self._client, spec, family=self._family)
+
+    def replay_parts(self, seed: int, actions: list[Any], **changes: Any) -> tuple[int, str] | None:
+        """Play an episode, and return where a replay of its journal in a new process differs."""
+        with self.open(**changes) as session:
+            self.isolated(session, seed, actions, None)
+            if session.journal is None or not session.journal.exists():
+                raise ConfigError(
+                    "To audit a spec that has `external`, the runtime must keep journals on this machine."
+                )
+            with journal.Reader(path := str(session.journal)) as reader:
+                calls = [record.call for record in reader if isinstance(record, journal.Executed)]
+            time.sleep(1 if changes.get("clock", self.spec.clock) is None else 0)  # so that a time in seconds differs
+            for index, result in enumerate(replaying.results(self._client, path, reader.header, calls)):
+                if "problem" in result:
+                    return index, result.get("field") or "step"
+        return None
+
+    def fork_blocker(self, seed: int, actions: list[Any]) -> str | None:
+        """Say what keeps it from being forked live, after its reset or after one of its first steps."""
+        with self.open(replayable=False, checkpoint=0) as session:
+            for count, action in enumerate([None, *first_episode(actions)[:_FORKS]]):
+                with contextlib.suppress(EnvError):
+                    session.step(action) if count else self._reset(session, seed)
+                try:
+                    session.fork()[0].close()
+                except NotReplayable as refusal:
+                    return str(refusal).removeprefix(f"Episode {self._episode_id!r}: ")
+        return None
 
     def explore(
         self, session: Session, seed: int, steps: int, given: Sequence[Any] | None
@@ -114,7 +148,9 @@ class Trials:
     @contextlib.contextmanager
     def baseline(self, conditions: Conditions, **changes: Any) -> Iterator[Session]:
         spec = self._with({"PYTHONHASHSEED": str(conditions.hash_seed)} if conditions.hash_seed else {})
-        with open_baseline(self._client, dataclasses.replace(spec, **changes), conditions.import_seed) as session:
+        with open_baseline(
+            self._client, dataclasses.replace(spec, **changes), conditions.import_seed, self._family
+        ) as session:
             if conditions.shuffle_heap:
                 session.call("shuffle_heap", conditions.shuffle_heap)
             yield session
@@ -137,7 +173,10 @@ class Trials:
             # A reset that takes ten times as long as any before it has hung.
             limit = min(self._reset_timeout, 5 + 10 * self._slowest_reset)
             return invoke(
-                "begin", (conditions.seed, conditions.after, conditions.native, self._episode_id), None, limit
+                "begin",
+                (conditions.seed, conditions.after, conditions.native, self._episode_id, self._task),
+                None,
+                limit,
             )
 
         return _collect([begin, *(partial(baseline.call, "act", action) for action in actions)], against)
@@ -150,7 +189,7 @@ class Trials:
         return dataclasses.replace(self.spec, environ={**self.spec.environ, **variables})
 
     def _reset(self, session: Session, seed: int) -> Step:
-        return session.reset(seed if driver_of(session).seedable else None, self._episode_id)
+        return wait(session, Driver.reset, seed if driver_of(session).seedable else None, self._episode_id, self._task)
 
     def _act(self, session: Session, seed: int, action: Any) -> Step:
         if action is not NEXT_EPISODE:

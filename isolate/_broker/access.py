@@ -36,6 +36,7 @@ from isolate.errors import ConfigError, NotAllowed, SpecError
 _INTEGRATIONS_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
 _INTEGRATIONS_SET = ("state.error_allowance",)
 _INTEGRATIONS_CALL = ("@*", "render")
+_BY_IMPORT = ("python:", "openenv:", "object:", "pettingzoo:", "calls:")  # these name a module and what is in it
 _EVERYTHING = ("@itself", "@variables")  # of an object, so only for a client that may get anything
 
 
@@ -163,7 +164,7 @@ class Access:
         if target.startswith("gym:") and target.count(":") > 1:
             # This form imports the module that it names, so `gym:*` mustn't stand for it.
             patterns = [pattern for pattern in patterns if pattern == "*" or pattern.count(":") > 1]
-        if target.startswith(("python:", "openenv:", "object:")) and re.search(r"\.|^_", target.split(":", 2)[-1]):
+        if target.startswith(_BY_IMPORT) and re.search(r"\.|^_", target.split(":", 2)[-1]):
             # A wildcard stands for a module's own public names, not for all that they lead to.
             patterns = [pattern for pattern in patterns if pattern in ("*", target)]
         if not _matches(target, patterns):

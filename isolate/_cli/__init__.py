@@ -7,7 +7,7 @@ import sys
 import click
 
 import isolate
-from isolate._cli import bench, check, openenv, ps, replay, run, runs, serve
+from isolate._cli import bench, check, ls, mcp, openenv, ps, replay, run, runs, serve
 from isolate._protocol.failures import printable
 
 
@@ -20,8 +20,9 @@ from isolate._protocol.failures import printable
         serve.keygen,
         ps.ps,
         openenv.openenv,
+        mcp.mcp,
         bench.bench,
-        runs.ls,
+        ls.ls,
         runs.show,
         runs.export,
     ],

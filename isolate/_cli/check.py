@@ -16,6 +16,7 @@ from isolate._audit import audit
 from isolate._audit.report import Report
 from isolate._cli import terminal
 from isolate._client.lowlevel import Runtime, open_baseline
+from isolate._objects.classes import spec_with
 from isolate._protocol.failures import printable
 from isolate._spec import Spec
 from isolate.errors import IsolateError, SpecError
@@ -61,6 +62,10 @@ class _SeedsInARow(click.Command):
 @terminal.kwarg_option
 @terminal.json_option
 @click.option("--markdown", is_flag=True, help="Print a Markdown table instead.")
+@click.option(
+    "--calls", metavar="FILE", help="For a tool class: a journal, or a call such as put('pear') on each line."
+)
+@terminal.spec_option
 def check(
     targets: tuple[str, ...],
     seeds: tuple[int, ...],
@@ -70,8 +75,12 @@ def check(
     kwargs: dict[str, Any],
     as_data: bool,
     markdown: bool,
+    calls: str | None,
+    options: dict[str, Any],
 ) -> None:
     """Audit the determinism of each target, or of each that a pattern such as 'textarena:*-v0' matches.
+
+    A tool class is named as module:Class, and needs --calls.
 
     Exits with 0 if all are reproducible under isolate, 1 if one isn't, and 2 if one can't run.
     """
@@ -87,8 +96,10 @@ def check(
         def one(target: str) -> Report | IsolateError:
             show(f"Checking {target} ({len(results)} of {len(chosen)} done)")
             try:
-                spec = Spec(target, kwargs)
-                return audit.check(spec, seeds, steps=steps, actions=chosen[target], timeout=timeout, runtime=runtime)
+                spec = spec_with(Spec(target, kwargs), options)
+                return audit.check(
+                    spec, seeds, steps=steps, actions=chosen[target], timeout=timeout, runtime=runtime, calls=calls
+                )
             except IsolateError as error:
                 return error
 
@@ -151,7 +162,11 @@ def _print_readably(results: dict[str, Report | IsolateError]) -> None:
             ]
             if result.renewal is not None and "renew" not in result.advice:
                 notes.append(f"advice: Spec(renew=True) {_RENEWAL[result.renewal]}.")
-            if result.episodes < 2:
+            if result.blocker:
+                notes.append(f"forks: {result.blocker}")
+            if target_is_tools := result.target.startswith("calls:"):
+                notes += ["forks: It can be forked, snapshotted and undone live."] * bool(result.forkable)
+            if result.episodes < 2 and not target_is_tools:
                 notes.append(
                     f"note: {result.episodes} of 2 episodes ended, so the verdict says nothing of what follows."
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ import click
 
 from isolate import _journal as journal
 from isolate._cli import terminal
-from isolate._cli.story import Story, short
+from isolate._cli.story import Story, as_call, short
 from isolate._client.lowlevel import Runtime
 from isolate._protocol import messages as p
 from isolate._protocol.failures import printable
@@ -29,13 +30,16 @@ from isolate.errors import ConfigError, NotReplayable
 @click.option("--pdb", "debug", is_flag=True, help="Debug step N, or the last call, in this process.")
 @click.option("--force", is_flag=True, help="Execute an episode whose spec isn't replayable.")
 @terminal.json_option
-def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool) -> None:
+@click.option("--copy-to", metavar="FILE", help="Run nothing, and write a journal that needs no parent.")
+def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool, copy_to: str | None) -> None:
     """Play an episode again, and verify each step. This runs the code that the journal names.
 
     Exits with 0 if every step is as recorded, and 1 if one differs or the worker dies.
     """
     path = os.path.abspath(path)
     with journal.Reader(path) as reader:
+        if copy_to is not None:
+            return _copy(reader, copy_to)
         header, records = reader.header, list(reader)
     if reader.cut_short:
         print("isolate: The journal ends in the middle of a record. It is replayed up to there.", file=sys.stderr)
@@ -96,6 +100,16 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
     sys.exit(0 if problem is None else 1)
 
 
+def _copy(reader: journal.Reader, path: str) -> None:
+    try:
+        with contextlib.closing(journal.Writer(path)) as writer, contextlib.ExitStack() as undo:
+            undo.callback(os.unlink, path)
+            writer.start_as_copy(reader)
+            undo.pop_all()
+    except OSError as error:
+        raise ConfigError(f"{path!r} can't be written: {error.strerror}.") from None
+
+
 class _Call(NamedTuple):
     call: p.AnyCall
     steps: int  # so far
@@ -128,6 +142,8 @@ def _asked(call: p.AnyCall) -> dict[str, Any]:
 
 
 def _title(entry: dict[str, Any]) -> str:
+    if entry["call"] == "call" and entry["with"]:
+        return f"call: {as_call(entry['path'], *entry['with'])}"
     asked = (f"{name}={short.repr(entry[name])}" for name in ("action", "seed", "path", "with") if name in entry)
     name = f"step {entry['index']}" if entry["call"] == "step" and "index" in entry else entry["call"]
     return f"{name}: {' '.join(asked)}"

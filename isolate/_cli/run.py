@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
-import numpy as np
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
 from isolate._cli.story import short
 from isolate._client.lowlevel import Runtime, Session, driver_of, fresh_seed, open_many, succeeded
 from isolate._protocol.failures import printable
+from isolate._runs.transcript import as_number
 from isolate._spec import Spec, Step
 from isolate.errors import IsolateError
 
@@ -91,8 +90,7 @@ class _Tally:
             self.error = f"{type(result).__name__}: {result} {where}"
         else:
             self.last: Step = result
-            with contextlib.suppress(TypeError, ValueError):  # a reward may be any value, such as a dict
-                self._reward += float(np.sum(result.reward))
+            self._reward += as_number(result.reward)
             self._digest.update(repr(print_of(result)).encode())
 
     def row(self) -> dict[str, Any]:

@@ -47,6 +47,23 @@ kwarg_option = click.option(
     metavar="NAME=VALUE",
     help="For the constructor.",
 )
+
+
+def _spec_fields(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any]:
+    fields = assignments(context, parameter, items)
+    if "clock" in fields:
+        fields["clock"] = click.DateTime().convert(str(fields["clock"]), parameter, context)
+    return fields
+
+
+spec_option = click.option(
+    "--option",
+    "options",
+    multiple=True,
+    callback=_spec_fields,
+    metavar="NAME=VALUE",
+    help="A field of Spec, such as checkpoint=1 or clock=2020-01-01.",
+)
 json_option = click.option("--json", "as_data", is_flag=True, help="Print JSON instead.")
 actions_option = click.option(
     "--actions", metavar="FILE", help="One action a line: text for TextArena, otherwise JSON or text."

@@ -117,6 +117,11 @@ class Driver:
         return self.machine.history.running and not self.machine.closed
 
     @property
+    def position(self) -> tuple[str | None, int]:
+        """The episode and its number of calls. Whatever may have changed the environment changes this."""
+        return self.machine.episode_id, self.machine.history.calls
+
+    @property
     def changed(self) -> bool:
         """Has a lasting change been made, so that resets go on with this environment?"""
         return self.machine.history.changed

@@ -6,6 +6,7 @@ of them, `together` runs many, and an asyncio program awaits them.
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
@@ -54,6 +55,7 @@ __all__ = [
     "shares_modules",
     "succeeded",
     "together",
+    "turn_of",
     "wait",
     "with_locks",
 ]
@@ -81,6 +83,10 @@ def driver_of(session: BaseSession) -> Driver:
     return session._driver
 
 
+def turn_of(session: awaited.Session) -> asyncio.Lock:
+    return session._lock
+
+
 def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
     """Open sessions side by side: all of them, or none."""
     pool = client._pool
@@ -91,14 +97,16 @@ def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
     return [Session(driver) for driver in succeeded(opened)]
 
 
-def open_object(client: Client, spec: Spec) -> Session:
+def open_object(client: Client, spec: Spec, seed: int | None = None, family: str = "object") -> Session:
     """Open a session of any object, which needs no `reset` and no `step`."""
-    return Session(drive(Driver.open(client._pool, BLOCKING, client._pool.encode(spec, "object"))))
+    return Session(drive(Driver.open(client._pool, BLOCKING, client._pool.encode(spec, family), Options(seed))))
 
 
-def open_baseline(client: Client, env: Spec | EncodedSpec, import_seed: int = 0, **changes: Any) -> Session:
+def open_baseline(
+    client: Client, env: Spec | EncodedSpec, import_seed: int = 0, family: str = "callable", **changes: Any
+) -> Session:
     """Open a session whose calls go to a worker's `Baseline` of this environment."""
-    spec = client._pool.encode(env) if isinstance(env, Spec) else env
+    spec = client._pool.encode(env, family) if isinstance(env, Spec) else env
     spec = replace(
         spec, **{"baseline": import_seed, "prebuild": False, "replayable": False, "checkpoint": 0, **changes}
     )

@@ -45,6 +45,7 @@ class Header(Struct, tag=0, array_like=True):
     seeding: int = 1  # the rules that it was made under, and is replayed under
     folder: str | None = None  # the path at which it saw its own files
     parent: Parent | None = None  # whose records come before this file's
+    parameters: dict[str, list[str]] = {}  # of each method of an object, if the run is recorded
 
     @property
     def is_object(self) -> bool:

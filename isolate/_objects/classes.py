@@ -49,11 +49,11 @@ def spec_with(target: Any, fields: dict[str, Any]) -> Spec:
     return dataclasses.replace(target, **fields) if isinstance(target, Spec) else Spec(target, **fields)
 
 
-def spec_for(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spec:
+def spec_for(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], family: str = "object") -> Spec:
     """Return the spec of one instance."""
     name = classes.name_of(spec.target) if isinstance(spec.target, type | types.FunctionType) else None  # for TCP
     kwargs = {**{f"*{index}": value for index, value in enumerate(args)}, **spec.kwargs, **kwargs}
-    return dataclasses.replace(spec, target=f"object:{name}" if name else spec.target, kwargs=kwargs)
+    return dataclasses.replace(spec, target=f"{family}:{name}" if name else spec.target, kwargs=kwargs)
 
 
 def methods_of(cls: type) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from isolate._client.lowlevel import Driver
 from isolate._journal import digest
 from isolate._protocol.failures import printable
 from isolate._values.plain import as_json
-from isolate.errors import IsolateError, StepTimeout, WorkerDied
+from isolate.errors import AtCapacity, ConfigError, IsolateError, NotAllowed, SpecError, StepTimeout, WorkerDied
 
 log = logging.getLogger("isolate")
 
@@ -22,6 +22,9 @@ ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
 
 #: An object's own exceptions arrive with their own types, so each of these is ours, or its memory limit's.
 FAULTS = (IsolateError, MemoryError)
+
+#: At a start, these are the trainer's to deal with, and no rollout's fault.
+REFUSALS = (AtCapacity, NotAllowed, SpecError)
 
 _LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
 
@@ -37,6 +40,12 @@ class Fate:
         self.lost = not (driver is not None and isinstance(fault, WorkerDied | StepTimeout) and driver.running)
         log.warning("A rollout %s: %s", "is lost" if self.lost else "goes on after a fault", printable(str(fault)))
         return ENVIRONMENT_FAILED if self.lost else CALL_FAILED
+
+
+def as_reward(fault_reward: Any) -> float:
+    if not (isinstance(fault_reward, int | float) and math.isfinite(fault_reward)):
+        raise ConfigError(f"fault_reward must be a finite number, not {fault_reward!r}.")
+    return float(fault_reward)
 
 
 def seed_from(value: Any) -> int:

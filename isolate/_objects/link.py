@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
-from isolate._client.lowlevel import BaseSession, Session, drive, driver_of, lock_of, run_one
+from isolate._client.lowlevel import BaseSession, Session, drive, driver_of, lock_of, run_one, turn_of
 from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
 from isolate._protocol.messages import Instance, Reference
@@ -84,7 +84,7 @@ class Link:
 
     async def _run_awaited(self, work: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...]) -> Any:
         try:
-            async with self.session._lock:
+            async with turn_of(self.session):
                 return await work(*args)
         except EnvError as error:
             raised = self.raisable(error)

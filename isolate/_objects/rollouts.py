@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import math
 import time
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, Self
@@ -13,24 +12,19 @@ from typing import Any, Self
 from isolate._client.lowlevel import BaseClient, Options, client_of, open_async, open_object_async
 from isolate._objects import faults, games
 from isolate._objects.classes import class_in, reset_arguments, spec_for, spec_with
-from isolate._objects.faults import ENVIRONMENT_FAILED, FAULTS, Fate
+from isolate._objects.faults import ENVIRONMENT_FAILED, FAULTS, REFUSALS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, path_of
 from isolate._spec import Spec
-from isolate._values.plain import as_json
+from isolate._values.plain import as_text
 from isolate.errors import (
-    AtCapacity,
     ConfigError,
     EnvError,
     EpisodeExists,
     EpisodeOver,
-    NotAllowed,
     SpecError,
     UnknownEpisode,
 )
-
-#: At a start, these are the trainer's to deal with, and no rollout's fault.
-_REFUSALS = (AtCapacity, NotAllowed, SpecError)
 
 
 class _Rollout:
@@ -58,19 +52,18 @@ class Rollouts:
         **spec_fields: Any,
     ) -> None:
         self._is_game = games.is_game(target)
-        if not (self._is_game or callable(target)):
+        builds = target.target if isinstance(target, Spec) else target
+        if not (self._is_game or callable(builds)):
             raise SpecError(
                 f"Rollouts takes a class, a function that builds an object or a 'textarena:' target, not {target!r}."
             )
         if not (isinstance(idle_seconds, int | float) and idle_seconds > 0):
             raise ConfigError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
-        if not (isinstance(fault_reward, int | float) and math.isfinite(fault_reward)):
-            raise ConfigError(f"fault_reward must be a finite number, not {fault_reward!r}.")
         self._spec = spec_with(target, spec_fields)
         self._runtime = runtime
-        self._fault_reward = float(fault_reward)
+        self._fault_reward = faults.as_reward(fault_reward)
         self._idle_seconds = float(idle_seconds)
-        self._class: Any = games.TextArenaGame if self._is_game else target if isinstance(target, type) else None
+        self._class: Any = games.TextArenaGame if self._is_game else builds if isinstance(builds, type) else None
         self._tools: dict[str, Any] | None = None
         self._rollouts: dict[Hashable, _Rollout] = {}
         self._reaper: asyncio.Task[None] | None = None
@@ -97,7 +90,7 @@ class Rollouts:
             async with rollout.turn:
                 return await self._start(rollout, faults.seed_from(row if seed is None else seed), seed, row)
         except BaseException as error:
-            if isinstance(error, FAULTS) and not isinstance(error, (*_REFUSALS, EnvError)):
+            if isinstance(error, FAULTS) and not isinstance(error, (*REFUSALS, EnvError)):
                 return rollout.fate.after(error)
             if self._rollouts.get(key) is rollout:
                 del self._rollouts[key]
@@ -111,7 +104,7 @@ class Rollouts:
 
     async def call(self, key: Hashable, name: str, arguments: Any = None) -> str:
         """Call a tool, and return what the model should see. `arguments` is a dict, or its JSON."""
-        return (await self._call(key, name, arguments))[0]
+        return (await self.attempt(key, name, arguments))[0]
 
     async def finish(self, key: Hashable) -> float:
         """Return the rollout's reward, or `fault_reward` if it was lost, and close it."""
@@ -148,8 +141,8 @@ class Rollouts:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    async def _call(self, key: Hashable, name: str, arguments: Any) -> tuple[str, bool]:
-        """Also return whether the call failed."""
+    async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
+        """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
         rollout = self._find(key)
         async with rollout.turn:
             try:
@@ -245,5 +238,5 @@ async def _as_text(link: Link, result: Any) -> str:
     if isinstance(result, Remote):
         return str(await link.call(None, f"{path_of(result)}.__str__", (), {}))
     if isinstance(result, dict | list | tuple) or hasattr(result, "model_dump"):
-        return json.dumps(as_json(result), ensure_ascii=False)
+        return as_text(result)
     return str(result)

@@ -21,12 +21,21 @@ from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisod
 log = logging.getLogger("isolate")
 
 OUTCOMES = ("done", "unfinished", "crashed")
+File = tuple[str, int]  # a path, and the inode that it had
+
 _CALLS = (journal.Executed, Fatal)
 
 
 class Crash(Struct, frozen=True):
     cause: str
     command: str  # that reproduces it
+
+
+class Branch(Struct, frozen=True):
+    """Where an episode, or one that it descends from, left its parent."""
+
+    parent: str
+    step: int
 
 
 class StoredEpisode(Struct):
@@ -47,6 +56,24 @@ class StoredEpisode(Struct):
     crashes: tuple[Crash, ...] = ()
     fatal_calls: tuple[tuple[int, Fatal], ...] = ()  # each with the number of calls before it
     note: str | None = None  # why `transcript` had only the actions
+    branches: tuple[Branch, ...] = ()
+    reset_with: bytes = b"\x80"  # its keywords, still encoded, since most readers don't look at them
+    step_method: str | None = None  # of an object, if only one of its methods is the agent's
+    fault_reward: float | None = None  # what its trainer gives for a crash, if the run was recorded
+
+    @property
+    def task(self) -> dict[str, Any]:
+        """The keywords of its `reset`, but for the seed and the id."""
+        given = inert.decode(self.reset_with)
+        if self.playback.is_object:
+            given = given.get("task") or self.playback.by_name("reset", given.get("args", ()), given.get("kwargs", {}))
+        return {name: value for name, value in given.items() if name not in ("seed", "episode_id")}
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments of its constructor, which may hold keys. A large one is only said to be that."""
+        with self.playback.open() as reader:
+            spec = reader.header.spec
+        return {name: "<large>" if name in spec.stored else inert.decode(data) for name, data in spec.kwargs.items()}
 
     @property
     def journal(self) -> str:
@@ -59,7 +86,7 @@ class StoredEpisode(Struct):
             self.note = note
             log.warning("Episode %r: %s", self.episode_id, printable(note))
 
-        return self.playback.turns(self.calls, self.fatal_calls, on_note)
+        return self.playback.turns(self.calls, self.fatal_calls, self.step_method, on_note)
 
 
 def read_run(state_dir: str | os.PathLike[str]) -> Iterator[StoredEpisode]:
@@ -77,40 +104,54 @@ class Run:
 
     def __iter__(self) -> Iterator[StoredEpisode]:
         """Yield the episodes in any order, reading each file once."""
-        return self._with_crashes(self._paths("journals"))
+        return self._with_crashes(self._files("journals"))
 
     def in_order(self) -> Iterator[StoredEpisode]:
-        """Only a time and a name are kept for each journal, however long the run."""
+        """Only a time, an inode and a name are kept for each journal, however long the run."""
         folder = os.path.join(self._root, "journals", "")
         index = sorted(
-            b"%020.6f%b" % (_started(path), os.fsencode(path[len(folder) :])) for path in self._paths("journals")
+            b"%020.6f%020d%b" % (_started(path, inode), inode, os.fsencode(path[len(folder) :]))
+            for path, inode in self._files("journals")
         )
-        yield from self._with_crashes(folder + os.fsdecode(entry[20:]) for entry in index)
+        yield from self._with_crashes((folder + os.fsdecode(entry[40:]), int(entry[20:40])) for entry in index)
 
     def find(self, episode_id: str) -> StoredEpisode:
-        """Return the latest episode with this id."""
+        """Return the latest episode with this id, or else the one whose id starts so."""
         likely = journal.path_of(os.path.join(self._root, "journals"), "", as_unicode(episode_id.partition("#")[0]))
-        for episodes in (self._with_crashes(iter([likely]), orphans=False), self):
-            if found := [each for each in episodes if each.episode_id == episode_id]:
-                return max(found, key=lambda each: each.started)
-        raise UnknownEpisode(f"{self._root!r} has no episode {episode_id!r} that can be read. `isolate ls` lists them.")
+        nearby = self._with_crashes(iter([(likely, 0)] * os.path.exists(likely)), orphans=False)
+        found = [each for each in nearby if each.episode_id == episode_id]
+        found = found or [each for each in self if each.episode_id.startswith(episode_id)]
+        found = [each for each in found if each.episode_id == episode_id] or found
+        if not found:
+            raise UnknownEpisode(
+                f"{self._root!r} has no episode {episode_id!r} that can be read. `isolate ls` lists them."
+            )
+        if len(ids := sorted({each.episode_id for each in found})) > 1:
+            raise UnknownEpisode(f"{len(ids):,} episodes start with {episode_id!r}, such as {ids[0]!r} and {ids[1]!r}.")
+        return max(found, key=lambda each: each.started)
 
-    def _paths(self, folder: str) -> Iterator[str]:
+    def _files(self, folder: str) -> Iterator[File]:
+        """A listing can miss a file that is renamed meanwhile, or have it twice. So there are two, merged by inode."""
+        names: dict[int, str] = {}
         try:
-            with os.scandir(os.path.join(self._root, folder)) as entries:
-                yield from (entry.path for entry in entries if entry.name.endswith(journal.SUFFIX))
+            for _ in range(2):
+                with os.scandir(os.path.join(self._root, folder)) as entries:
+                    listed = {each.inode(): each.name for each in entries if each.name.endswith(journal.SUFFIX)}
+                names |= listed
         except FileNotFoundError:
             return
         except OSError as error:
             raise ConfigError(f"{error.filename!r} can't be read: {error.strerror}.") from None
+        for name, inode in {name: inode for inode, name in names.items()}.items():  # a recovery keeps the name
+            yield os.path.join(self._root, folder, name), inode
 
-    def _with_crashes(self, paths: Iterator[str], *, orphans: bool = True) -> Iterator[StoredEpisode]:
+    def _with_crashes(self, files: Iterator[File], *, orphans: bool = True) -> Iterator[StoredEpisode]:
         copies: dict[str, list[StoredEpisode]] = {}
-        for path in sorted(self._paths("crashes")):
-            for copy in self._read(path)[-1:]:
+        for file in sorted(self._files("crashes")):
+            for copy in self._read(*file)[-1:]:
                 copies.setdefault(copy.episode_id, []).append(copy)
-        for path in paths:
-            for episode in self._read(path):
+        for file in files:
+            for episode in self._read(*file):
                 if episode.episode_id in copies:
                     _take_crashes(episode, copies[episode.episode_id])
                 yield episode
@@ -119,17 +160,17 @@ class Run:
                 _take_crashes(episode := left.pop(), left)
                 yield episode
 
-    def _read(self, path: str) -> list[StoredEpisode]:
+    def _read(self, path: str, inode: int) -> list[StoredEpisode]:
         episodes: list[StoredEpisode] = []
         try:
-            with journal.Reader(path) as reader:
+            with transcript.open_wherever(path, inode) as reader:
                 if _list_episodes(reader, episodes):
                     self._on_damage(f"The journal {path!r} reached the limit of its size. What came later is missing.")
                 if reader.cut_short:
                     self._on_damage(f"The journal {path!r} ends in the middle of a record. It is read up to there.")
                 return episodes
         except (JournalError, EncodeError) as error:
-            if os.path.lexists(path):  # or else a live run has just renamed or removed it
+            if os.path.lexists(path):  # or else a live run has just removed it
                 self._on_damage(str(error) if isinstance(error, JournalError) else f"The journal {path!r}: {error}")
             return episodes[:-1]  # those that had ended before the damage
 
@@ -137,7 +178,8 @@ class Run:
 def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> bool:
     """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
     header = reader.header
-    target, playback = header.spec.alias or header.spec.target, transcript.Playback(reader.path, header.is_object)
+    target, inode = header.spec.alias or header.spec.target, os.fstat(reader.file.fd).st_ino
+    playback = transcript.Playback(reader.path, inode, header.session, header.is_object, header.parameters)
     episode: Any = None
     name, resets, calls, sealed = "", 0, 0, False
     for record in reader:
@@ -152,6 +194,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
                 started = getattr(record, "started", None) or _modified(reader)
                 shown = name if resets == 1 else f"{name}#{resets}"
                 episode = StoredEpisode(shown, target, seed, started, playback, range(calls - 1, calls))
+                _note_reset(episode, call, recorded=getattr(record, "recorded", None) is not None)
                 episodes.append(episode)
             if episode is None:
                 continue
@@ -165,6 +208,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
                 _count_other(episode, record, calls - 1, reader)
         elif isinstance(record, journal.NewHolder) and episode is not None and record.episode_id not in ("", name):
             episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
+            episode.branches += (Branch(episode.parent, episode.steps),)
             episode.episode_id = name = record.episode_id
             episodes[:], resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
         else:
@@ -172,6 +216,16 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
     if episode is not None:
         episode.calls, playback.calls = range(episode.calls.start, calls), calls
     return sealed
+
+
+def _note_reset(episode: StoredEpisode, call: p.Reset | p.UnseededReset, *, recorded: bool) -> None:
+    episode.reset_with = bytes(call.kwargs)
+    if episode.playback.is_object and b"fault_reward" in episode.reset_with:  # a trainer's integration has begun it
+        about = inert.decode(episode.reset_with)
+        episode.step_method, episode.fault_reward = (
+            about.get("step_method"),
+            about.get("fault_reward") if recorded else None,
+        )
 
 
 def _count_other(
@@ -186,12 +240,20 @@ def _count_other(
         episode.errors += (record.outcome,) * (record.outcome not in episode.errors)
     elif isinstance(call, p.Tag):
         episode.tags |= inert.decode(call.tags)
-    elif transcript.is_step(record, is_object):
+    elif transcript.is_step(record, is_object, episode.step_method):
         episode.steps += 1
+        if episode.step_method and record.recorded and isinstance(step := inert.decode(_value_of(record)), dict):
+            episode.reward = (episode.reward or 0.0) + transcript.as_number(step.get("reward"))
+            episode.outcome = "done" if step.get("done") else episode.outcome
     elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD:
         episode.outcome = "done"
         if record.recorded is not None:
-            episode.reward = _reward_in(b"".join(record.recorded.pieces))  # type: ignore[arg-type]
+            episode.reward = _reward_in(_value_of(record))
+
+
+def _value_of(record: Any) -> bytes:
+    """A method's result is stored whole."""
+    return b"".join(record.recorded.pieces)
 
 
 @functools.lru_cache(maxsize=64)  # most rewards are one of a few
@@ -201,13 +263,26 @@ def _reward_in(encoded: bytes) -> float:
 
 def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
     """Move the crashes of these copies to the episode, unless they are of another that had the same id."""
+    is_copy = bool(episode.fatal_calls)  # then its last call is the fatal one
     for copy in list(copies):
         timed = copy.started != os.path.getmtime(copy.journal) if os.path.exists(copy.journal) else True
         if not timed or copy.started == episode.started:
             copies.remove(copy)
-            episode.crashes += copy.crashes
-            episode.fatal_calls += copy.fatal_calls
+            if not any(_is_retry(each, *copy.fatal_calls[:1]) for each in episode.fatal_calls):
+                episode.crashes += copy.crashes
+                episode.fatal_calls += copy.fatal_calls
             episode.outcome = "done" if episode.outcome == "done" else "crashed"
+    is_lost = episode.outcome == "crashed" and any(at >= episode.calls.stop - is_copy for at, _ in episode.fatal_calls)
+    if is_lost and episode.fault_reward is not None:
+        episode.reward = (episode.reward or 0.0) + episode.fault_reward
+
+
+def _is_retry(crash: tuple[int, Fatal], other: tuple[int, Fatal] | None = None) -> bool:
+    """A vector that is stepped again after a fault sends the same step again."""
+    steps = [
+        (at, bytes(fatal.call.action)) for at, fatal in filter(None, (crash, other)) if type(fatal.call) is p.StepCall
+    ]
+    return len(steps) == 2 and steps[0] == steps[1]
 
 
 def _modified(reader: journal.Reader) -> float:
@@ -215,9 +290,9 @@ def _modified(reader: journal.Reader) -> float:
     return os.fstat(reader.file.fd).st_mtime
 
 
-def _started(path: str) -> float:
+def _started(path: str, inode: int) -> float:
     try:
-        with journal.Reader(path) as reader:
+        with transcript.open_wherever(path, inode) as reader:
             times = (getattr(record, "started", None) for record in reader)
             return next(filter(None, times), None) or _modified(reader)
     except JournalError:

@@ -10,16 +10,17 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from msgspec.structs import asdict
 
 from isolate._protocol.failures import as_unicode
 from isolate._runs.episodes import StoredEpisode
+from isolate._runs.messages import messages_of
 from isolate._runs.transcript import as_number
 from isolate._values.plain import as_json
-from isolate.errors import ConfigError
+from isolate.errors import ConfigError, EncodeError, JournalError
 
 Row = dict[str, Any]
 
@@ -34,8 +35,27 @@ def summary_of(episode: StoredEpisode) -> Row:
     return {**row, "errors": list(episode.errors), "crashes": [asdict(crash) for crash in episode.crashes]}
 
 
-def export(episodes: Iterable[StoredEpisode], path: str, *, overwrite: bool) -> int:
-    """Return the number of rows."""
+def export(
+    episodes: Iterable[StoredEpisode],
+    path: str,
+    on_problem: Callable[[str], None],
+    *,
+    overwrite: bool,
+    messages: bool = False,
+    arguments: bool = False,
+) -> int:
+    """Return the number of rows. An episode that can't be read is reported, and left out."""
+
+    def rows() -> Iterator[Row]:
+        for episode in episodes:
+            try:
+                row = _row(episode, messages, arguments)
+            except (EncodeError, JournalError, RecursionError) as error:
+                on_problem(f"The episode {episode.episode_id!r} is left out: {error}")
+            else:
+                next(count)
+                yield row
+
     write = {".jsonl": _write_json_lines, ".parquet": _write_parquet}.get(os.path.splitext(path)[1].lower())
     if write is None:
         raise ConfigError(f"{path!r} must end in .jsonl or .parquet.")
@@ -45,7 +65,7 @@ def export(episodes: Iterable[StoredEpisode], path: str, *, overwrite: bool) -> 
     draft, count = os.path.join(os.path.dirname(path), f".isolate-export-{secrets.token_hex(4)}"), itertools.count()
     try:
         with open(draft, "xb") as file:
-            write((_row(episode) for episode, _ in zip(episodes, count, strict=False)), file)
+            write(rows(), file)
         if os.path.lexists(path) and not overwrite:
             raise exists
         os.replace(draft, path)
@@ -57,9 +77,16 @@ def export(episodes: Iterable[StoredEpisode], path: str, *, overwrite: bool) -> 
     return next(count)
 
 
-def _row(episode: StoredEpisode) -> Row:
-    turns = [as_json(asdict(turn)) for turn in episode.transcript()]
-    return {**summary_of(episode), "note": episode.note, "transcript": turns}
+def _row(episode: StoredEpisode, messages: bool, arguments: bool) -> Row:
+    turns = list(episode.transcript())
+    row = summary_of(episode) | {
+        "task": as_json(episode.task),
+        "branched_at": episode.branches[-1].step if episode.branches else None,
+    }
+    row |= {"note": episode.note, "transcript": [as_json(asdict(turn)) for turn in turns]}
+    if messages:  # a chat without what the agent saw would teach it nonsense
+        row["messages"] = None if episode.note else messages_of(episode, turns)
+    return row | ({"arguments": as_json(episode.arguments())} if arguments else {})
 
 
 def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
@@ -81,7 +108,7 @@ def _types_in(value: Any, path: str = "") -> Iterator[tuple[str, type]]:
         for key, item in value.items():
             yield from _types_in(item, f"{path}.{key}")
     elif isinstance(value, list):
-        for item in value if path == ".transcript" else value[:1]:  # an array's items are all alike
+        for item in value if path in (".transcript", ".messages") else value[:1]:  # an array's items are all alike
             yield from _types_in(item, f"{path}[]")
 
 
@@ -114,15 +141,29 @@ def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
         "errors": pa.list_(text),
         "crashes": pa.list_(pa.struct({"cause": text, "command": text})),
         "transcript": pa.list_(pa.struct(turn)),
+        "task": text,
+        "branched_at": pa.int64(),
+    }
+    call = pa.struct({"type": text, "function": pa.struct({"name": text, "arguments": text})})
+    message = pa.struct({"role": text, "content": text, "name": text, "tool_calls": pa.list_(call)})
+    first = list(itertools.islice(rows, 1))
+    columns |= {
+        name: kind
+        for name, kind in (("messages", pa.list_(message)), ("arguments", text))
+        if first and name in first[0]
     }
     with parquet.ParquetWriter(file, schema := pa.schema(columns)) as writer:
         group, size = [], 0
-        for row in rows:
+        for row in itertools.chain(first, rows):
+            for each in row.get("messages") or ():
+                each["content"] = _as_text(each.get("content"))
+                for used in each.get("tool_calls") or ():
+                    used["function"]["arguments"] = _as_text(used["function"]["arguments"])
             for each in row["transcript"]:
                 each |= {name: _as_text(each[name]) for name in ("action", "observation", "info", "error")}
                 each["reward"] = None if each["reward"] is None else as_number(each["reward"])
                 size += 400 + len(each["observation"] or "") + len(each["info"] or "")
-            group.append({**row, "tags": _as_text(row["tags"])})
+            group.append(row | {name: _as_text(row.get(name)) for name in ("tags", "task", "arguments")})
             if (size := size + 1000) > _GROUP_BYTES:
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 group, size = [], 0

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,13 @@ from msgspec import Struct
 
 from isolate import _journal as journal
 from isolate._protocol import messages as p
-from isolate._values import delta, inert
-from isolate.errors import IsolateError
+from isolate._values import inert
+from isolate.errors import IsolateError, JournalError
 
 #: An isolated object's episode ends when this is called, with its result for a reward, as in TRL.
 REWARD_METHOD = "get_reward"
+
+_RENAMES = 4
 
 Results = Generator[dict[str, Any], None, None]  # what each call gave
 Played = tuple[journal.Executed, dict[str, Any]]  # a call, and what it gave
@@ -54,11 +57,35 @@ def method_of(call: p.AnyCall) -> str | None:
     return call.path if isinstance(call, p.Invoke) and not call.read else None
 
 
-def is_step(record: journal.Executed | journal.Fatal, is_object: bool) -> bool:
+def is_step(record: journal.Executed | journal.Fatal, is_object: bool, step_method: str | None = None) -> bool:
     """Does this call count as one? One that raised doesn't."""
     call = record.call
-    counts = isinstance(call, p.StepCall) or (is_object and method_of(call) not in (None, REWARD_METHOD))
+    counts = isinstance(call, p.StepCall) or (
+        is_object and _is_turn(call, step_method) and method_of(call) != REWARD_METHOD
+    )
     return counts and not isinstance(getattr(record, "outcome", None), str)
+
+
+def _is_turn(call: p.AnyCall, step_method: str | None) -> bool:
+    """Is this a call of an object's method that its agent may have made?"""
+    method = method_of(call)
+    return method is not None and not method.startswith("@") and step_method in (None, method)
+
+
+def open_wherever(path: str, inode: int, session: str | None = None) -> journal.Reader:
+    """Open a journal, which a live run may have renamed since it was listed: each reset of a kept environment does."""
+    for _ in range(_RENAMES):
+        try:
+            reader = journal.Reader(path)
+            if session in (None, reader.header.session):
+                return reader
+            reader.file.close()
+        except JournalError:
+            if os.path.lexists(path):
+                raise
+        with contextlib.suppress(OSError), os.scandir(os.path.dirname(path)) as entries:
+            path = next((each.path for each in entries if each.inode() == inode), path)
+    raise JournalError(f"The journal {path!r} has been removed since it was listed.")
 
 
 # The one playback that has stopped between two episodes, and where. It holds a file, and may hold a worker.
@@ -71,36 +98,68 @@ class Playback:
     """Goes through one journal for all its episodes. Those that are read in order go on from where the last stopped."""
 
     path: str
+    inode: int
+    session: str
     is_object: bool
+    parameters: dict[str, list[str]]
     calls: int = 0  # that the journal had when it was listed
 
+    def open(self) -> journal.Reader:
+        self.path = (reader := open_wherever(self.path, self.inode, self.session)).path
+        return reader
+
+    def by_name(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments as keywords. Those that the run has no names for are under `args`."""
+        names = self.parameters.get(method, [])
+        return (
+            dict(zip(names, args, strict=False))
+            | ({"args": list(args[len(names) :])} if args[len(names) :] else {})
+            | kwargs
+        )
+
     def turns(
-        self, own: range, fatal: Sequence[tuple[int, journal.Fatal]], on_note: Callable[[str], None]
+        self,
+        own: range,
+        fatal: Sequence[tuple[int, journal.Fatal]],
+        step_method: str | None,
+        on_note: Callable[[str], None],
     ) -> Iterator[Turn]:
         """Yield the turns among these calls, with each `fatal` one after so many calls.
 
         `on_note` is told why, if they can have only their actions.
         """
+        latest, noted = None, False
+        for record, result in self._with_crashes(own, fatal):
+            if "note" in result and not noted:
+                noted = True
+                on_note(result["note"])
+            if turn := _turn(record, result, self.is_object, step_method):
+                yield from filter(None, [latest])
+                latest = turn
+            elif latest and method_of(record.call) == "@observe" and (seen := _value_in(result)):
+                # The caller changed the game, as `add_observation` does, and its agent saw that too.
+                is_raw = isinstance(seen[1], list) and isinstance(latest.observation, list)
+                latest.observation = latest.observation + seen[1] if is_raw else seen[1]
+        yield from filter(None, [latest])
+
+    def _with_crashes(self, own: range, fatal: Sequence[tuple[int, journal.Fatal]]) -> Iterator[tuple[Any, Any]]:
         at, played = self._resume(own.start)
-        crashes, noted = collections.deque(sorted(fatal, key=lambda crash: crash[0])), False
-        for number, (record, result) in zip(range(at, own.stop), played, strict=False):
+        crashes = collections.deque(sorted(fatal, key=lambda crash: crash[0]))
+        for number, each in zip(range(at, own.stop), played, strict=False):
             while crashes and crashes[0][0] <= number:
-                yield from filter(None, [_turn(crashes.popleft()[1], {}, self.is_object)])
+                yield crashes.popleft()[1], {}
             if number >= own.start:
-                if "note" in result and not noted:
-                    noted = True
-                    on_note(result["note"])
-                yield from filter(None, [_turn(record, result, self.is_object)])
+                yield each
         if own.stop < self.calls:
             _paused.append((self, own.stop, played))
-        yield from filter(None, (_turn(record, {}, self.is_object) for _, record in crashes))
+        yield from ((record, {}) for _, record in crashes)
 
     def _resume(self, start: int) -> tuple[int, Iterator[Played]]:
         with contextlib.suppress(IndexError):
             playback, at, played = _paused.pop()
             if playback is self and at <= start:
                 return at, played
-        return 0, _played(self.path, self.calls)
+        return 0, _played(self)
 
 
 def action_of(call: p.AnyCall) -> Any:
@@ -110,16 +169,20 @@ def action_of(call: p.AnyCall) -> Any:
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None
 
 
-def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_object: bool) -> Turn | None:
-    call, fatal = record.call, isinstance(record, journal.Fatal)
-    if not (
-        isinstance(call, (*p.RESETS, p.StepCall))
-        or (isinstance(call, p.Invoke) and (fatal or (is_object and not call.read)))
-    ):
+def _value_in(result: dict[str, Any]) -> Any:
+    return result.get("observation", result.get("value"))
+
+
+def _turn(
+    record: journal.Executed | journal.Fatal, result: dict[str, Any], is_object: bool, step_method: str | None
+) -> Turn | None:
+    call = record.call
+    if isinstance(call, p.Invoke):
+        if not (isinstance(record, journal.Fatal) or (is_object and _is_turn(call, step_method))):
+            return None
+    elif not isinstance(call, (*p.RESETS, p.StepCall)):
         return None
-    turn = Turn(
-        action_of(call), result.get("observation", result.get("value")), result.get("reward"), info=result.get("info")
-    )
+    turn = Turn(action_of(call), _value_in(result), result.get("reward"), info=result.get("info"))
     if isinstance(record, journal.Fatal):
         turn.error = f"The worker {record.reason}."
     elif isinstance(record.outcome, tuple):
@@ -128,27 +191,30 @@ def _turn(record: journal.Executed | journal.Fatal, result: dict[str, Any], is_o
         turn.error = result.get("error", record.outcome)
     elif method_of(call) == REWARD_METHOD:
         turn.observation, turn.reward, turn.terminated = None, turn.observation, True
+    elif step_method and isinstance(step := turn.observation, dict):  # SkyRL's
+        turn.observation, turn.reward, turn.info = map(step.get, ("observations", "reward", "metadata"))
+        turn.terminated = bool(step.get("done"))
     return turn
 
 
-def _played(path: str, calls: int) -> Iterator[Played]:
-    with journal.Reader(path) as reader:
+def _played(playback: Playback) -> Iterator[Played]:
+    with playback.open() as reader:
 
         def executed() -> Iterator[journal.Executed]:
-            return itertools.islice((each for each in reader if isinstance(each, journal.Executed)), calls)
+            return itertools.islice((each for each in reader if isinstance(each, journal.Executed)), playback.calls)
 
         if all(record.recorded is not None for record in executed()):
             yield from _recorded(executed())
         else:
-            with contextlib.closing(_replayed(path, reader.header, executed)) as results:
+            with contextlib.closing(_replayed(reader.path, reader.header, executed)) as results:
                 yield from zip(executed(), results, strict=False)
 
 
 def _recorded(records: Iterator[journal.Executed]) -> Iterator[Played]:
-    latest: dict[int, bytes] = {}
+    values = journal.RecordedValues()
     for record in records:
         seen: Any = record.recorded
-        latest[seen.stream] = value = delta.joined(latest.get(seen.stream, b""), seen.pieces)
+        value = values.next(seen)
         if seen.error is not None:
             yield record, {"error": seen.error}
         else:

@@ -7,15 +7,20 @@ import os
 Piece = bytes | tuple[int, int]  # new bytes, or the start and end of old ones
 
 _PROBE = 24
+_NEAR = 4096  # how far past the last match the next is looked for
+_SEARCHES = 16  # of all the old value. With no limit, time would grow with the square of its size
 _SKIP = 8  # an encoded value starts with its length, which changes
 
 
 def pieces(old: bytes, new: bytes) -> list[Piece]:
     found: list[Piece] = []
-    done, at, stride, resume = 0, _SKIP, _PROBE, 0
+    done, at, stride, resume, searches = 0, _SKIP, _PROBE, 0, _SEARCHES
     while at + _PROBE <= len(new) and len(old) >= _PROBE:
         probe = new[at : at + _PROBE]
-        if (start := old.find(probe, resume)) < 0 and (not resume or (start := old.find(probe)) < 0):
+        start = old.find(probe, resume, resume + at - done + _NEAR)
+        if start < 0 and (searches := searches - 1) >= 0:
+            start = old.find(probe)
+        if start < 0:
             at, stride = at + stride, 2 * stride  # most of what is left may be new, so look ever less closely
             continue
         length = _shared_length(old, start, new, at)

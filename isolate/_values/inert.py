@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import pickletools
 from typing import Any
@@ -9,8 +10,36 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from isolate._values import classes
 from isolate._values.codec import ENUM, OBJECT, PICKLE, raise_plain
 from isolate.errors import EncodeError
+
+_COLLECTIONS = {classes.dotted(kind): kind for kind in (collections.defaultdict, collections.deque)}
+
+
+class _Fields(dict[Any, Any]):
+    """Of a record, which may have been a key or a member of a set."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+class _Pickled(str):
+    """It names the class. Two that stand for different values are different keys."""
+
+    _data: bytes
+
+    def __new__(cls, data: Any) -> Any:
+        if isinstance(data, str):  # it is being copied
+            return data
+        placeholder = super().__new__(cls, f"<pickled {_type_in(data)}>")
+        placeholder._data = data
+        return placeholder
+
+    def __eq__(self, other: object) -> bool:
+        return self._data == other._data if isinstance(other, _Pickled) else super().__eq__(other)
+
+    __hash__ = str.__hash__
 
 
 def decode(data: Raw | bytes) -> Any:
@@ -41,16 +70,18 @@ def holds_a_pickle(data: Raw | bytes) -> bool:
 
 def _raise_ext(code: int, data: memoryview) -> Any:
     if code == PICKLE:
-        return f"<pickled {_type_in(bytes(data))}>"
+        return _Pickled(bytes(data))
     if code == ENUM:
         _, label, value = _unpack(data)
         return label or value
     if code != OBJECT:
         return raise_plain(_unpack, code, data)
-    _, state = _unpack(data)
+    name, state = _unpack(data)
+    if name in _COLLECTIONS:
+        return classes.put_together(_COLLECTIONS[name], state)
     if isinstance(state, dict) and "__pydantic_extra__" in state:
-        return {**state["__dict__"], **(state["__pydantic_extra__"] or {})}
-    return tuple(state) if isinstance(state, list) else state
+        state = {**state["__dict__"], **(state["__pydantic_extra__"] or {})}
+    return tuple(state) if isinstance(state, list) else _Fields(state)
 
 
 def _type_in(pickled: bytes) -> str:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import enum
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+_LONGEST_INT = 14_000  # in bits. Python writes no more than 4,300 digits
 
 
 def as_json(value: Any) -> Any:
@@ -20,10 +25,32 @@ def as_json(value: Any) -> Any:
         return value.value if isinstance(value, int | str) else value.name
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if isinstance(value, str | int | None):
-        return value
+    if isinstance(value, int):
+        return value if value.bit_length() < _LONGEST_INT else hex(value)
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+        return _with_text_keys(value)
+    if isinstance(value, list | tuple | collections.deque):
         return [as_json(item) for item in value]
-    return as_json(value.model_dump()) if hasattr(value, "model_dump") else str(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_json, value), key=repr)  # its own order differs from one process to the next
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return None if value is None else as_json(value.model_dump()) if hasattr(value, "model_dump") else str(value)
+
+
+def as_text(value: Any) -> str:
+    """Return text as it is, and anything else as JSON."""
+    return plain if isinstance(plain := as_json(value), str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _with_text_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys that have the same text, as 1 and "1" do, are numbered, so that no entry is lost."""
+    result: dict[str, Any] = {}
+    for key, item in mapping.items():
+        name = hex(key) if isinstance(key, int) and key.bit_length() >= _LONGEST_INT else str(key)
+        while name in result:
+            name = f"{name} ({len(result) + 1})"
+        result[name] = as_json(item)
+    return result

@@ -59,7 +59,8 @@ def make_vec(
         num_envs = given["num_envs"] if num_envs == 1 else num_envs
         wrappers, vector_kwargs = wrappers or given.get("wrappers"), vector_kwargs or given.get("vector_kwargs")
     if isinstance(id, EnvSpec) and id.entry_point is None:  # a worker has described it
-        id, kwargs = id.id, {**id.kwargs, **kwargs}
+        kwargs = {**id.kwargs, **kwargs}
+        id = id.id
     if not isinstance(num_envs, int | Integral) or num_envs < 1:
         raise ConfigError(f"num_envs must be a positive integer, not {num_envs!r}.")
     check_on_fault(on_fault)

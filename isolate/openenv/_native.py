@@ -16,7 +16,7 @@ from openenv.core.utils import run_async_safely
 from isolate._client.lowlevel import Driver, Session, driver_of
 from isolate._spec import Step
 from isolate._values import classes
-from isolate.errors import EnvError
+from isolate.errors import EnvError, SpecError
 from isolate.openenv._proxy import Proxy, meant_for_the_server
 
 _UNREAD = object()
@@ -66,6 +66,11 @@ class NativeProxy(Proxy):
     def _learn(cls, session: Session) -> None:
         cls._description = description = session.get("@describe")
         cls._name = description["name"]
+        if description.get("is_harness"):
+            raise SpecError(
+                f"{cls._name} is a HarnessEnvironment, which isn't supported: its /harness route streams from the "
+                "object itself. Its harness is a process of its own already, so serve it without isolate."
+            )
         cls._tools = session.call("@list_tools") if description["has_tools"] else []
         cls._tasks = _TaskWorker(cls)
         if description["is_mcp"]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from isolate._protocol.messages import Instance
 from isolate._values import classes
-from isolate._values.signatures import takes
+from isolate._values.signatures import signature_of, takes
 from isolate.plugins import Adapter, Transition
 
 from ..running.one_task import OneTask
@@ -18,7 +19,7 @@ _NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)
 
 
 class ObjectAdapter(Adapter):
-    queries = ("class", "itself", "variables")
+    queries = ("class", "itself", "variables", "parameters")
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -30,8 +31,10 @@ class ObjectAdapter(Adapter):
         return import_factory(name)
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
-        """`kwargs` has the arguments of the object's own `reset`, if that is to be called."""
-        result = self.call(self.env.reset, kwargs["args"], kwargs["kwargs"]) if "args" in kwargs else None
+        """`kwargs` has the arguments of the object's own `reset`, or of another `method`, if one is to be called."""
+        result = None
+        if "args" in kwargs:
+            result = self.call(getattr(self.env, kwargs.get("method", "reset")), kwargs["args"], kwargs["kwargs"])
         return result, 0.0, False, False, {}
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -55,9 +58,28 @@ class ObjectAdapter(Adapter):
             self._task.close()
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
-        return {"class": self._class, "itself": lambda: self.env, "variables": lambda: dict(vars(self.env))}
+        return {
+            "class": self._class,
+            "itself": lambda: self.env,
+            "variables": lambda: dict(vars(self.env)),
+            "parameters": lambda: _parameters_of(self.env.__class__),
+        }
 
     def _class(self) -> type | str:
         """Its name also crosses TCP, where the client may know it."""
         cls: type = type(self.env)
         return classes.name_of(cls) or cls
+
+
+@functools.cache
+def _parameters_of(cls: type) -> dict[str, list[str]]:
+    """Name what each public method takes by position. A tool call in a chat has only named arguments."""
+    found = {}
+    for name, member in inspect.getmembers_static(cls):
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if inspect.isfunction(function) and not name.startswith("_"):
+            names = [
+                each.name for each in signature_of(function).parameters.values() if each.kind < each.VAR_POSITIONAL
+            ]
+            found[name] = names if isinstance(member, staticmethod) else names[1:]
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import random
 import sys
@@ -16,7 +17,8 @@ from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservatio
 from openenv.core.env_server.serialization import deserialize_action
 from openenv.core.env_server.types import Action, Observation, State
 
-from isolate._values.classes import dotted
+from isolate._values.classes import derives, dotted
+from isolate._values.plain import as_json
 from isolate._values.signatures import accepted, signature_of
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
@@ -83,7 +85,10 @@ class OpenEnvAdapter(Adapter):
     def _act(self, action: Any, /, **kwargs: Any) -> Any:
         if isinstance(action, dict):
             action = deserialize_action(action, self._model(Action, "step", "action"))
-        return self._run(self._step(action, **kwargs))
+        observation = self._run(self._step(action, **kwargs))
+        if isinstance(observation, CallToolObservation):
+            _make_plain(observation.result)
+        return observation
 
     def _state(self) -> Any:
         """Return the state, or the text of its error: `state` failing is no reason for a step to."""
@@ -99,11 +104,12 @@ class OpenEnvAdapter(Adapter):
 
     async def _use_tools(self, operation: str, /, **kwargs: Any) -> Any:
         async with self.env.mcp_client as client:
-            return await getattr(client, operation)(**kwargs)
+            return _make_plain(await getattr(client, operation)(**kwargs))
 
     def _describe(self) -> dict[str, Any]:
         return {
             "name": type(self.env).__name__,
+            "is_harness": derives(type(self.env), "openenv.core.harness.environment", "HarnessEnvironment"),
             "metadata": self.env.get_metadata(),
             "state": self._state(),
             "has_tools": getattr(self.env, "mcp_client", None) is not None,
@@ -170,6 +176,19 @@ def _find_model(cls: Any, base: Any, method: str, parameter: str) -> Any:
                 return argument
     in_module = set(filter(specific, vars(sys.modules.get(cls.__module__, sys)).values()))
     return in_module.pop() if len(in_module) == 1 else base
+
+
+def _make_plain(result: Any) -> Any:
+    """FastMCP makes up a class for a tool's structured result, which no other process could find."""
+    if derives(type(result), "fastmcp.client.client", "CallToolResult") and _has_made_up_class(result.data):
+        result.data = as_json(result.data)
+    return result
+
+
+def _has_made_up_class(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return any(map(_has_made_up_class, value.values() if isinstance(value, dict) else value))
+    return dataclasses.is_dataclass(value) or hasattr(value, "model_dump")
 
 
 def _transition(observation: Any) -> Transition:

@@ -19,13 +19,13 @@ class PlainAdapter(Adapter):
         if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
             raise SpecError(
                 f"{type(env).__name__} is a PettingZoo environment, whose reset and step speak for several agents. "
-                "Give its class to isolate.isolated, which keeps any object's own methods."
+                "Give its factory to isolate.pettingzoo.env or parallel_env."
             )
         if missing := [name for name in ("reset", "step") if not callable(getattr(env, name, None))]:
             raise SpecError(
                 f"The factory returned a {type(env).__name__}, which has no {' or '.join(missing)} method. An "
                 "environment needs reset(seed=...) -> (obs, info) and step(action) -> (obs, reward, "
-                "terminated, truncated, info)."
+                "terminated, truncated, info). For a class of tools, use isolate.isolated."
             )
         super().__init__(env)
 

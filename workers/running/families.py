@@ -32,6 +32,8 @@ _OWN: dict[str, dict[str, str]] = {
         "textarena": "workers.adapters.textarena:TextArenaAdapter",
         "gym": "workers.adapters.gym:GymAdapter",
         "openenv": "workers.adapters.openenv:OpenEnvAdapter",
+        "pettingzoo": "workers.adapters.pettingzoo:PettingZooAdapter",
+        "calls": "workers.adapters.calls:CallsAdapter",
     },
     "isolate.seed_channels": {
         "nle": "workers.simulators.nethack:NetHackChannel",
@@ -63,7 +65,7 @@ def enter(spec: EncodedSpec) -> None:
 
 def name_of(spec: EncodedSpec) -> str:
     family = spec.target.partition(":")[0]
-    return "python" if spec.factory is not None and family != "object" else family
+    return "python" if spec.factory is not None and family == "callable" else family
 
 
 def of_target(spec: EncodedSpec) -> type[Adapter]:
@@ -78,7 +80,7 @@ def of_target(spec: EncodedSpec) -> type[Adapter]:
     try:
         adapter: type[Adapter] = _load(points[family])
     except Exception as error:
-        extra = f" Install isolate's `{family}` extra." if family in ("gym", "openenv") else ""
+        extra = f" Install isolate's `{family}` extra." if family in ("gym", "openenv", "pettingzoo") else ""
         raise SpecError(f"{family}: targets can't run in {sys.executable}: {describe(error)}.{extra}") from error
     return adapter
 

@@ -204,6 +204,8 @@ class Worker:
         self._journal.header = journal.Header(
             stored, seed, replayable, builder.versions, config.owner, config.session, config.local, generators.rules
         )
+        if config.record and (parameters := adapter.services().get("parameters")):
+            self._journal.header.parameters = parameters()
         self._checkpoints = Checkpoints(
             self._process, executor, spec, self._take_image, self._pause, replayable=replayable
         )

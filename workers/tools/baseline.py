@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,7 @@ class Baseline:
         self._kept: list[tuple[Transition, Fingerprint]] = []
         self._litter: list[Any] = []
         self._written: list[str] = []
+        self._connectors: tuple[set[str], set[str]] = set(), set()
         self._seconds = 0
         self._replay: Iterator[tuple[Any, Any]]
 
@@ -72,6 +74,27 @@ class Baseline:
         """In a private working directory that began empty, this also finds what C or another program wrote."""
         return self._written or (sorted(os.listdir()) if self._builder.spec.private_cwd is True else [])
 
+    def watch_connections(self) -> None:
+        """Note through which functions it connects: the last of its own, and the first of a library's below that."""
+        package = getattr(factory := self._builder.load(), "func", factory).__module__.partition(".")[0]
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "socket.connect" and not isinstance(arguments[1], str | bytes):
+                below = ""
+                for frame, _ in traceback.walk_stack(None):
+                    name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+                    if name.startswith(f"{package}."):
+                        self._connectors[0].update([below] if below else [])
+                        # A method may also change the object, which a replay would then leave out.
+                        self._connectors[1].update([name] if frame.f_code.co_qualname.isidentifier() else [])
+                        return
+                    below = below if "<" in name else name
+
+        sys.addaudithook(hook)
+
+    def connectors(self) -> list[list[str]]:
+        return [sorted(names) for names in self._connectors]
+
     def construct(self, seeds: Seeds) -> dict[str, bool]:
         """Build an instance, and return what is known of it."""
         self._builder.load()
@@ -91,12 +114,16 @@ class Baseline:
             "prebuilt_by_default": self._builder.family.prebuild,
         }
 
-    def begin(self, seed: int, seeds: Seeds, native: bool, episode_id: str = "baseline") -> Fingerprint:
+    def begin(
+        self, seed: int, seeds: Seeds, native: bool, episode_id: str = "baseline", task: Any = None
+    ) -> Fingerprint:
         if seeds is not None:
             generators.seed_each(*seeds, "reset")
         self._kept = []
         self._set_clock(0)
-        return self._observe(lambda: families.reset(self._adapter, seed, seed if native else None, episode_id, {}))
+        return self._observe(
+            lambda: families.reset(self._adapter, seed, seed if native else None, episode_id, task or {})
+        )
 
     def act(self, action: Any) -> Fingerprint:
         self._set_clock(self._seconds + 1)

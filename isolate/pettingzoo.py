@@ -1,0 +1,166 @@
+"""PettingZoo's own interfaces, with the game in a process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pettingzoo
+
+from isolate._client.lowlevel import BaseClient, client_of, open_object
+from isolate._objects import classes
+from isolate._spec import Step
+from isolate.errors import EpisodeOver, NotAllowed, SpecError
+from isolate.gym._link import GymLink, reset_operation
+
+__all__ = ["AECEnv", "ParallelEnv", "env", "parallel_env"]
+
+Game = TypeVar("Game", bound="_Game")
+
+_STANDING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
+_READS = ("observe", "render", "state", "observation_space", "action_space")
+
+
+def env(factory: Callable[..., Any], *, runtime: BaseClient | None = None, **spec_fields: Any) -> AECEnv:
+    """Return the `AECEnv` that `factory` builds. `spec_fields` are those of `Spec`, such as its `kwargs`."""
+    return _open(AECEnv, factory, runtime, spec_fields)
+
+
+def parallel_env(factory: Callable[..., Any], *, runtime: BaseClient | None = None, **spec_fields: Any) -> ParallelEnv:
+    """Likewise for a `ParallelEnv`."""
+    return _open(ParallelEnv, factory, runtime, spec_fields)
+
+
+def _open(cls: type[Game], factory: Any, runtime: BaseClient | None, spec_fields: dict[str, Any]) -> Game:
+    spec = classes.spec_for(classes.spec_with(factory, spec_fields), (), {}, "pettingzoo")
+    session = open_object(client_of(runtime), spec, family="pettingzoo")
+    description = session.get("@describe")
+    if (is_parallel := description.pop("is_parallel")) != (cls is ParallelEnv):
+        session.close()
+        raise SpecError(f"That factory is for isolate.pettingzoo.{'parallel_env' if is_parallel else 'env'}.")
+    game = object.__new__(cls)
+    vars(game).update(description, _link=_Link(session), _standing={}, _received={}, _as_of=None, _unseen={})
+    return game
+
+
+class _Link(GymLink):
+    def lasts(self, path: str, *, setting: bool) -> bool:
+        return path not in (_STANDING if setting else _READS)
+
+
+class _Game:
+    """Where the game stands comes with each step. What the caller changes in that goes back before the next."""
+
+    _link: _Link
+    _spaces: dict[str, dict[Any, Any]]  # kept here, so that a seed that the caller gives one stays
+    _standing: dict[str, Any]
+    _received: dict[str, Any]  # the same, as it came
+    _as_of: tuple[str | None, int] | None  # the episode, and its number of calls
+    _unseen: dict[Any, Any]  # the observation that came with the latest step
+
+    @property
+    def session(self) -> Any:
+        """The session underneath, for `episode_id`, `snapshot` and the like."""
+        return self._link.session
+
+    def observation_space(self, agent: Any) -> Any:
+        return self._space("observation_space", agent)
+
+    def action_space(self, agent: Any) -> Any:
+        return self._space("action_space", agent)
+
+    def render(self) -> Any:
+        return self._call("render")
+
+    def state(self) -> Any:
+        return self._call("state")
+
+    def close(self) -> None:
+        self.session.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STANDING and name in (standing := self._now()):
+            return standing[name]
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            return self._link.get(self, name)
+        except (NotAllowed, EpisodeOver) as error:  # `hasattr` is to say no
+            raise AttributeError(str(error)) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _STANDING:
+            self._now()[name] = value
+        elif name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            self._link.set(name, value)
+            vars(self).update({name: value} if name in vars(self) else {})
+
+    def _space(self, kind: str, agent: Any) -> Any:
+        if agent not in (spaces := self._spaces[kind]):
+            spaces[agent] = self._call(kind, agent)
+        return spaces[agent]
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
+        driver = self._link.driver
+        return self._take(driver.step_of(self._link.run(lambda: driver.run(reset_operation(driver, seed, options)))))
+
+    def _step(self, action: Any) -> Step:
+        self._write_back()
+        return self._take(self._link.step(action))
+
+    def _call(self, name: str, *args: Any) -> Any:
+        self._write_back()
+        return self._link.call(self, name, args, {})
+
+    def _take(self, step: Step) -> Step:
+        self._note(step.info["standing"])
+        self._unseen = step.observation
+        return step
+
+    def _note(self, standing: dict[str, Any]) -> None:
+        self._standing, self._as_of, self._unseen = standing, self._link.driver.position, {}
+        self._received = self._encoded()
+
+    def _now(self) -> dict[str, Any]:
+        """Ask again only if something but a step has been done to the session, as by a method or a restore."""
+        driver = self._link.driver
+        if self._as_of != driver.position and driver.running:
+            self._note(self.session.get("@standing"))
+        return self._standing
+
+    def _write_back(self) -> None:
+        if self._as_of == self._link.driver.position and (encoded := self._encoded()) != self._received:
+            for name in (name for name in encoded if encoded[name] != self._received.get(name)):
+                self._link.set(name, self._standing[name])
+
+    def _encoded(self) -> dict[str, Any]:
+        encode = self._link.driver.codec.encode
+        return {name: encode(value) for name, value in self._standing.items()}
+
+
+class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
+    """An isolated game whose agents take turns. `copy.deepcopy` forks it."""
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        self._reset(seed, options)
+
+    def step(self, action: Any) -> None:
+        self._step(action)
+
+    def observe(self, agent: Any) -> Any:
+        self._now()
+        return self._unseen.pop(agent) if agent in self._unseen else self._call("observe", agent)
+
+
+class ParallelEnv(_Game, pettingzoo.ParallelEnv):  # type: ignore[misc]
+    """An isolated game whose agents all act at once. `copy.deepcopy` forks it."""
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        step = self._reset(seed, options)
+        return step.observation, *step.info["results"]
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        step = self._step(actions)
+        return step.observation, *step.info["results"]
