@@ -17,7 +17,7 @@ import psutil
 
 import isolate
 
-_FLAG = "scarce"  # as a sibling of a process's own folder, this makes its forks fail
+_FLAG = "scarce"  # in the run's folder, this makes its processes' forks fail
 
 
 class Scarce:
@@ -36,7 +36,7 @@ class Scarce:
 
 
 def _fork_unless_flagged(fork: Any = os.fork) -> int:
-    if os.path.exists(os.path.join(os.path.dirname(os.environ["TMPDIR"]), _FLAG)):
+    if any((folder / _FLAG).exists() for folder in Path(os.environ["TMPDIR"]).parents):
         raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
     return fork()
 
@@ -71,14 +71,11 @@ def _limited(processes: list[psutil.Process], kind: int, limit: int) -> Iterator
 
 @contextlib.contextmanager
 def no_processes(runtime: isolate.Runtime) -> Iterator[None]:
-    flags = [folder / _FLAG for folder in _run_folder(runtime).glob("[0-9a-f]*") if folder.is_dir()]
-    for flag in flags:
-        flag.touch()
+    (flag := _run_folder(runtime) / _FLAG).touch()
     try:
         yield
     finally:
-        for flag in flags:
-            flag.unlink(missing_ok=True)
+        flag.unlink(missing_ok=True)
 
 
 def no_files(runtime: isolate.Runtime) -> contextlib.AbstractContextManager[None]:

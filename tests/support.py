@@ -137,6 +137,13 @@ def namespaces_work():
     return shutil.which("unshare") and subprocess.run(offline("true"), capture_output=True).returncode == 0
 
 
+def as_ordinary_user(*words, namespaces):
+    """Return the command that runs these words with no privilege, where it can or can't make namespaces of its own."""
+    command = ["unshare", "--map-user=1000", "--map-group=1000", *words]
+    one_more = 'echo 1 > /proc/sys/user/max_user_namespaces && exec "$@"'  # and that one is the command's
+    return command if namespaces else ["unshare", "-r", "sh", "-c", one_more, "sh", *command]
+
+
 needs_namespaces = pytest.mark.skipif(
     "CI" not in os.environ and not namespaces_work(), reason="this user can't make namespaces; in CI it must"
 )

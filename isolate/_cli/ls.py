@@ -128,9 +128,8 @@ def _summary(episodes: list[StoredEpisode]) -> str:
     if rewards := _rewards(episodes):
         lines.append(f"Reward: mean {_mean(rewards):.4g}, lowest {min(rewards):g}, highest {max(rewards):g}.")
         if part := len(rewards) // 4:
-            lines[-1] += (
-                f" The first quarter's mean is {_mean(rewards[:part]):.4g}, and the last's {_mean(rewards[-part:]):.4g}."
-            )
+            first, last = _mean(rewards[:part]), _mean(rewards[-part:])
+            lines[-1] += f" The first quarter's mean is {first:.4g}, and the last's {last:.4g}."
     if odd := sum(each.reward is not None for each in episodes) - len(rewards):
         lines.append(f"Reward: {odd:,} episodes are left out, as theirs isn't a finite number.")
     elif episodes and not rewards:

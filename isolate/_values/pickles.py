@@ -23,6 +23,7 @@ NOTHING = object()
 #: No pickle may hold this. It is the environment, while a result is being encoded that may stay behind instead.
 stays: object = NOTHING
 
+_SCRIPTS = ("__main__", "__mp_main__")
 _CACHED = type(functools.cache(int))
 _from_values: weakref.WeakSet[type] = weakref.WeakSet()  # classes that first came here with one of their instances
 
@@ -31,7 +32,7 @@ def load_factory(data: bytes) -> Any:
     """Unpickle a host's callable, and give the classes that came with it the names that they have in its script."""
     factory = pickle.loads(data)
     for cls in _sent_by_value():
-        if cls.__module__ == "__main__":
+        if cls.__module__ in _SCRIPTS:
             vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
     return factory
 
@@ -68,6 +69,8 @@ def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> by
     """
     import cloudpickle  # not at the top: an interpreter given as `Spec.python` may do without it
 
+    if (script := sys.modules["__main__"]).__name__ == "__mp_main__":  # as a spawned process calls it
+        cloudpickle.register_pickle_by_value(script)
     ids = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -82,7 +85,7 @@ def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> by
                 return _borrow_memory, (part.name,)
             if type(part) is functools.cached_property:  # before Python 3.12 it holds a lock
                 return functools.cached_property, (part.func,), {"attrname": part.attrname}
-            if type(part) is _CACHED and (part.__module__ == "__main__" or "<" in part.__qualname__):
+            if type(part) is _CACHED and (part.__module__ in _SCRIPTS or "<" in part.__qualname__):
                 return _cached, (part.__wrapped__, part.cache_parameters())  # pickle would send only its name
             # A class made inside a function would get a random id, and a replay's digest would differ.
             if in_worker and isinstance(part, type) and "<locals>" in part.__qualname__ and part not in ids:
