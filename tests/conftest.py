@@ -28,10 +28,12 @@ FULL = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["core", "rest", "all"], default="core", help="which tests to run")
+    parser.addoption("--tier", choices=["core", "rest", "all", "mcp"], default="core", help="which tests to run")
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "mcp_2" or config.getoption("tier") == "mcp":  # which has a virtualenv of its own
+        return ("mcp_2" in collection_path.parts) != (config.getoption("tier") == "mcp") or None
     if collection_path.stem == "test_nodes" and not IN_CLUSTER:  # test_ray.py runs it, in a namespace
         return True
     return (collection_path.stem in FULL and config.getoption("tier") == "core") or None
@@ -43,7 +45,7 @@ def pytest_collection_modifyitems(items, config):
             return {"client", "cluster"} & set(item.fixturenames)
         is_full = item.path.stem in FULL or item.get_closest_marker("full")
         named = item.path.stem in FULL and any(item.path.name in word for word in config.args)
-        return named or config.getoption("tier") in ("all", "rest" if is_full else "core")
+        return named or config.getoption("tier") in ("all", "mcp", "rest" if is_full else "core")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     # The longest files start first, so that no core idles at the end.

@@ -89,7 +89,7 @@ class StandInClass(type):
     _isolate_origin: Origin
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_isolate_") or (name.startswith("__") and name not in _PASSED_ON):
+        if name.startswith(("_isolate_", "__")):
             raise AttributeError(name)
         return getattr(cls._isolate_original, name)
 
@@ -130,6 +130,7 @@ def named_after(original: Any, base: Any, members: dict[str, Any]) -> Any:
     name = getattr(original, "__name__", type(original).__name__)
     about = {"__doc__": original.__doc__, "__module__": original.__module__}
     about |= {"__qualname__": getattr(original, "__qualname__", name), "_isolate_original": original}
+    about |= {name: getattr(original, name) for name in _PASSED_ON if hasattr(original, name)}
     made: Any = StandInClass(name, (base,), {**about, "__slots__": (), **members})
     with contextlib.suppress(TypeError, ValueError):
         made.__signature__ = _OnTheClass(signature_of(original))
@@ -229,9 +230,15 @@ class Isolated(Proxy):
 
     @property
     def __dict__(self) -> Any:  # type: ignore[override]
-        """For `vars` and `dir`. A write to it would be lost, so none is taken."""
+        """For `vars`. A write to it would be lost, so none is taken."""
+        return types.MappingProxyType({name: self._isolate_link.get(self, name) for name in self._isolate_variables()})
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self.__class__), *self._isolate_variables()})
+
+    def _isolate_variables(self) -> Any:
         link = self._isolate_link
-        return types.MappingProxyType({} if link.awaited else link.run(link.driver.get, "@variables"))
+        return [] if link.awaited else link.run(link.driver.get, "@variables")
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Any:
         if self._isolate_awaited:

@@ -20,7 +20,10 @@ def failure_of(error: errors.IsolateError) -> Failure:
     if cause is None or isinstance(cause, RemoteTraceback):
         trace = str(cause or "")
     else:
-        trace = "\n" + "".join(traceback.format_exception(cause)).rstrip()
+        try:
+            trace = "\n" + "".join(traceback.format_exception(cause)).rstrip()
+        except Exception:  # its `__getattr__` has raised something else than an `AttributeError`
+            trace = f"\n{''.join(traceback.format_tb(cause.__traceback__))}{describe(cause)}"
     details = {
         name: _sendable(value) if isinstance(value, str) else value
         for name, value in vars(error).items()

@@ -123,6 +123,13 @@ class Linux(Posix):
     def children(self) -> list[int]:
         return _children(os.getpid())
 
+    def state_of(self, child: int) -> str:
+        try:
+            letter = _read(f"/proc/{child}/stat").rpartition(b") ")[2][:1]
+        except OSError:
+            return "ended"
+        return {b"Z": "ended", b"X": "ended", b"R": "running", b"D": "running"}.get(letter, "waiting")
+
     def thread_count(self) -> int:
         return len(os.listdir("/proc/self/task"))
 

@@ -142,6 +142,15 @@ class Posix:
 
         return [child.pid for child in psutil.Process().children()]
 
+    def state_of(self, child: int) -> str:
+        """Is it `running`, `waiting` or `ended`?"""
+        import psutil
+
+        try:
+            return {"zombie": "ended", "running": "running"}.get(psutil.Process(child).status(), "waiting")
+        except psutil.NoSuchProcess:
+            return "ended"
+
     def thread_count(self) -> int:
         import psutil
 

@@ -98,10 +98,12 @@ def _rebuilt(kind: Any, parts: _Parts, error: EnvError, codec: Codec, *, exact: 
         return raised
 
     with contextlib.suppress(Exception):
-        if exact and str(raised := filled(kind)) == error.reason:
+        if exact and str(raised := filled(kind)) == error.reason and not hasattr(raised, "\0"):
             return raised  # type: ignore[no-any-return]
     text = error.reason
-    return filled(type(error.raised[0], (kind,), {"__str__": lambda self: text}))  # type: ignore[no-any-return]
+    # Its own `__getattr__` may need a part that didn't come along, as that of urllib's `HTTPError` does.
+    members = {"__str__": lambda self: text, "__getattr__": object.__getattribute__, "__module__": kind.__module__}
+    return filled(type(error.raised[0], (kind,), members))  # type: ignore[no-any-return]
 
 
 def _caused(raised: BaseException, error: EnvError) -> BaseException:

@@ -160,7 +160,7 @@ class TestExternal:
             isolate.isolated(tools.Notes, runtime=runtime, external=["tests.tools.asks"])()
 
     def test_a_remote_client_may_name_only_what_the_operator_allows(self, over_tcp):
-        with pytest.raises(isolate.NotAllowed, match="allow-external"):
+        with pytest.raises(isolate.NotAllowed, match="allow_external"):
             isolate.isolated(tools.Notes, runtime=over_tcp, external=["os.getcwd"])()
 
 

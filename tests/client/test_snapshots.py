@@ -39,7 +39,7 @@ def test_a_session_goes_to_any_of_its_snapshots_whatever_has_happened_since(clie
 
 def test_a_closed_or_foreign_snapshot_is_refused_and_its_process_ends():
     with isolate.Runtime() as runtime, runtime.open(tiny("Draws")) as session, runtime.open(tiny("Echo")) as other:
-        session.reset(1)
+        session.reset(1), other.reset(1)
         with session.snapshot() as point, pytest.raises(isolate.ConfigError, match="another spec"):
             other.restore(point)
         with pytest.raises(isolate.EpisodeOver, match="has been closed"):
@@ -167,6 +167,13 @@ def test_what_cant_be_carried_is_replayed_or_named_with_the_cure(runtime, tmp_pa
         session.reset(1)
         point, first = session.snapshot(), session.step("go")
         assert session.restore(point).index == 0 and seen(session.step("go")) == seen(first)
+
+
+def test_a_child_that_has_ended_unnoticed_keeps_its_exit_code(runtime):
+    setup = "child = subprocess.Popen('exit 3', shell=True); os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)"
+    with runtime.open(evaluates(setup=setup)) as session:
+        session.reset(1)
+        assert session.fork()[0].step("child.wait()").observation == 3
 
 
 def test_a_pending_alarm_is_carried(runtime):

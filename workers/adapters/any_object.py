@@ -61,7 +61,7 @@ class ObjectAdapter(Adapter):
         return {
             "class": self._class,
             "itself": lambda: self.env,
-            "variables": lambda: dict(vars(self.env)),
+            "variables": lambda: list(getattr(self.env, "__dict__", ())),
             "parameters": lambda: _parameters_of(self.env.__class__),
         }
 

@@ -17,11 +17,13 @@ from ..running import families
 from . import threads
 from .alarms import Alarms
 from .blockers import Blocker, Holdings
+from .children import EndedChildren
 from .connections import IdleConnections
 from .event_loops import EventLoops
 from .folders import Folder
 from .open_files import OpenFiles
 from .process import Message, Process
+from .progress_bars import ProgressBars
 from .saved_files import SavedFiles
 
 _PID = struct.Struct("<I")
@@ -85,6 +87,8 @@ class Image:
         self._resources: list[Resource] = [
             *plugged_in,
             threads.IdleThreads(adapter, patient=patient),
+            ProgressBars(adapter),
+            EndedChildren(adapter),
             files,
             EventLoops(adapter),
             IdleConnections(adapter),
@@ -99,7 +103,7 @@ class Image:
             except Exception as error:
                 raise Blocker(f"holds what {type(resource).__name__} can't carry ({describe(error)})") from error
             left = holdings.new_files(carried) if resource in plugged_in else left.difference(claimed)
-        holdings.check(carried, files.writable_mappings)
+        holdings.check(carried, files.writable_mappings, ended_children=True)
         self._mapped = files.mapped_inodes
 
     def _save(self, store: str) -> str:

@@ -1,0 +1,143 @@
+"""The MCP server, with the official client. OpenEnv needs an older SDK, so these run in a virtualenv of their own."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import pytest
+from mcp import Client, StdioServerParameters, stdio_client
+
+import isolate
+from bench.offline import offline
+from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
+from tests.support import command, ended, family, needs_namespaces, started, wait_until
+
+NOTES = "tests.tools:Notes"
+
+
+@contextlib.contextmanager
+def served(*flags):
+    with started("-m", "isolate", "mcp", NOTES, "--port", 0, *flags) as server:
+        yield server.stdout.readline().split()[-1]
+        pids = family(server.pid)
+    wait_until(lambda: all(map(ended, pids)))
+
+
+@pytest.fixture(scope="module")
+def address():
+    with served("--option", "step_timeout=5", "--fault-reward", -1) as address:
+        yield address
+
+
+def http(method, url, body=None, **headers):
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    headers = {"content-type": "application/json", "accept": "application/json, text/event-stream", **headers}
+    _, _, host, path = url.split("/", 3)
+    with contextlib.closing(HTTPConnection(host, timeout=60)) as connection:
+        connection.request(method, f"/{path}", data, headers)
+        reply = connection.getresponse()
+        return reply.status, json.load(reply) if reply.status == 200 else reply.read().decode()
+
+
+async def use(client, name, **arguments):
+    return (await client.call_tool(name, arguments)).content[0].text
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_sixty_four_episodes_keep_their_state_while_some_crash_and_hang(address, mode):
+    async def play(number):
+        fault = {0: "segfault", 1: "hang"}.get(number % 16)
+        _, episode = await asyncio.to_thread(http, "POST", f"{address}/episodes", {"seed": number % 2, "row": {"n": 1}})
+        async with Client(episode["url"], mode=mode) as client:
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["add", "fail", "read"]
+            await use(client, "add", text="pear")
+            await (use(client, "fail", how=fault) if fault else use(client, "add", text="pear"))
+            seen = await use(client, "read")
+        _, result = await asyncio.to_thread(http, "DELETE", f"{address}/episodes/{episode['id']}")
+        return episode["observation"], seen, result["reward"]
+
+    async def main():
+        return await asyncio.gather(*map(play, range(64)))
+
+    for number, (first, seen, reward) in enumerate(results := asyncio.run(main())):
+        expected = results[2 + number % 2]
+        assert (first, seen, reward) == ((expected[0], ENVIRONMENT_FAILED, -1) if number % 16 < 2 else expected)
+    assert results[2] != results[3] and results[2][2] == 2
+
+
+def test_an_agent_reaches_its_own_tools_and_nothing_else(tmp_path):
+    async def tries(url):
+        async with Client(url) as client:
+            results = [await client.call_tool(name, {}) for name in ("get_reward", "reset", "_store", "add")]
+            assert all(each.is_error for each in results) and "Field required" in results[-1].content[0].text
+
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbf open sesame \r\n\r\n")
+    with served("--token-file", tmp_path / "token", "--max-sessions", 1) as address:
+        trainer = {"authorization": "Bearer open sesame"}
+        _, episode = http("POST", f"{address}/episodes", **trainer)
+        asyncio.run(tries(episode["url"]))
+        secret, finish = episode["url"].rpartition("/")[2], f"{address}/episodes/{episode['id']}"
+        assert (
+            episode["id"] not in episode["url"] and http("DELETE", f"{address}/episodes/{secret}", **trainer)[0] == 404
+        )
+        assert [http(*each)[0] for each in (("POST", f"{address}/episodes"), ("DELETE", finish))] == [401, 401]
+        assert http("POST", f"{address}/mcp/{'0' * 32}", {})[0] == 404
+        assert http("POST", f"{address}/episodes", **trainer)[0] == 503
+        assert (
+            http("DELETE", finish, **trainer) == (200, {"reward": 0.0}) and http("POST", episode["url"], {})[0] == 404
+        )
+
+
+def test_pages_large_bodies_and_bad_bodies_are_refused(address):
+    url, start = http("POST", f"{address}/episodes")[1]["url"], f"{address}/episodes"
+    for target in (url, start):
+        assert http("POST", target, {}, host="rebound.example")[0] == 421
+        assert http("POST", target, {}, origin="http://page.example")[0] == 403
+        assert http("POST", target, b" " * (isolate.mcp.MAX_BODY + 1))[0] == 413
+    for body in (b"{", b"\xff", [], {"sed": 1}, {"row": 3}, b"[" * 100_000):
+        assert http("POST", start, body)[0] == 400
+    assert http("POST", start, {"row": {"seed": 3}}, origin="http://localhost:3000")[0] == 200
+
+
+@needs_namespaces
+def test_off_loopback_a_token_is_required():
+    assert "--token-file" in command("mcp", NOTES, "--host", "0.0.0.0").stderr
+    source = """
+import os, threading, uvicorn, isolate, socket
+from tests.tools import Notes
+from tests.mcp_2.test_mcp import http
+os.system("ip address add 10.1.2.3/32 dev lo")
+server = uvicorn.Server(uvicorn.Config(isolate.mcp.app(Notes), log_level="error"))
+threading.Thread(target=server.run, args=[[socket.create_server(("", 8000))]], daemon=True).start()
+print([http("POST", f"http://{host}:8000/episodes")[0] for host in ("10.1.2.3", "127.0.0.1")])
+"""
+    assert subprocess.check_output(offline(sys.executable, "-c", source), text=True) == "[403, 200]\n"
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_stdio_serves_one_episode(mode):
+    async def main():
+        words = ["-m", "isolate", "mcp", NOTES, "--stdio", "--seed", "1", "--option", "checkpoint=1"]
+        async with Client(stdio_client(StdioServerParameters(command=sys.executable, args=words)), mode=mode) as client:
+            assert client.instructions.startswith("Notebook")
+            await use(client, "add", text="pear")
+            assert await use(client, "fail", how="segfault") == CALL_FAILED
+            assert (await use(client, "read")).split()[::2] == ["pear"]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["nowhere:Notes"], "can't be imported"),
+        (["Notes"], "package.module:Class"),
+        ([NOTES, "--option", "x=1"], "'x'"),
+    ],
+)
+def test_a_wrong_command_says_why(words, said):
+    done = command("mcp", *words)
+    assert done.returncode == 2 and said in done.stderr
