@@ -6,14 +6,13 @@ import argparse
 import json
 import logging
 import os
-import platform
-import re
 import subprocess
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
+from bench.machine import machine
 from bench.offline import offline
 
 # Ray comes last and apart, since an idle cluster takes a share of the processors.
@@ -42,7 +41,7 @@ def main() -> None:
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
     for part in parts:
-        results = {"machine": _machine(), **(_on_ray if part == "ray" else _on_one_machine)(options)}
+        results = {"machine": machine(), **(_on_ray if part == "ray" else _on_one_machine)(options)}
         if not options.work:
             options.out.mkdir(parents=True, exist_ok=True)
             (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -53,7 +52,7 @@ def main() -> None:
 
 
 def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
-    from bench import costs, features
+    from bench import bytecodes, costs, features, snapshots
     from bench.rig import Rig
 
     scale, results = _scale(options), {}
@@ -61,6 +60,8 @@ def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         results["floors"] = json.loads(floors.stdout)
         results["features"] = features.renewal(scale) | features.objects(scale) | features.runs(scale)
+        results["features"] |= features.opening_objects(scale) | bytecodes.figures()
+        results["snapshots"] = snapshots.figures(scale)
         results["lifecycle"] = costs.lifecycle(scale)
     with Rig() as rig:
         if not options.work:
@@ -124,11 +125,6 @@ def _fetch_word_lists() -> None:
 
     nltk_data.download_only_if_missing()
     nltk.download(["words", "averaged_perceptron_tagger_eng"])
-
-
-def _machine() -> str:
-    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return f"{os.cpu_count()} cores, {model[1] if model else platform.machine()}, Python {platform.python_version()}"
 
 
 if __name__ == "__main__":

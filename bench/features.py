@@ -102,6 +102,21 @@ def objects(scale: float) -> dict[str, float]:
     return rows
 
 
+def opening_objects(scale: float) -> dict[str, float]:
+    def in_a_row() -> float:
+        seconds, held = clock(lambda: [(each := cls(), each.reset(seed))[0] for seed in range(count)])
+        for each in held:
+            isolate.session_of(each).close()
+        return seconds / count
+
+    count = max(2, int(500 * scale))
+    with isolate.Runtime() as runtime:
+        floor = (cls := isolate.isolated(Counter, runtime=runtime))()
+        samples = [(in_a_row(), floor.build_in_forks(count)) for _ in range(5 if scale == 1 else 1)]
+    names = ("an isolated object opened and reset, 500 in a row", "the same in a bare fork")
+    return dict(zip(names, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+
 def method_on_ray(scale: float) -> dict[str, float]:
     import ray
 

@@ -70,21 +70,27 @@ def _local_targets(part: Part) -> list[Target]:
 
     bare_fork = next(value for name, value in part["floors"].items() if name.startswith("fork"))
     first, last, _ = starting("open a Bandit")
-    crowd, few = (statistics.median(_repeats(part, "bandit", "isolate", count)) for count in (2000, 256))
+    kept, bare_kept = (
+        statistics.median(_repeats(part, "bandit", runner, 2000))
+        / statistics.median(_repeats(part, "bandit", runner, 256))
+        for runner in ("isolate", "bare floor")
+    )
     return [
-        *(_ahead(part, game, "isolate", "lock", 1) for game in ("wordle", "tictactoe", "connectfour")),
+        *(_ahead(part, game, "isolate", "lock", 1.8) for game in ("wordle", "tictactoe", "connectfour")),
         *_feature_targets(part["features"]),
+        *_snapshot_targets(part["snapshots"]),
         _ahead(part, "bandit", "isolate", "lock", 1),
-        _ahead(part, "bandit", "isolate", "AsyncVectorEnv", 2),
+        _ahead(part, "bandit", "isolate", "AsyncVectorEnv", 2.3),
         _ahead(part, "bandit", "isolate, asyncio", "OpenEnv", 4),
         _ahead(part, "bandit", "isolate, TCP", "OpenEnv", 2),
         _ahead(part, "bandit", "OpenEnv on isolate", "OpenEnv", 0.7),
-        _ahead(part, "cartpole", "isolate", "AsyncVectorEnv", 2),
+        _ahead(part, "cartpole", "isolate", "AsyncVectorEnv", 2.3),
+        _ahead(part, "cartpole", "isolate, SB3", "SubprocVecEnv", 2.3),
         _ahead(part, "nethack", "isolate", "AsyncVectorEnv", 1.5),
         _ahead(part, "5 ms", "isolate", "lock", 1.7),
         _ahead(part, "5 ms", "isolate", "all cores", 0.95),
         _ahead(part, "5 ms", "OpenEnv on isolate", "OpenEnv", 1.6),
-        ("bandit steps a second: 2,000 sessions over 256", crowd / few, 0.7),
+        ("bandit's rate at 2,000 sessions over that at 256: isolate over the bare floor", kept / bare_kept, 0.8),
         ("time to open a Bandit: the first eighth of a crowd over the last", first / last, 0.9),
         ("bandit steps a second: with the journal over without", starting("Bandit's rate")[0], 0.9),
         _lighter(part, "seconds", "lock", "isolate", 100),
@@ -125,7 +131,14 @@ def _feature_targets(figures: dict[str, float]) -> list[Target]:
         ("memory of one more Wordle after 1,000 episodes: 4 MiB over isolate", (4 << 20) / max(early, 1), 1),
         ("memory of one more Wordle: after 1,000 episodes over after 3,000", early / max(late, 1), 0.9),
         ("time of a step over that of a method call through isolated", figures["a step"] / method, 1 / 1.2),
-        ("time of a method call: a multiprocessing manager over isolated", managed / method, 1),
+        ("time of a method call: a multiprocessing manager over isolated", managed / method, 1.2),
+        (
+            "time to open and reset an object: a bare fork over isolate",
+            figures["the same in a bare fork"] / starting("an isolated object opened")[0],
+            1 / 3,
+        ),
+        ("bytecodes of a CartPole step: 300 over the worker's", 300 / starting("bytecodes")[0], 1),
+        ("bytecodes of a CartPole step: 100 over the vector's", 100 / starting("bytecodes")[1], 1),
         ("a bare fork over a call with checkpoint=1", fork / saved, 1 / 1.5),
         ("recovery after 100,000 steps, by default: a second over isolate", 1 / recoveries[1], 1),
         ("recovery with checkpoint=1000: at step 1,000 over at step 100,000", recoveries[2] / recoveries[3], 0.5),
@@ -134,6 +147,41 @@ def _feature_targets(figures: dict[str, float]) -> list[Target]:
         ("time for 100,000 episodes: a bare read over ls", starting("a bare read")[1] / many, 0.5),
         ("peak memory of export: 10,000 episodes over 100,000", exports[0] / exports[1], 0.8),
     ]
+
+
+def _snapshot_targets(figures: dict[str, float]) -> list[Target]:
+    workspace, changed, disk = (value for name, value in figures.items() if name.endswith("(bytes)"))
+    pairs = [
+        *(
+            (f"a copytree of {files} files", f"{what} of {files} files", 4.0)
+            for files in ("500", "5,000")
+            for what in ("a snapshot", "a restore")
+        ),
+        ("a bare fork", "a snapshot with no files", 1 / 2),
+        ("a bare fork", "a restore with no files", 1 / 3),
+        ("a restore after 10 calls", "a restore after 1,000 calls", 1 / 1.2),
+    ]
+    return [
+        *((f"time of {one} over {other}", figures[one] / figures[other], goal) for one, other, goal in pairs),
+        ("disk: twice the workspace and what changed, over 100 snapshots", (2 * workspace + changed) / disk, 1),
+    ]
+
+
+def _distances(part: Part) -> str:
+    peers = {"cartpole": "AsyncVectorEnv", "bandit": "AsyncVectorEnv"}
+    peers |= dict.fromkeys(("wordle", "tictactoe", "connectfour"), "lock")
+    rows = (
+        (
+            work,
+            peer,
+            *(_ahead(part, work, one, other, 0)[1] for one, other in (("bare floor", peer), ("isolate", "bare floor"))),
+        )
+        for work, peer in peers.items()
+    )
+    return _table(
+        ["work", "peer", "the bare floor over the peer", "isolate over the bare floor"],
+        ((work, peer, f"{one:.2f}", f"{other:.2f}") for work, peer, one, other in rows if not math.isnan(one)),
+    )
 
 
 def _ray_targets(part: Part) -> list[Target]:
@@ -168,6 +216,7 @@ def _local_sections(part: Part, folder: Path) -> dict[str, str]:
     costs = ((*row, _time(part["tail"][row[0]])) for row in _openings(part))
     return {
         "Targets": _verdicts(_local_targets(part)),
+        "Distance from the floor": _distances(part),
         "Steps a second, by sessions": f"{_rates(part['throughput'])}\n\n![Steps a second](throughput.png)",
         "Opening, memory and tail latency": _table(
             ["runner", "open one more Wordle", "its memory", "p99 beside Sokoban"], costs
@@ -178,6 +227,7 @@ def _local_sections(part: Part, folder: Path) -> dict[str, str]:
         "Renewal, objects, checkpoints and runs": _table(
             ["what", "figure"], (_figure(*item) for item in part["features"].items())
         ),
+        "Snapshots": _table(["what", "figure"], (_figure(*item) for item in part["snapshots"].items())),
         "Floors": _table(["what", "time"], (_figure(*item) for item in part["floors"].items())),
     }
 
@@ -194,12 +244,27 @@ def _ray_sections(part: Part, folder: Path) -> dict[str, str]:
     }
 
 
+def _mcp_sections(part: Part, folder: Path) -> dict[str, str]:
+    theirs, ours = part["opening"].values()
+    targets = [
+        (
+            f"{what} one more episode: a server process for each over isolate mcp",
+            theirs[key] / max(ours[key], 1e-9),
+            20.0,
+        )
+        for key, what in (("seconds", "time to start"), ("bytes", "memory of"))
+    ]
+    costs = _table(["runner", "start, connect and call one more episode", "its memory"], _openings(part))
+    return {"Targets of the MCP server": _verdicts(targets), "Costs of an MCP episode": costs}
+
+
 def write(folder: Path) -> str:
     text = (
         "# Benchmark results\n\nWritten by `python -m bench`. A rate is a median (lowest-highest), and ✗ marks "
         "trajectories that were wrong.\nCompare figures only within one part.\n"
     )
-    for name, title, sections in (("local", "One machine", _local_sections), ("ray", "Ray", _ray_sections)):
+    parts = ("local", "One machine", _local_sections), ("mcp", "MCP", _mcp_sections), ("ray", "Ray", _ray_sections)
+    for name, title, sections in parts:
         if (path := folder / f"{name}.json").exists():
             part = json.loads(path.read_text())
             text += f"\n## {title}\n\nOn {part['machine']}.\n"

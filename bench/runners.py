@@ -17,6 +17,7 @@ import gymnasium
 from openenv.core.generic_client import GenericEnvClient
 
 import isolate
+from bench.bare import forks_of
 from bench.rig import Rig, Server
 from bench.work import WORKS, Actor, Locked, Op
 
@@ -113,6 +114,29 @@ def async_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
     )
 
 
+def bare(rig: Rig, name: str, count: int) -> Iterator[Play]:
+    with forks_of(WORKS[name].plain(), count, arrays=bool(WORKS[name].gym_id)) as floor:
+        yield lockstep(name, floor.reset, floor.step)
+
+
+def stable_baselines(make: Callable[[list[Any]], Any], name: str, count: int) -> Iterator[Play]:
+    import numpy as np
+
+    def reset(seed: int) -> Any:
+        envs.seed(seed)
+        return envs.reset()
+
+    envs = make([functools.partial(gymnasium.make, WORKS[name].gym_id, **WORKS[name].spec.kwargs)] * count)
+    yield lockstep(name, reset, lambda action: envs.step(np.full(count, action))[0])
+    envs.close()
+
+
+def subproc_vec_env(makers: list[Any]) -> Any:
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    return SubprocVecEnv(makers, "fork")
+
+
 def sync_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
     work = WORKS[name]
     yield from vectorised(name, gymnasium.make_vec(work.gym_id, count, "sync", **work.spec.kwargs))
@@ -193,6 +217,11 @@ RUNNERS: dict[str, Callable[[Rig, str, int], Iterator[Play]]] = {
     "isolate, TCP": lambda rig, *cell: through(rig.tcp, *cell),
     "isolate on Ray": lambda rig, *cell: through(rig.cluster, *cell),
     "OpenEnv on isolate": lambda rig, *cell: over_openenv(rig, rig.backed, *cell),
+    "isolate, SB3": lambda rig, *cell: stable_baselines(
+        functools.partial(isolate.sb3.VecEnv, runtime=rig.runtime), *cell
+    ),
+    "SubprocVecEnv": lambda rig, *cell: stable_baselines(subproc_vec_env, *cell),
+    "bare floor": bare,
     "lock": lock,
     "AsyncVectorEnv": async_vector,
     "SyncVectorEnv": sync_vector,

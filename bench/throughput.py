@@ -13,16 +13,19 @@ from bench.runners import RUNNERS, solo
 from bench.work import WORKS
 
 _SLOW = ("OpenEnv", "OpenEnv on isolate", "Ray actors")  # these play the first quarter of a long script
+_SAME_STEP = ("isolate, SB3", "SubprocVecEnv")  # these reset within the step that ends an episode
 _CHECKED = 4  # sessions whose trajectories are compared with the reference's
 
 
 def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     """A peer is left out where its sessions would take minutes to open, or more memory than there is."""
     if WORKS[name].players > 1:
-        return ["isolate", "lock", "AsyncVectorEnv"] if count == 16 and not ray else []
+        return ["isolate", "bare floor", "lock", "AsyncVectorEnv"] if count == 16 and not ray else []
     if ray:
         return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count == 16 else []
     chosen = ["isolate"]
+    if (name == "bandit" and count >= 16) or (name in ("cartpole", "wordle") and count == 16):
+        chosen += ["bare floor"]
     if count <= 16 or (count <= 256 and name != "wordle"):
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
     if count > 256 and name not in ("bandit", "cartpole"):
@@ -32,6 +35,7 @@ def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     if count == 16:
         extras = {
             "bandit": ["isolate, asyncio", "isolate, TCP", "OpenEnv on isolate"],
+            "cartpole": ["isolate, SB3", "SubprocVecEnv"],
             "5 ms": ["OpenEnv on isolate", "all cores"],
         }
         chosen += extras.get(name, [])
@@ -44,16 +48,18 @@ def spread(samples: list[float]) -> dict[str, Any]:
 
 
 @functools.cache
-def _reference(name: str) -> Any:
-    return WORKS[name].plain(right=True)
+def _reference(name: str, same_step: bool) -> Any:
+    return WORKS[name].plain(right=True, same_step=same_step)
 
 
 def measure(rig: Rig, name: str, count: int, chosen: list[str], repeats: int, scale: float) -> list[dict[str, Any]]:
     work = WORKS[name]
     rounds = int(work.steps * scale * (4 if count > 16 and work.steps > 1000 else 1) / max(count, 2))
-    reference = [
-        solo(_reference(name), name, n, [("reset", 0), *work.script(rounds)])[1:] for n in range(min(count, _CHECKED))
-    ]
+    whole, checked = [("reset", 0), *work.script(rounds)], range(min(count, _CHECKED))
+    references = {
+        same_step: [solo(_reference(name, same_step), name, number, whole)[1:] for number in checked]
+        for same_step in {runner in _SAME_STEP for runner in chosen}
+    }
     running = {runner: RUNNERS[runner](rig, name, count) for runner in chosen}
     plays = {runner: next(generator) for runner, generator in running.items()}
     gc.freeze()  # no runner is to pay for collecting the modules that another imported
@@ -77,7 +83,8 @@ def measure(rig: Rig, name: str, count: int, chosen: list[str], repeats: int, sc
                 raise RuntimeError(f"{runner} didn't do the same work as the others")
             rates[runner].append(count * sum(verb == "step" for verb, _ in timed) / seconds)
             right[runner] &= all(
-                row == wanted[warm_up : len(script)] for row, wanted in zip(gists, reference, strict=False)
+                row == wanted[warm_up : len(script)]
+                for row, wanted in zip(gists, references[runner in _SAME_STEP], strict=False)
             )
     for generator in running.values():
         next(generator, None)

@@ -44,7 +44,8 @@ class Game:
 class Autoreset:
     """An environment with Gymnasium's interface, reset at the step after each end as in a vector."""
 
-    def __init__(self, env: Any, *, native_seed: bool = False) -> None:
+    def __init__(self, env: Any, *, native_seed: bool = False, same_step: bool = False) -> None:
+        self._same_step = same_step
         self._env, self._native_seed, self._ended = env, native_seed, False
 
     def reset(self, seed: int) -> Any:
@@ -59,7 +60,7 @@ class Autoreset:
             return self._env.reset()[0]
         observation, _, terminated, truncated, _ = self._env.step(action)
         self._ended = terminated or truncated
-        return observation
+        return self.step(action) if self._ended and self._same_step else observation
 
 
 class Burn:
@@ -135,6 +136,20 @@ class Counter:
     def fork(self) -> None:
         fork_and_wait()
 
+    def build_in_forks(self, count: int) -> float:
+        """Return the mean time until a bare fork has built and reset one more of these. All stay alive meanwhile."""
+        (ready, say), (held, hold), started = os.pipe(), os.pipe(), time.perf_counter()
+        for _ in range(count):
+            if not os.fork():
+                os.close(hold), Counter().reset(1), os.write(say, b"."), os.read(held, 1), os._exit(0)
+            os.read(ready, 1)
+        seconds = time.perf_counter() - started
+        for fd in (ready, say, held, hold):
+            os.close(fd)
+        for _ in range(count):
+            os.wait()
+        return seconds / count
+
 
 def fork_and_wait() -> None:
     if not (pid := os.fork()):
@@ -160,7 +175,7 @@ class Work:
         family, _, name = str(self.spec.target).partition(":")
         return name if family == "gym" else None
 
-    def plain(self, *, right: bool = False) -> Any:
+    def plain(self, *, right: bool = False, same_step: bool = False) -> Any:
         """Build it in this process. `right` adds the seeding that only a reference has."""
         family, _, name = str(self.spec.target).partition(":")
         if family == "textarena":
@@ -169,7 +184,8 @@ class Work:
             return Autoreset(Burn())
         import gymnasium
 
-        return Autoreset(gymnasium.make(name, **self.spec.kwargs), native_seed=right and name.startswith("nle:"))
+        env = gymnasium.make(name, **self.spec.kwargs)
+        return Autoreset(env, native_seed=right and name.startswith("nle:"), same_step=same_step)
 
     def script(self, rounds: int) -> list[Op]:
         """Return what each session does after its first reset."""

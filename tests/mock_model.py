@@ -29,8 +29,13 @@ def mock_model(answer=never_the_same):
             usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
             reply = {"id": secrets.token_hex(4), "object": "chat.completion", "created": 1, "model": "mock"}
             body = json.dumps({**reply, "choices": [choice], "usage": usage}).encode()
+            if request.get("stream"):  # all in one chunk
+                calls = [{"index": 0, **call} for call in choice.pop("message").get("tool_calls", ())]
+                choice["delta"] = {**message, "tool_calls": calls or None}
+                chunk = {**reply, "object": "chat.completion.chunk", "choices": [choice], "usage": usage}
+                body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
             self.send_response(400 if "refuse" in str(request["messages"][-1]) else 200)
-            self.send_header("content-type", "application/json")
+            self.send_header("content-type", "text/event-stream" if request.get("stream") else "application/json")
             self.send_header("content-length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)

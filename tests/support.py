@@ -75,12 +75,16 @@ def family(pid):
 
 
 def paused(client):
-    """The snapshots' and checkpoints' processes, which unlike templates have a worker's scheduling."""
-    found = psutil.Process(client.broker_pid).children(recursive=True)
+    """The snapshots' and checkpoints' processes."""
+    below, folder = psutil.Process(client.broker_pid).children(recursive=True), client.address[6:].rpartition("/")[0]
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        if isinstance(system, Linux):  # unlike templates, they have a worker's scheduling
+            found = [each for each in below if each.status() != "zombie" and os.sched_getscheduler(each.pid) != 0]
+        else:  # they are orphans, whose command line is still their template's
+            ours = (each for each in psutil.process_iter(["cmdline"]) if folder in " ".join(each.info["cmdline"] or ()))
+            found = [each for each in ours if each not in below and "template" in each.info["cmdline"]]
         workers = {episode.pid for episode in client.episodes()}
-        batch = [each for each in found if each.status() != "zombie" and os.sched_getscheduler(each.pid) != 0]
-        return [each.pid for each in batch if each.pid not in workers]
+        return [each.pid for each in found if each.pid not in workers]
     return paused(client)
 
 

@@ -16,7 +16,7 @@ FAULTS = [
     "tests/client/test_session.py::test_forks_copy_the_streams_and_outlive_their_parent[runtime]",
     "tests/client/test_recovery.py::test_a_killed_broker_is_replaced_and_its_episodes_go_on",
     "tests/client/test_hosts.py::test_nothing_stays_when_the_host_ends",
-    "tests/client/test_checkpoints.py::test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal[runtime]",
+    "tests/client/test_checkpoints.py::test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal",
 ]
 
 

@@ -125,9 +125,10 @@ def test_a_scripts_class_is_left_as_it_is_on_each_side_when_an_instance_crosses(
 def test_cs_generators(client):
     libc = ctypes.CDLL(None)
     libc.srand(5)
+    expected = [libc.rand(), libc.random()]  # at once, as a library's thread may draw too
     with client.open(evaluates("[ctypes.CDLL(None).rand(), ctypes.CDLL(None).random()]", replayable=True)) as session:
         assert_follows_the_seed(session)
-        assert session.reset(5).observation == [libc.rand(), libc.random()]
+        assert session.reset(5).observation == expected
 
 
 def test_a_generator_that_the_environment_seeds_keeps_that_seed(runtime):

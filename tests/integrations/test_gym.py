@@ -327,7 +327,7 @@ def test_only_a_method_that_changes_something_changes_what_a_seeded_reset_gives(
 
 @pytest.mark.parametrize("make", ["env", "parallel_env"])
 def test_pettingzoo_is_refused_at_open(runtime, make):
-    with pytest.raises(isolate.SpecError, match=r"PettingZoo.*isolate\.isolated"):
+    with pytest.raises(isolate.SpecError, match=r"PettingZoo.*isolate\.pettingzoo"):
         runtime.open(f"python:pettingzoo.classic.rps.rps:{make}")
 
 

@@ -64,7 +64,8 @@ def test_a_callable_with_wrappers_is_seeded_and_dateless_and_its_forks_have_thei
         assert series[:2] == series[2:] and series[0] != series[1]
         (fork,) = env.session.fork()
         kill(env.session.pid)
-        folders = {session.get("unwrapped.nethack._vardir") for session in (env.session, fork)}
+        name = os.path.basename(env.session.get("unwrapped.nethack._vardir"))
+        folders = {session.folder / name for session in (env.session, fork)}
         assert len(folders) == 2 and all(map(os.path.isdir, folders))
         assert (fork.step(1).observation["glyphs"] == env.step(1)[0]["glyphs"]).all()
 

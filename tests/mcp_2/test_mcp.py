@@ -141,3 +141,8 @@ def test_stdio_serves_one_episode(mode):
 def test_a_wrong_command_says_why(words, said):
     done = command("mcp", *words)
     assert done.returncode == 2 and said in done.stderr
+
+
+def test_its_benchmark_runs(tmp_path):
+    subprocess.run([sys.executable, "-m", "bench.mcp_episodes", "--quick", "--out", tmp_path], check=True)
+    assert json.loads((tmp_path / "mcp.json").read_text())["opening"]["isolate mcp"]["seconds"] > 0

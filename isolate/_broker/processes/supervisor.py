@@ -31,6 +31,7 @@ _FORK_TIMEOUT = 30.0
 _STATUS_TIMEOUT = 2.0  # for a parent, which may be a busy worker, to say how its child ended
 _FILES_PER_PROCESS = 3
 _FILES_FOR_CLIENTS = 100  # ZeroMQ aborts if it has no descriptor for a new connection
+_CRASHES = {"Segm": signal.SIGSEGV, "Abort": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
 _MODULES = re.compile(r"\nExtension modules: .*\n?\Z")  # faulthandler's long last line would crowd out the stack
 
 
@@ -242,7 +243,7 @@ class Supervisor:
 
     def _account(self, child: Child, status: int | None) -> None:
         if self.children.get(child.slot) is child:
-            child.end(_death_of(child, signal.SIGKILL if status is None else status))
+            child.end(_death_of(child, _signal_in(child.printed()) if status is None else status))
             self._on_end(child)
             self._release(child)
 
@@ -292,6 +293,13 @@ def _new_folder(parent: str) -> str:
             os.mkdir(path := os.path.join(parent, f"{number:x}"))
             break
     return path
+
+
+def _signal_in(printed: str) -> int:
+    """An orphan's status is lost on the portable path. But one that crashed has said how, and any other was killed."""
+    return next(
+        (signum for text, signum in _CRASHES.items() if f"Fatal Python error: {text}" in printed), signal.SIGKILL
+    )
 
 
 def _death_of(child: Child, status: int) -> Death:
