@@ -46,7 +46,7 @@ def by_function() -> dict[str, dict[str, float]]:
         envs = isolate.gym.make_vec("CartPole-v1", 16, runtime=runtime)
 
         def in_worker(steps: int) -> collections.Counter[str]:
-            session.reset(1), session.step(np.int64(0)), session.call("begin")
+            session.reset(1), session.step(np.int64(0)), session.step(np.int64(1)), session.call("begin")
             for number in range(steps):
                 session.step(np.int64(number % 2))
             return collections.Counter(session.call("end"))

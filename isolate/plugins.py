@@ -74,8 +74,7 @@ class Adapter:
         return result[0], 0.0, False, False, result[1]
 
     def step(self, action: Any) -> Transition:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, reward, terminated, truncated, info
+        return self.env.step(action)  # type: ignore[no-any-return]
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

@@ -19,7 +19,7 @@ from isolate._client import notices
 from isolate._client.channel import decode_answer
 from isolate._client.driver import Driver
 from isolate._client.machine import Machine, Operation
-from isolate._client.waiting import drive_all
+from isolate._client.waiting import drive, drive_all
 from isolate._client.worker_sockets import QUIETLY
 from isolate._protocol import messages as p
 from isolate._protocol.framing import LENGTH
@@ -37,12 +37,24 @@ _body = itemgetter(slice(LENGTH.size, None))
 
 
 def run_one(driver: Driver, operation: Operation) -> Any:
-    if isinstance(result := run_all((driver,), (operation,))[0], IsolateError):
-        try:
-            raise result
-        finally:
-            del result  # or its traceback would hold it
-    return result
+    """As `run_all` for a batch of one, whose lists would cost as much as all the rest. An error is raised."""
+    channel, machine = driver.channel, driver.machine
+    if (worker := channel.direct) is None or machine.state != "idle" or channel.levels is not notices.levels():
+        return drive(driver.run(operation))
+    if type(action := machine.start(operation)) not in _CALLS:
+        return drive(driver.carry_out(action))
+    frame, sent, received = LENGTH.pack(len(payload := _encode(action))) + payload, 0, b""
+    try:
+        if (sent := worker.send(frame, QUIETLY)) != len(frame):
+            raise BlockingIOError
+        answer = decode_answer(_view(received := worker.recv(channel.frames.want))[4:])
+    except (OSError, msgspec.DecodeError):
+        pass  # outside this block, or every error from here on would show that one too
+    else:
+        if type(result := machine.handle(answer)) in _RESULTS and answer.notices is None:
+            return result
+        return drive(driver.carry_out(result, None, [answer.notices]))
+    return drive(_resume(driver, action, frame, sent, received))
 
 
 def run_all(drivers: Sequence[Driver], operations: Sequence[Operation | IsolateError]) -> list[Any]:

@@ -307,7 +307,8 @@ class Machine:
     def _returned(self, answer: p.Returned) -> Action:
         call, history, self._unanswered = self._call, self.history, None
         history.calls, self.state = answer.seq, "idle"
-        self._noted(answer)
+        if answer.notices is not None:
+            self._noted(answer)
         if self._redo:
             del self._redo[0]
             return self._go_on()

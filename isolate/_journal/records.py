@@ -115,13 +115,13 @@ class External(Struct, tag=5, array_like=True):
 Record = Header | Executed | NewHolder | Fatal | Sealed | External
 
 _SHA256 = hashlib.sha256()  # a copy is quicker than having OpenSSL look the algorithm up for each episode
-_encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def path_of(folder: str, owner: str, episode_id: str) -> str:
     """Name the file by a hash, since an episode id is any text."""
-    (name := _SHA256.copy()).update(_encode((owner, episode_id)))
+    (name := _SHA256.copy()).update(encode((owner, episode_id)))
     return os.path.join(folder, name.hexdigest()[:32] + SUFFIX)
 
 
@@ -146,5 +146,5 @@ def replay_command(path: str, header: Header) -> str:
 
 
 def pack(record: Record) -> bytes:
-    payload = _encode(record)
+    payload = encode(record)
     return HEAD.pack(len(payload), len(payload) ^ ALL_BITS, digest(payload)) + payload

@@ -6,11 +6,12 @@ import contextlib
 import fcntl
 import functools
 import os
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from isolate._journal.reader import File, Reader
-from isolate._journal.records import PREAMBLE, Header, Record, Sealed, pack, parents_of
+from isolate._journal.records import ALL_BITS, HEAD, PREAMBLE, Header, Record, Sealed, digest, encode, pack, parents_of
 from isolate._protocol.messages import Parent
 from isolate._system import system
 
@@ -19,14 +20,16 @@ MAX_SIZE = 1 << 30
 SHORT = 4096
 _BLOCK = 4096
 _OVERHEAD = 256
+_head = HEAD.pack
 _urandom = functools.partial(os.urandom)  # out of reach of `seed_entropy`, which replaces the function
 
 
 class Writer:
     """The one writer of a journal. It locks the file, which also tells retention that it is live."""
 
-    def __init__(self, path: str, *, fsync: bool = False) -> None:
+    def __init__(self, path: str, *, fsync: bool = False, on_seal: Callable[[], None] = lambda: None) -> None:
         self.path = path
+        self._on_seal = on_seal
         #: Of the whole journal, with what it has of its parent.
         self.size = 0
         #: The longest call for which space is set aside.
@@ -88,18 +91,28 @@ class Writer:
         system.reserve(self.fd, offset, end)
         self.room = end - offset - self.overhead
 
-    def append(self, record: Record) -> bool:
-        """Return True if this record is the last that there is room for."""
-        if self.size < MAX_SIZE:
-            self.write(pack(record))
-            if self.size >= MAX_SIZE:
+    def append(self, record: Record) -> None:
+        """Every call comes through here, so `pack` and the usual case of `write` are written out."""
+        length = len(payload := encode(record))
+        data = _head(length, length ^ ALL_BITS, digest(payload)) + payload
+        if (size := self.size) < MAX_SIZE:
+            written = os.write(self.fd, data)
+            if written < len(data) or self._fsync:
+                self._finish(data, written)
+            self.size = size = size + (written := len(data))
+            self.room -= written
+            if size >= MAX_SIZE:
                 self.write(pack(Sealed()))
-                return True
-        return False
+                self._on_seal()
 
     def write(self, data: bytes) -> None:
+        self._finish(data, 0)
+        self.size += len(data)
+        self.room -= len(data)
+
+    def _finish(self, data: bytes, written: int) -> None:
+        """Write the rest, or else take back what has been written."""
         try:
-            written = os.write(self.fd, data)
             while written < len(data):
                 written += os.write(self.fd, data[written:])
             if self._fsync:
@@ -108,8 +121,6 @@ class Writer:
             with contextlib.suppress(OSError):
                 os.ftruncate(self.fd, self.size - self._shift)
             raise
-        self.size += written
-        self.room -= written
 
     def move(self, path: str) -> None:
         try:

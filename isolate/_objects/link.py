@@ -100,7 +100,7 @@ class Link:
 
     def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         driver = self.driver
-        if self.awaited or self._released or self._copies or not (self.holds and driver.episode_id):
+        if self.awaited or self._released or self._copies or not (self.holds and driver.machine.episode_id):
             return self.run(self._call, owner, path, args, kwargs)
         try:  # as nearly every call of a tool is, so it needs no coroutine
             with lock_of(self.session):

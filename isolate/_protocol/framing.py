@@ -17,11 +17,8 @@ LENGTH = struct.Struct("<I")
 _encode_into = msgspec.msgpack.Encoder().encode_into
 
 
-def frame(message: Any, buffer: bytearray | None = None) -> bytearray:
-    """Encode a message. A `buffer` that is used again and again saves allocating for each."""
-    if buffer is None:
-        buffer = bytearray()
-    _encode_into(message, buffer, 4)
+def frame(message: Any) -> bytearray:
+    _encode_into(message, buffer := bytearray(), 4)
     LENGTH.pack_into(buffer, 0, len(buffer) - 4)
     return buffer
 
@@ -35,6 +32,10 @@ class Frames:
         self._need = LENGTH.size
         #: How much to ask of the next `recv`.
         self.want = _FIRST_READ
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._have
 
     def feed(self, data: bytes) -> list[memoryview]:
         if not self._have:

@@ -195,7 +195,7 @@ class GetPosition(Call, tag=7):
 AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | GetPosition
 #: The calls that start an episode.
 RESETS = (Reset, UnseededReset)
-decode_call: Callable[[Raw | memoryview], AnyCall] = Decoder(AnyCall).decode
+decode_call: Callable[[Raw | memoryview | bytes], AnyCall] = Decoder(AnyCall).decode
 
 
 class Logged(Struct, array_like=True):

@@ -31,7 +31,7 @@ _AS_IS = frozenset({type(None), bool, int, float})
 _SHORT = 1 << 12
 _SIMPLE = _AS_IS | {str}
 _TEXT = frozenset({str})
-_NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
+NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
 
 
 class _Key:
@@ -71,8 +71,8 @@ class Codec:
     def encode(self, value: Any, name: str = "value") -> Raw:
         """Return the bytes of `value`. An error calls it `name`."""
         try:
-            return Raw(_DIRECT[type(value)](value))
-        except _NOT_DIRECT:
+            return Raw(DIRECT[type(value)](value))
+        except NOT_DIRECT:
             return self._encode_any(value, name)
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Raw:
@@ -80,7 +80,7 @@ class Codec:
         if _SIMPLE.issuperset(map(type, args)) and _SIMPLE.issuperset(map(type, kwargs.values())):
             try:
                 return Raw(_within_limit(_pack((Ext(TUPLE, _pack(args)), kwargs))))
-            except _NOT_DIRECT:
+            except NOT_DIRECT:
                 pass
         return self._encode_any([args, kwargs], "arguments")
 
@@ -263,8 +263,8 @@ def _pack_flat(value: dict[Any, Any]) -> bytes:
     return _within_limit(_pack(value))
 
 
-#: The values of nearly every step need no rewriting. Each function raises one of `_NOT_DIRECT` for the rest.
-_DIRECT: dict[type, Callable[[Any], bytes]] = {
+#: The values of nearly every step need no rewriting. Each function raises one of `NOT_DIRECT` for the rest.
+DIRECT: dict[type, Callable[[Any], bytes]] = {
     **dict.fromkeys(_AS_IS, _pack),
     **dict.fromkeys((np.int64, np.int32, np.bool_), functools.lru_cache(4096, typed=True)(arrays.pack_number)),
     **dict.fromkeys((np.float64, np.float32), arrays.pack_number),

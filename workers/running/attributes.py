@@ -64,7 +64,7 @@ class Attributes:
         if call.references and not (_PLAIN.issuperset(map(type, args)) and not kwargs):
             args, kwargs = map(self._local, args), {name: self._local(value) for name, value in kwargs.items()}
         before = inspection.state_of(adapter.env) if call.compare else None
-        result = adapter.call(self._resolve(path), args, kwargs)
+        result = adapter.call(adapter.attribute(path) if path.isidentifier() else self._resolve(path), args, kwargs)
         if call.compare and (before is None or before != inspection.state_of(adapter.env)):
             notices.pending().changed = True
             notices.pending().advice.append(

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from os import getpid
 from typing import Any
 
+from msgspec import Raw
+
 from isolate._journal import Outcome, digest
 from isolate._protocol.failures import describe, failure_of
 from isolate._protocol.messages import (
@@ -26,7 +28,7 @@ from isolate._protocol.messages import (
     UnseededReset,
 )
 from isolate._values import exceptions
-from isolate._values.codec import Codec
+from isolate._values.codec import DIRECT, NOT_DIRECT, Codec
 from isolate._values.fingerprint import without_durations
 from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
@@ -62,6 +64,7 @@ class Executor:
         self.last: Stepped | None = None
         self._unseeded_resets = 0
         self._attributes: Attributes | None = None
+        self._invoke: Callable[..., Any] | None = None
         self._step_environment = self._surrounded(adapter.step)
 
     @property
@@ -88,26 +91,40 @@ class Executor:
         action = self.codec.decode(call.action)
         self.seq += 1
         try:
-            transition = self._step_environment(action)
-            self.index += 1
-            return self._stepped(transition, call.extra_query)
+            return self._stepped(self._step_environment(action), self.index + 1, call.extra_query)
         except BaseException as error:
             return self._failed(call, error)
 
+    def invoke(self, call: Invoke) -> Result:
+        """Likewise."""
+        arguments = self.codec.decode(call.arguments)
+        self.seq = seq = self.seq + 1
+        try:
+            value = (self._invoke or self._first_invoke)(call, arguments)
+        except BaseException as error:
+            return self._failed(call, error)
+        if getpid() != own_forks.pid:
+            own_forks.end_here()
+        # The value of such a call may well be a time or an address.
+        for_its_effect = call.compare or call.read or (call.references and call.path.endswith(_SHOWS))
+        return Returned(seq, value), 0 if for_its_effect else digest(value)
+
+    def _first_invoke(self, call: Invoke, arguments: Any) -> Any:
+        self._invoke = self._surrounded(self.attributes.invoke)
+        return self._invoke(call, arguments)
+
     def argument(self, call: Any) -> Any:
-        """Decode what comes with a call other than a step, or raise the reason why it can't be executed."""
+        """Decode what comes with any other call, or raise the reason why it can't be executed."""
         kind = type(call)
         if kind is Get or kind is Tag:
             return None
-        return self.codec.decode(call.arguments if kind is Invoke else call.value if kind is Set else call.kwargs)
+        return self.codec.decode(call.value if kind is Set else call.kwargs)
 
     def execute(self, call: Any, argument: Any) -> Result:
         kind = type(call)
         self.seq += kind is not Get
         try:
-            if kind is Invoke:
-                value = self._surrounded(self.attributes.invoke)(call, argument)
-            elif kind is Set:
+            if kind is Set:
                 value = self._surrounded(self.attributes.set)(call, argument)
             elif kind is Get:
                 value = self.attributes.get(call)
@@ -118,11 +135,7 @@ class Executor:
         except BaseException as error:
             return self._failed(call, error)
         own_forks.end_here()
-        # The value of such a call may well be a time or an address.
-        for_its_effect = kind is Invoke and (
-            call.compare or call.read or (call.references and call.path.endswith(_SHOWS))
-        )
-        return Returned(self.seq, value), 0 if for_its_effect else digest(value)
+        return Returned(self.seq, value), digest(value)
 
     def _surrounded(self, function: Callable[..., Any], *, ticks: bool = True) -> Callable[..., Any]:
         """Add what the spec's `clock` and `external` need around a call. Most specs need nothing."""
@@ -147,7 +160,7 @@ class Executor:
             generators.seed_all(call.seed, "reset")
             if self._attributes is not None:
                 self._attributes.release_all()
-        result = self._stepped(self._start(call.seed if call.reseed else None, call.seed, kwargs), call.extra_query)
+        result = self._stepped(self._start(call.seed if call.reseed else None, call.seed, kwargs), 0, call.extra_query)
         worth_a_look = first and call.reseed and self._builder.renewal_unverified
         if worth_a_look and (own := inspection.own_generators(self.adapter.env)):
             notices.pending().unreached = own[0], digest(own[1] + result[0].observation)
@@ -157,28 +170,33 @@ class Executor:
         # A simulator's own seed lasts for one game, so each later game gets one derived from the first.
         self._unseeded_resets += 1
         derived = None if self.seed is None else digest(b"%d/%d" % (self.seed, self._unseeded_resets)) % 2**31
-        return self._stepped(self._start(None, derived, kwargs), None)
+        return self._stepped(self._start(None, derived, kwargs), 0, None)
 
     def _start(self, seed: int | None, native_seed: int | None, kwargs: dict[str, Any]) -> Any:
         self.over, self.index, self.last = True, 0, None
         reset = self._surrounded(families.reset, ticks=False)
         return reset(self.adapter, seed, native_seed, self.episode_id or "", kwargs)
 
-    def _stepped(self, transition: Transition, extra_query: str | None) -> tuple[Stepped, Outcome]:
+    def _stepped(self, transition: Transition, index: int, extra_query: str | None) -> tuple[Stepped, Outcome]:
         if getpid() != own_forks.pid:
             own_forks.end_here()
         observation, reward, terminated, truncated, info = transition
-        terminated, truncated = bool(terminated), bool(truncated)
-        self.over = over = terminated or truncated
-        encode = self.codec.encode
-        observation = encode(observation, "observation")
-        reward = encode(reward, "reward")
-        steady = encoded = encode(info, "info")
+        terminated, truncated = not not terminated, not not truncated  # noqa: SIM208 (`bool` is a call)
+        self.index, self.over = index, (over := terminated or truncated)
+        try:
+            seen = Raw(DIRECT[type(observation)](observation))
+        except NOT_DIRECT:
+            seen = self.codec.encode(observation, "observation")
+        try:
+            earned, told = Raw(DIRECT[type(reward)](reward)), Raw(DIRECT[type(info)](info))
+        except NOT_DIRECT:
+            earned, told = self.codec.encode(reward, "reward"), self.codec.encode(info, "info")
+        steady = told
         if over and generators.rules > 1 and (without := without_durations(info)) is not info:
-            steady = encode(without, "info")
-        extra = NOTHING if extra_query is None else encode(self.adapter.services()[extra_query](), extra_query)
-        self.last = last = Stepped(self.seq, self.index, observation, reward, terminated, truncated, encoded, extra)
-        return last, (digest(observation), digest(reward), digest(steady), terminated, truncated)
+            steady = self.codec.encode(without, "info")
+        extra = self.codec.encode(self.adapter.services()[extra_query](), extra_query) if extra_query else NOTHING
+        self.last = last = Stepped(self.seq, index, seen, earned, terminated, truncated, told, extra)
+        return last, (digest(seen), digest(earned), digest(steady), terminated, truncated)
 
     def _failed(self, call: Any, error: BaseException) -> Result:
         """Return the answer for what a call has raised, or raise that again if it is to end the worker."""

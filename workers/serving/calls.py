@@ -9,13 +9,15 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import msgspec
+from msgspec import Raw
 from msgspec.structs import replace
 
-from isolate._journal import Outcome
+from isolate._journal import Executed, Outcome
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
-from isolate._protocol.framing import frame
-from isolate._protocol.messages import StepCall
+from isolate._protocol.framing import LENGTH, frame
+from isolate._protocol.messages import decode_call
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
@@ -35,16 +37,20 @@ from isolate._protocol.status_table import (
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 
 from ..forking.process import Process
-from ..running.executor import Executor
+from ..running.executor import Executor, Result
 from ..running.renewal import give_up
 from . import notices
 from .checkpoints import Checkpoints
 from .journaling import Journal
 
+Bytes = bytes | memoryview
+#: What waits for any socket, what that returns when only the peer's is readable, and how much to read then.
+More = tuple[Callable[[], Any], Any, int]
 #: Gets each call that has been executed: its bytes, its answer and its outcome.
-After = Callable[[memoryview, Any, Outcome], None]
+After = Callable[[Bytes, Any, Outcome], None]
 
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
+_encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
 _MOVED = "It has moved to another node. attach() takes it back."
 
 
@@ -63,51 +69,75 @@ class Calls:
         self._journal = journal
         self._checkpoints = checkpoints
         self._renew = renew
-        self._latest: tuple[memoryview | None, Any] = None, None  # the journal's last call and its answer
-        self._buffer = bytearray()
+        self._latest_call: Bytes | None = None  # in the journal
+        self._latest_answer: Any = None
         self._started = 0.0
         config = journal.config
         wanted: list[tuple[object, After]] = [
-            (config.journals, self._record if config.record else journal.append),
+            (config.journals and config.record, self._record),
             (config.shared, self._check_still_ours),
             (config.metered, self._meter),
-            (checkpoints.wanted, self._count_for_checkpoint),
         ]
         self._after = [after for used, after in wanted if used]
+        self._appends = bool(config.journals) and not config.record
+        self._usual: dict[type, Callable[[Any], Result]] = {p.StepCall: executor.step, p.Invoke: executor.invoke}
 
-    def take(self, peer: socket.socket, call: Any, raw: memoryview) -> None:
-        executor, status = self.executor, self._status
-        usual = type(call) is StepCall and call.seq == executor.seq + 1 and len(raw) < self._journal.room
-        if not usual and self._answered_at_once(peer, call, raw):
-            return
-        status[IN_CALL] = 1.0
-        status[LIMIT] = timeout = call.timeout or 0.0
-        self._started = started = monotonic()
-        status[DEADLINE] = deadline = timeout and started + timeout
-        try:
-            answer, outcome = executor.step(call) if usual else self._execute(call, len(raw))
-        except IsolateError as error:
-            answer, outcome = p.Failed(executor.seq, failure_of(error)), None
-        if outcome is not None:
-            status[CALLS], status[STEPS], status[OVER] = executor.seq, executor.index, executor.over
-            self._latest = raw, answer
+    def take(self, peer: socket.socket, call: Any, raw: Bytes, more: More | None = None) -> bytes | None:
+        """Answer this call, and those that follow it for as long as there is nothing else to see to.
+
+        Every step starts on cold caches, where each function call costs microseconds. So the whole way is in this one
+        loop. Return what it has received and not understood: a part of a call, or several, or the end of the stream.
+        """
+        executor, status, checkpoints, usual = self.executor, self._status, self._checkpoints, self._usual
+        inbox, file, after_each, appends = self._process.inbox, self._journal.file, self._after, self._appends
+        wait, only_the_peer, want = more or (tuple, None, 0)
+        receive, send = peer.recv, peer.sendall
+        while True:
+            execute = usual.get(type(call)) if call.seq - 1 == executor.seq and len(raw) < file.room else None
+            if execute is None and self._answered_at_once(peer, call, raw):
+                return None
+            status[IN_CALL] = 1.0
+            status[LIMIT] = timeout = call.timeout or 0.0
+            self._started = started = monotonic()
+            status[DEADLINE] = deadline = timeout and started + timeout
             try:
-                for after in self._after:
-                    after(raw, answer, outcome)
-            except (OSError, EpisodeTaken) as error:
-                self._give_up(peer, error)
-        status[DEADLINE] = 0.0
-        if status[KILL_PENDING] == deadline != 0.0:
-            self._process.await_death(deadline)
-        status[JOURNAL_SIZE] = self._journal.size
-        status[IN_CALL] = 0.0
-        if notices.waiting is not None:
-            self._send_with_notices(peer, answer)
-            return
-        try:  # noqa: SIM105 (contextlib.suppress costs a microsecond a step)
-            peer.sendall(frame(answer, self._buffer), _QUIETLY)
-        except OSError:
-            pass  # the caller has gone, and will ask again if it comes back
+                answer, outcome = execute(call) if execute else self._execute(call, len(raw))
+            except IsolateError as error:
+                answer, outcome = p.Failed(executor.seq, failure_of(error)), None
+            if execute is None:
+                file = self._journal.file
+            if outcome is not None:
+                status[CALLS], status[STEPS], status[OVER] = executor.seq, executor.index, executor.over
+                self._latest_call, self._latest_answer = raw, answer
+                try:
+                    if appends:
+                        began = None if execute else self._journal.take_time()
+                        file.append(Executed(Raw(raw), outcome, began))  # type: ignore[arg-type]
+                    for after in after_each:
+                        after(raw, answer, outcome)
+                except (OSError, EpisodeTaken) as error:
+                    self._give_up(peer, error)
+                checkpoints.due_in = left = checkpoints.due_in - (checkpoints.per_call or monotonic() - started)
+                if left <= 0:
+                    checkpoints.make()
+            status[DEADLINE] = 0.0
+            if status[KILL_PENDING] == deadline != 0.0:
+                self._process.await_death(deadline)
+            status[JOURNAL_SIZE] = file.size
+            status[IN_CALL] = 0.0
+            if notices.waiting is not None:
+                self._send_with_notices(peer, answer)
+                return None
+            try:
+                send(_length(len(data := _encode(answer))) + data, _QUIETLY)
+            except OSError:
+                return None  # the caller has gone, and will ask again if it comes back
+            if inbox or executor.adapter.loop or wait() != only_the_peer:
+                return None
+            try:
+                call = decode_call(raw := (data := receive(want))[4:])
+            except msgspec.DecodeError:
+                return data
 
     def refuse(self, peer: socket.socket, error: IsolateError) -> None:
         self._send_with_notices(peer, p.Failed(self.executor.seq, failure_of(error)))
@@ -116,7 +146,7 @@ class Calls:
         self._checkpoints.announce()
         return replace(self.executor.position(), notices=notices.take())
 
-    def _answered_at_once(self, peer: socket.socket, call: Any, raw: memoryview) -> bool:
+    def _answered_at_once(self, peer: socket.socket, call: Any, raw: Bytes) -> bool:
         """Deal with a call that isn't to be executed."""
         kind, expected = type(call), self.executor.seq + 1
         if kind is p.SetLevels:
@@ -126,24 +156,24 @@ class Calls:
             self._send_with_notices(peer, self.executor.position())
         elif call.seq == expected or kind is p.Get or kind is p.Renew:
             return False
-        elif raw == self._latest[0]:  # it was sent twice
+        elif raw == self._latest_call:  # it was sent twice
             self._checkpoints.announce()
-            self._send_with_notices(peer, self._latest[1])
+            self._send_with_notices(peer, self._latest_answer)
         else:
             self.refuse(peer, ProtocolError(f"Call {call.seq} is out of order: {expected} is next."))
         return True
 
     def _execute(self, call: Any, length: int) -> tuple[Any, Outcome | None]:
-        """Execute any call but a step that there is room for. The outcome is None if it isn't to be journaled."""
+        """Execute a rarer call, or one that needs room first. The outcome is None if it isn't to be journaled."""
         executor, journal, kind = self.executor, self._journal, type(call)
-        argument = None if kind is StepCall else executor.argument(call)
+        argument = None if kind in self._usual else executor.argument(call)
         if kind is p.Get:
             return executor.execute(call, None)[0], None
         if kind is p.Renew and (declined := self._renew(call)):
             return declined, None
         episode_id = call.episode_id if kind is p.Reset or kind is p.Renew else None
         is_reset = episode_id is not None or kind is p.UnseededReset
-        if is_reset or length >= journal.room:
+        if is_reset or length >= journal.file.room:
             if kind is p.Reset and journal.has_moved():
                 raise EpisodeTaken(_MOVED)
             try:
@@ -158,7 +188,7 @@ class Calls:
             write_name(self._process.name, episode_id, call.seed)
             self._status[BEGAN] = self._started
             self._status[EPISODES] += 1
-        return executor.step(call) if kind is StepCall else executor.execute(call, argument)
+        return self._usual[kind](call) if kind in self._usual else executor.execute(call, argument)
 
     def _send_with_notices(self, peer: socket.socket, answer: Any) -> None:
         said = notices.take()
@@ -177,21 +207,15 @@ class Calls:
 
     # What may follow a call
 
-    def _record(self, raw: memoryview, answer: Any, outcome: Outcome) -> None:
+    def _record(self, raw: Bytes, answer: Any, outcome: Outcome) -> None:
         self._journal.append_recorded(self.executor.adapter.player, raw, answer, outcome)
 
-    def _check_still_ours(self, raw: memoryview, answer: Any, outcome: Outcome) -> None:
+    def _check_still_ours(self, raw: Bytes, answer: Any, outcome: Outcome) -> None:
         if self._journal.has_moved():
             raise EpisodeTaken(_MOVED)
 
-    def _meter(self, raw: memoryview, answer: Any, outcome: Outcome) -> None:
+    def _meter(self, raw: Bytes, answer: Any, outcome: Outcome) -> None:
         if type(answer) is p.Stepped:
             histogram, seconds = STEP_TIMES if answer.index else RESET_TIMES, monotonic() - self._started
             self._status[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
             self._status[histogram + len(BUCKETS)] += seconds
-
-    def _count_for_checkpoint(self, raw: memoryview, answer: Any, outcome: Outcome) -> None:
-        checkpoints = self._checkpoints
-        checkpoints.due_in = left = checkpoints.due_in - (checkpoints.per_call or monotonic() - self._started)
-        if left <= 0:
-            checkpoints.make()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from isolate._protocol.failures import error_of
@@ -36,10 +37,10 @@ class Checkpoints:
         self._executor = executor
         self._target = spec.target
         self._image, self._pause = image, pause
-        self.wanted = replayable if spec.checkpoint is None else spec.checkpoint > 0
+        unasked = replayable and spec.checkpoint is None
         #: What each call counts for. If 0, that is its time in seconds.
-        self.per_call = 1 if spec.checkpoint else 0
-        self.due_in = self._interval = spec.checkpoint or _REPLAY_SECONDS
+        self.per_call = 0 if unasked else 1
+        self.due_in = self._interval = _REPLAY_SECONDS if unasked else spec.checkpoint or math.inf
         self._latest: int | None = None  # how many calls it has
         self._refusals = 0  # in a row
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from isolate import _journal as journal
 from isolate._journal import Executed, Outcome
@@ -32,11 +34,18 @@ class Journal:
         #: For the next file that is begun.
         self.header: journal.Header
         self.writer: journal.Writer | None = None
-        self.size = 0
-        #: A call of up to this length can be appended with no `prepare`.
-        self.room = -1 if config.journals else sys.maxsize
+        self._no_file = SimpleNamespace(size=0, room=-1 if config.journals else sys.maxsize)
         self._started: float | None = None  # of the reset that is under way
         self._latest: dict[int, bytes] = {}  # observation of each player, if it is recorded
+
+    @property
+    def file(self) -> Any:
+        """It has the `size` so far, and the `room` for a call that needs no `prepare`."""
+        return self.writer or self._no_file
+
+    @property
+    def size(self) -> int:
+        return self.file.size  # type: ignore[no-any-return]
 
     # Calls
 
@@ -55,15 +64,14 @@ class Journal:
                 writer.move(path)
         if writer.room < length:
             writer.reserve(length)
-        self._started, self.size, self.room = real_time() if is_reset else None, writer.size, writer.room
+        self._started = real_time() if is_reset else None
 
-    def append(self, raw: memoryview, answer: Any, outcome: Outcome, recorded: Any = None) -> None:
-        writer: Any = self.writer
-        if writer.append(Executed(Raw(raw), outcome, self._started, recorded)):  # type: ignore[arg-type]
-            notices.pending().advice.append(_SEALED)
-        self._started, self.size, self.room = None, writer.size, writer.room
+    def take_time(self) -> float | None:
+        """Return when the call that has just been executed began, if it is a reset."""
+        started, self._started = self._started, None
+        return started
 
-    def append_recorded(self, player: int, raw: memoryview, answer: Any, outcome: Outcome) -> None:
+    def append_recorded(self, player: int, raw: bytes | memoryview, answer: Any, outcome: Outcome) -> None:
         """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
         if type(answer) is Stepped:
             old, self._latest[player] = self._latest.get(player, b""), (new := bytes(answer.observation))
@@ -73,22 +81,21 @@ class Journal:
         else:
             recorded = journal.RecordedResult(-1, [bytes(answer.value)])
         assert self.writer is not None
-        before = self.writer.size
+        before, record = self.writer.size, Executed(Raw(raw), outcome, self.take_time(), recorded)  # type: ignore[arg-type]
         try:
-            self.append(raw, answer, outcome, recorded)
+            self.writer.append(record)
         except OSError:  # it is larger than any so far, and so than the room that was set aside
             self._latest.clear()
-            self.append(raw, answer, outcome)
-            self.room = self.writer.room = 0
+            self.writer.append(replace(record, recorded=None))
+            self.writer.room = 0
             notices.pending().advice.append(_UNRECORDED)
-        self.writer.overhead = max(self.writer.overhead, 2 * (self.size - before - len(raw)))
+        self.writer.overhead = max(self.writer.overhead, 2 * (self.writer.size - before - len(raw)))
 
     def append_external(self, record: journal.External) -> None:
         if self.writer is None:
             external.unwritten.append(record)
         else:
             self.writer.append(record)
-            self.size, self.room = self.writer.size, self.writer.room
 
     def has_moved(self) -> bool:
         """Has a worker on another machine taken it over?"""
@@ -126,18 +133,17 @@ class Journal:
         if self.writer is not None:
             config = self.config
             self.writer.append(journal.NewHolder(config.session, config.local, episode_id or "", real_time(), folder))
-            self.size, self.room = self.writer.size, self.writer.room
 
     def close(self) -> None:
         if self.writer is not None:
             self.writer.close()
-            self.writer = None
+            self._no_file.size, self.writer = self.writer.size, None
 
     def _go_on_from(self, source: journal.Reader, size: int, episode_id: str | None, folder: str) -> None:
         config = self.config
         try:
             draft = journal.draft_of(config.journals, f"{config.session}.{os.getpid()}")
-            self.writer = writer = journal.Writer(draft, fsync=config.fsync)
+            self.writer = writer = journal.Writer(draft, fsync=config.fsync, on_seal=_say_sealed)
             try:
                 writer.start_from(source.file, size)
                 self.note_holder(episode_id, folder)  # first, or it could be taken for the source
@@ -155,10 +161,10 @@ class Journal:
             (writer := old).move(path)
         else:
             try:
-                writer = journal.Writer(path, fsync=config.fsync)
+                writer = journal.Writer(path, fsync=config.fsync, on_seal=_say_sealed)
             except FileExistsError:
                 self._make_way(path)
-                writer = journal.Writer(path, fsync=config.fsync)
+                writer = journal.Writer(path, fsync=config.fsync, on_seal=_say_sealed)
             writer.sync_folder()
         try:
             writer.start(self.header)
@@ -203,3 +209,7 @@ def _checked_size(source: journal.Reader, destination: Destination, known_calls:
     if not calls:
         raise UnknownEpisode("Its reset never finished, so there is nothing to go on from.")
     return extent.size
+
+
+def _say_sealed() -> None:
+    notices.pending().advice.append(_SEALED)

@@ -44,7 +44,7 @@ class Listener:
         process = self._process
         wait = self._poll.poll if before_each is None else lambda: (self._poll.poll(), before_each())[0]
         while True:
-            ready = self._serve_client(calls, wait)
+            ready = self._serve_client(calls, wait, hurry=before_each is None)
             if self._socket is not None and ready == self._socket.fileno():
                 self._accept(self._socket)
             elif process.inbox or ready == process.control.fileno():
@@ -52,10 +52,11 @@ class Listener:
                     return message
                 calls.take(process.control, message.content, message.raw)
 
-    def _serve_client(self, calls: Calls, wait: Callable[[], list[tuple[int, int]]]) -> int | None:
+    def _serve_client(self, calls: Calls, wait: Callable[[], list[tuple[int, int]]], *, hurry: bool) -> int | None:
         """Go on until something else needs seeing to, and return its descriptor if it has one."""
         client: Any = self._client
-        inbox, frames, take, executor = self._process.inbox, self._frames, calls.take, calls.executor
+        frames: Any = self._frames
+        inbox, take, executor = self._process.inbox, calls.take, calls.executor
         client_fd = client and client.fileno()
         try:
             while not inbox:
@@ -63,10 +64,15 @@ class Listener:
                     self._run_until_readable(executor.adapter.loop)
                 if (ready := wait()[0][0]) != client_fd:
                     return ready
-                if not (data := client.recv(frames.want)):
+                data: bytes | None = client.recv(frames.want)
+                while data:
+                    *earlier, last = frames.feed(data) or [None]
+                    for raw in earlier:
+                        take(client, decode_call(raw), raw)
+                    more = (wait, [(client_fd, select.POLLIN)], frames.want) if hurry and frames.is_empty else None
+                    data = last and take(client, decode_call(last), last, more)
+                if data is not None:
                     break
-                for raw in frames.feed(data):
-                    take(client, decode_call(raw), raw)
             else:
                 return None
         except _MALFORMED as error:
