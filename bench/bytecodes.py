@@ -60,8 +60,8 @@ def by_function() -> dict[str, dict[str, float]]:
             return tracer
 
         return {
-            side: {name: count / (4 * each) for name, count in (run(6) - run(2)).most_common()}
-            for side, run, each in (("the worker", in_worker, 1), ("the vector's client", in_client, 16))
+            side: {name: count / (steps * each) for name, count in (run(2 + steps) - run(2)).most_common()}
+            for side, run, each, steps in (("the worker", in_worker, 1, 24), ("the vector's client", in_client, 16, 8))
         }
 
 

@@ -23,7 +23,7 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
 FULL = [
     "test_games", "test_ray", "test_bench", "test_openenv", "test_trl", "test_sb3", "test_install", "test_nethack",
     "test_gym", "test_libraries", "test_sandboxes", "test_nodes", "test_docs", "test_unity", "test_service",
-    "test_branch_model", "test_pettingzoo", "test_skyrl", "test_inspect",
+    "test_branch_model", "test_pettingzoo", "test_skyrl", "test_gym_details", "test_trl_beside_stock", "test_inspect",
 ]  # fmt: skip
 
 

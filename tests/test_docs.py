@@ -19,7 +19,9 @@ def run_example(page, folder, after="", command=lambda *words: words):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", ["api", "textarena", "gymnasium", "objects", "openenv", "audit"])
+@pytest.mark.parametrize(
+    "page", ["api", "textarena", "gymnasium", "objects", "openenv", "audit", "snapshots", "trainers"]
+)
 def test_the_first_example_runs(page, tmp_path):
     run_example(f"docs/{page}.md", tmp_path)
 
@@ -53,3 +55,8 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
+
+
+def test_the_search_on_a_repository_finds_its_three_changes():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "code_search.py"], text=True).splitlines()
+    assert len(printed) == 5 and printed[-1] == "score: 3 of 3" and not any("drop" in line for line in printed)

@@ -13,7 +13,7 @@ SIGNATURES = {
     "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes record",
     "connect": "address key * timeout",
     "Spec": "target kwargs * environ python step_timeout reset_timeout memory_limit prebuild reuse_worker replayable "
-    "renew private_cwd seed_entropy clock checkpoint",
+    "renew private_cwd seed_entropy clock checkpoint stable_paths external close_timeout",
     "isolated": "cls * runtime spec_fields",
     "session_of": "obj",
     "read_run": "state_dir",
@@ -21,14 +21,19 @@ SIGNATURES = {
     "Session.tag": "self tags",
     "Step": "observation reward terminated truncated info episode_id seed index",
     "Episode": "episode_id target state pid steps seed node age memory client",
-    "check": "env seeds * steps actions timeout runtime",
-    "Report": "target alone isolated findings warnings advice seeds steps episodes renewal",
+    "check": "env seeds * steps actions timeout runtime calls",
+    "Report": "target alone isolated findings warnings advice seeds steps episodes renewal forkable blocker",
     "Finding": "cause detail seed step field cure",
     "plugins.Adapter.reset": "self seed episode_id kwargs",
     "plugins.Adapter.suggest": "self observation rng",
     "plugins.SeedChannel.seed": "self env seed",
     "Session.reset": "self seed episode_id kwargs",
     "Session.step": "self action timeout",
+    "Session.restore": "self snapshot",
+    "aio.isolated": "cls * runtime spec_fields",
+    "aio.Rollouts": "target * fault_reward idle_seconds runtime spec_fields",
+    "aio.Rollouts.start": "self key seed row",
+    "aio.Rollouts.call": "self key name arguments",
     "Session.fork": "self n",
     "textarena.make": "env_id * runtime kwargs",
 }
@@ -37,19 +42,22 @@ OF_THE_EXTRAS = {
     "trl.environment": "env * fault_reward runtime spec_fields",
     "gym.make": "id * runtime kwargs",
     "gym.make_vec": "id num_envs * autoreset_mode wrappers vectorization_mode vector_kwargs runtime on_fault kwargs",
+    "skyrl.environment": "cls * fault_reward runtime spec_fields",
+    "pettingzoo.env": "factory * runtime spec_fields",
     "openenv.isolated": "env * runtime options",
     "ray.Runtime": "state_dir max_sessions * resources labels address options",
 }
 HOOKS = {
     "Adapter": """accepts attribute close load loop names needs_close prebuild replayable reset services set_attribute
-        step suggest""",
+        step suggest call close_replaced player queries renewal_modules""",
+    "Resource": "pause prepare wake",
     "SeedChannel": "after_reset applies forkable prepare refuses seed",
 }
 FLAGS = {
     "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json --record",
-    "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown",
-    "replay": "path --until --pdb --force --json",
-    "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
+    "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
+    "replay": "path --until --pdb --force --json --copy-to",
+    "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --allow-external --keys
         --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
         --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
@@ -57,9 +65,11 @@ FLAGS = {
     "openenv": """target --host --port --max-sessions --kwarg --step-timeout --memory-limit --prebuild --reuse-worker
         --name --action-class --observation-class --state-class --state-dir --broker --key --ray --renew""",
     "bench": "target --sessions --seconds --seed --actions --kwarg --prebuild --reuse-worker --json --renew",
-    "ls": "folder --outcome --target --tag --json",
-    "show": "folder episode_id",
-    "export": "folder --out --outcome --target --tag --force",
+    "mcp": """target --host --port --token-file --allow-host --stdio --seed --row --kwarg --option --fault-reward
+        --idle-seconds --max-sessions --state-dir --record""",
+    "ls": "folder --outcome --target --tag --min-reward --max-reward --error --json --by --max-spread --sort --limit",
+    "show": "folder episode_id --arguments",
+    "export": "folder --out --outcome --target --tag --min-reward --max-reward --error --force --messages --arguments",
 }
 ERRORS = """AtCapacity BrokerUnavailable ConfigError EncodeError EnvError EpisodeExists EpisodeOver EpisodeTaken
     IsolateError JournalError NotAllowed NotReplayable ProtocolError ReplayDiverged SeedError SpecError StepTimeout
@@ -78,7 +88,7 @@ def public(thing):
 
 def test_the_names_are_these():
     others = ["Client", "Episode", "Finding", "Report", "Runtime", "Session", "Spec", "Step", "check", "connect"]
-    others += ["isolated", "read_run", "session_of"]
+    others += ["isolated", "read_run", "session_of", "Snapshot"]
     assert sorted(isolate.__all__) == sorted([*ERRORS.split(), *others])
     assert all(issubclass(getattr(isolate, name), isolate.IsolateError) for name in ERRORS.split())
     assert public(isolate.Client) == {
@@ -95,6 +105,9 @@ def test_the_names_are_these():
         "call",
         "close",
         "episode_id",
+        "folder",
+        "restore",
+        "snapshot",
         "fork",
         "get",
         "journal",
@@ -126,9 +139,9 @@ def test_the_hooks_of_plug_ins_are_these():
 
 def test_the_commands_and_their_flags_are_these():
     flags = {
-        name: [flag for each in command.params for flag in each.opts] for name, command in commands.commands.items()
+        name: {flag for each in command.params for flag in each.opts} for name, command in commands.commands.items()
     }
-    assert flags == {name: listed.split() for name, listed in FLAGS.items()}
+    assert flags == {name: set(listed.split()) for name, listed in FLAGS.items()}
 
 
 def test_the_asyncio_client_mirrors_the_blocking_one():

@@ -60,10 +60,9 @@ def view(data: memoryview) -> Array:
 
 def stack(encoded: list[Raw], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | None:
     """Return these arrays as the rows of a new one, with no Python run for each. None unless all have that form."""
-    if (prefix := _prefix(ARRAY, dtype, shape)) is None:
-        return None
-    data = _data_of(encoded, prefix, _size((dtype, shape)))
-    return None if data is None else data.copy().view(dtype).reshape(len(encoded), *shape)
+    prefix = _prefix(ARRAY, dtype, shape)
+    rows = None if prefix is None else _rows(encoded, prefix, dtype, shape)
+    return None if rows is None else rows.copy()
 
 
 def stack_tables(encoded: list[Raw], forms: dict[str, Form]) -> dict[str, Array] | None:
@@ -74,19 +73,24 @@ def stack_tables(encoded: list[Raw], forms: dict[str, Form]) -> dict[str, Array]
         return None
     end = start + 2 + int.from_bytes(first[start : start + 2], "little")
     keys, record = _table_layout(first[start + 2 : end].tobytes())
-    if _forms_in(keys, record) != forms or (data := _data_of(encoded, first[:end].tobytes(), record.itemsize)) is None:
+    if _forms_in(keys, record) != forms or (rows := _rows(encoded, first[:end].tobytes(), record, ())) is None:
         return None
-    rows = data.view(record)[:, 0]
     return {key: rows[f"f{keys.index(key)}"].copy() for key in forms}
 
 
-def _data_of(encoded: list[Raw], prefix: bytes, size: int) -> Array | None:
-    """Return a row of bytes for each value, if each is this prefix and that many bytes."""
-    rows, stride = len(encoded), len(prefix) + size
-    if set(map(len, encoded)) != {stride}:
+def _rows(encoded: list[Raw], prefix: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | None:
+    """View the values where they lie, if each is this prefix and then data of that form. A prefix has its length."""
+    heads, wanted, strides = _row_layout(prefix, dtype, shape, len(encoded))
+    if len(data := b"".join(encoded)) != heads.size or heads.unpack(data) != wanted:
         return None
-    table = np.frombuffer(b"".join(encoded), np.uint8).reshape(rows, stride)
-    return table[:, len(prefix) :] if table[:, : len(prefix)].tobytes() == prefix * rows else None
+    return np.ndarray((len(encoded), *shape), dtype, data, len(prefix), strides)
+
+
+@functools.lru_cache(maxsize=64)
+def _row_layout(prefix: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], rows: int) -> tuple[Any, ...]:
+    row = np.empty(shape, dtype)
+    heads = struct.Struct(f"{len(prefix)}s{row.nbytes}x" * rows)
+    return heads, (prefix,) * rows, (len(prefix) + row.nbytes, *row.strides)
 
 
 @functools.lru_cache(maxsize=64)

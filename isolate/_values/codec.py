@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -74,6 +75,14 @@ class Codec:
             return Raw(DIRECT[type(value)](value))
         except NOT_DIRECT:
             return self._encode_any(value, name)
+
+    @staticmethod
+    def encode_each(codecs: Iterable[Codec], values: Sequence[Any]) -> list[Raw]:
+        """Encode each value with its codec. The usual kinds are the same for all, and take no Python."""
+        try:
+            return list(map(Raw, map(operator.call, map(DIRECT.__getitem__, map(type, values)), values)))
+        except NOT_DIRECT:
+            return list(map(Codec.encode, codecs, values))
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Raw:
         """Return the bytes of `[args, kwargs]`."""
@@ -251,7 +260,9 @@ def _within_limit(data: bytes) -> bytes:
 
 
 def _pack_text(value: str) -> bytes:
-    return _within_limit(_pack(value))
+    if len(data := _pack(value)) > MAX_SIZE:
+        raise OverflowError
+    return data
 
 
 def _pack_flat(value: dict[Any, Any]) -> bytes:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import isolate
@@ -17,7 +18,7 @@ from isolate import _journal as journal
 from isolate._client.launch import EmbeddedBroker
 from isolate._files import settings
 from isolate._system import system
-from tests.support import ROOT, ended, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
+from tests.support import ROOT, ended, evaluates, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
 
 DRAWS = tiny("Draws", replayable=True)
 
@@ -251,3 +252,34 @@ def test_a_cut_off_workers_reset_leaves_its_successors_journal_alone(tmp_path):
             session.reset(1, "next")
         kill(successor.pid)
         assert successor.step("go").index == 1
+
+
+@pytest.mark.parametrize("record", [False, True])
+def test_in_a_batch_a_kill_a_deadline_and_a_full_disk_each_cost_one_call(tmp_path, record):
+    with isolate.Runtime(tmp_path, record=record) as runtime:
+        sessions = [runtime.open(tiny("Draws", replayable=True, step_timeout=2)) for _ in range(6)]
+        expected = play(sessions[0], 1, ["go"] * 200)
+        runtime.reset_many((session, 1) for session in sessions), runtime.step_many((each, "go") for each in sessions)
+        kill(sessions[1].pid)
+        psutil.Process(sessions[4].pid).rlimit(resource.RLIMIT_FSIZE, (os.path.getsize(sessions[4].journal) + 9, -1))
+        results = runtime.step_many(zip(sessions, ["go", "go", "hang", "segfault", "go", "go"], strict=True))
+        errors = [isolate.StepTimeout, isolate.WorkerDied, isolate.JournalError]
+        assert list(map(type, results)) == [isolate.Step, isolate.Step, *errors, isolate.Step]
+        runtime.step_many((session, "go") for session in sessions[2:5])
+        for step in expected[3:]:
+            assert list(map(seen, runtime.step_many((session, "go") for session in sessions))) == [step] * 6
+
+
+def test_calls_that_come_in_parts_are_understood_between_whole_ones(runtime):
+    with runtime.open(tiny("Echo")) as session:
+        session.reset(1)
+        for size in (1, 440, 1, 5000, 1, 3 << 20, 400, 1):
+            assert session.step("x" * size).observation == "x" * size
+
+
+def test_fsync_needs_no_call_that_macos_lacks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; del os.fdatasync")
+    environ = {"PYTHONPATH": str(tmp_path), "ISOLATE_PORTABLE": "1"}
+    with isolate.Runtime(tmp_path, fsync=True) as runtime:
+        spec = evaluates("hasattr(os, 'fdatasync'), os.environ['VECLIB_MAXIMUM_THREADS']", environ=environ)
+        assert runtime.open(spec).reset(1).observation == (False, "1")

@@ -1,15 +1,18 @@
 """What a reset keeps, and what it costs."""
 
 import asyncio
+import functools
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import isolate
 from isolate._client.lowlevel import Driver, wait
+from tests.envs import Base, Evaluates
 from tests.support import evaluates, family, kill, module, observed, play, seen, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
@@ -205,3 +208,57 @@ def test_a_large_argument_is_stored_once_and_kept_for_as_long_as_a_journal_needs
         os.utime(path, (0, 0))
     with isolate.Runtime(tmp_path):
         wait_until(lambda: not argument.exists())
+
+
+@pytest.mark.parametrize(
+    ("change", "shown", "kept"),
+    [
+        ("os.chdir('/')", "os.getcwd()", True),
+        ("os.environ.update(LEFT='1')", "os.environ.get('LEFT')", True),
+        ("sys.path.append('left')", "'left' in sys.path", True),
+        ("os.umask(0o77)", "os.umask(0o22)", False),
+        ("signal.signal(signal.SIGUSR1, print) and None", "signal.getsignal(signal.SIGUSR1) == print", False),
+        ("signal.alarm(900)", "signal.alarm(0)", False),
+        ("sys.setrecursionlimit(77_777)", "sys.getrecursionlimit()", False),
+        ("np.seterr(all='raise')", "np.geterr()", False),
+    ],
+)
+def test_no_state_of_the_process_reaches_a_renewed_episode(runtime, change, shown, kept):
+    with runtime.open(evaluates(shown, renew=True)) as session:
+        first, pid = session.reset(1).observation, session.pid
+        session.step(change)
+        assert (session.reset(1).observation, session.pid == pid) == (first, kept)
+
+
+def test_a_renewal_finalises_the_old_environment_first_and_shares_no_argument_with_it(runtime, tmp_path):
+    class Tidy(Base):
+        def __init__(self, deck):
+            self.deck = deck
+            (tmp_path / "desk").touch()
+
+        def observe(self, action=None):
+            return self.deck.pop(), (tmp_path / "desk").exists()
+
+        def __del__(self):
+            (tmp_path / "desk").unlink(missing_ok=True)
+
+    with runtime.open(isolate.Spec(functools.partial(Tidy, [1, 2, 3]), renew=True)) as session:
+        assert len(
+            {(session.reset(1).observation, session.pid) for _ in range(3)}
+        ) == 1 and session.last.observation == (3, True)
+
+
+def test_functions_that_differ_in_a_string_share_their_template():
+    def for_task(name):
+        return lambda: Evaluates(repr(name))
+
+    with isolate.Runtime() as runtime:
+        sessions = [runtime.open(for_task(f"task {number}")) for number in range(8)]
+        assert [each.reset(1).observation for each in sessions] == [f"task {number}" for number in range(8)]
+        assert len({psutil.Process(each.pid).ppid() for each in sessions}) == 1
+
+
+def test_a_prebuilt_episode_replays(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime:
+        first = runtime.open(tiny("DrawingConstructor", prebuild=True, replayable=True)).reset(7).observation
+    assert next(next(isolate.read_run(tmp_path)).transcript()).observation == first

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import isolate
-from tests.support import evaluates, kill, module, observed, play, tiny, wait_until
+from tests.support import evaluates, kill, module, observed, play, script, tiny, wait_until
 
 APPEND = "(open(path, 'a').write('x'), open(path).read())[1]"
 
@@ -266,3 +266,31 @@ def test_a_fork_that_the_environment_makes_as_it_is_built_never_answers(runtime,
     """
     with runtime.open(isolate.Spec(module(tmp_path, monkeypatch, source), reset_timeout=20)) as session:
         assert observed(session, 1) == [(0, None), (0, "go"), (0, "go")]
+
+
+def test_a_fatal_calls_records_arrive(client, caplog):
+    with client.open(evaluates(setup="import logging")) as session, pytest.raises(isolate.WorkerDied):
+        play(session, 1, ["logging.getLogger('game').warning('about to fall') or fault('segfault')"])
+    assert "about to fall" in caplog.text
+
+
+def test_a_fork_that_keeps_its_parents_slot_is_announced(caplog):
+    with isolate.Runtime() as runtime, runtime.open(evaluates(setup="port = os.environ['ISOLATE_SLOT']")) as session:
+        session.reset(1), session.fork()
+    assert "ISOLATE_SLOT" in caplog.text
+
+
+def test_the_loggers_are_walked_only_when_a_level_changes():
+    source = """
+        import logging, logging.config
+        from isolate._client import notices
+        logging.config.dictConfig({"version": 1})
+        first, loggers = notices.levels(), logging.root.manager.loggerDict
+        logging.root.manager.loggerDict = None
+        print(notices.levels() is first, end=" ")
+        logging.root.manager.loggerDict = loggers
+        logging.getLogger("game").setLevel(5)
+        print(notices.levels()["game"])
+    """
+    with script(source) as host:
+        assert host.stdout.read() == "True 5\n"

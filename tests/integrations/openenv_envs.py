@@ -15,6 +15,7 @@ from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from openenv.core.env_server.types import Action, Observation, State
 from openenv.core.rubrics import Rubric
+from pydantic import BaseModel
 
 import isolate
 from tests import envs
@@ -166,3 +167,26 @@ def app_for(cls, *, isolated):
     return create_app(
         isolate.openenv.isolated(cls) if isolated else cls, *models, max_concurrent_envs=8 if isolated else 1
     )
+
+
+class Item(BaseModel):
+    name: str
+
+
+class Catalogue(MCPEnvironment):
+    state = State()
+
+    def __init__(self):
+        tools = FastMCP("catalogue")
+
+        @tools.tool
+        def look_up() -> list[Item]:
+            return [Item(name="tea")]
+
+        super().__init__(tools)
+
+    def reset(self, seed=None, episode_id=None, **kwargs):
+        return Observation(metadata={"seed": "its own", "episode_id": "its own too"})
+
+    def _step_impl(self, action, timeout_s=None, **kwargs):
+        return Observation()

@@ -257,3 +257,27 @@ def test_a_one_line_app_runs_under_two_uvicorn_workers_and_leaves_nothing(tmp_pa
         wait_until(lambda: len(list(short_tmp.glob("isolate-*/broker"))) == 2)
         pids = [child.pid for child in psutil.Process(server.pid).children(recursive=True)]
     wait_until(lambda: all(map(ended, pids)) and not list(short_tmp.glob("isolate-*")))
+
+
+def test_a_tool_may_return_a_model_and_metadata_keeps_its_own_names(runtime):
+    from fastapi.testclient import TestClient
+    from openenv.core.env_server import create_app
+    from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+
+    from tests.integrations.openenv_envs import Catalogue
+
+    def answers(env):
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "look_up", "arguments": {}}}
+        with TestClient(create_app(env, CallToolAction, CallToolObservation)) as client:
+            return client.post("/mcp", json=call).json()["result"]["data"]
+
+    proxy = isolate.openenv.isolated(Catalogue, runtime=runtime)
+    assert answers(proxy) == answers(Catalogue) == [{"name": "tea"}]
+    assert proxy().reset(seed=1).metadata == {"seed": "its own", "episode_id": "its own too"}
+
+
+def test_a_harness_is_refused_by_name(runtime):
+    from openenv.core.harness.environment import HarnessEnvironment
+
+    with pytest.raises(isolate.SpecError, match="HarnessEnvironment, which isn't supported"):
+        isolate.openenv.isolated(lambda: HarnessEnvironment(adapter=object()), runtime=runtime)

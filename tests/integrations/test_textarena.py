@@ -202,3 +202,11 @@ def test_finding_how_many_can_play_leaves_no_trace(runtime):
     with runtime.open(Counting) as session:
         session.reset(1)
         assert (session.get("resets"), session.get("state.num_players")) == (1, 2)
+
+
+def test_a_game_shows_the_position_of_a_snapshot_that_its_session_went_to(runtime):
+    game = isolate.textarena.make("TicTacToe-v0", runtime=runtime)
+    game.reset(2, seed=1), game.step("[4]")
+    point, seen = game.session.snapshot(), game.get_observation()
+    game.step("[0]"), game.session.restore(point)
+    assert game.get_observation() == seen

@@ -56,7 +56,7 @@ def test_a_lost_rollouts_attributes_are_those_of_its_own_game_though_the_row_had
     assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.secret == secret
 
 
-def test_a_rollout_whose_reset_crashed_has_the_attributes_of_another_and_no_reward_in_the_run(tmp_path):
+def test_a_rollout_whose_reset_crashed_has_the_attributes_of_another_and_the_fault_reward_in_the_run(tmp_path):
     with isolate.Runtime(tmp_path, record=True) as runtime:
         factory = environment(Repl, fault_reward=-1, runtime=runtime)
         early, good, lost = factory(), factory(), factory()
@@ -66,7 +66,7 @@ def test_a_rollout_whose_reset_crashed_has_the_attributes_of_another_and_no_rewa
         lost.reset(seed=3, fault="segfault")
         assert lost.secret == good.secret and good.get_reward() == 1.0
     found = [(each.seed, each.reward, "stand_in" in each.tags) for each in isolate.read_run(tmp_path)]
-    assert sorted(found, key=repr) == [(1, None, False), (2, 1.0, False), (2, None, True), (3, None, False)]
+    assert sorted(found, key=repr) == [(1, -1.0, False), (2, 1.0, False), (2, None, True), (3, -1.0, False)]
 
 
 @pytest.mark.parametrize("error", ["StopIteration", "KeyboardInterrupt", "__import__('asyncio').CancelledError"])
