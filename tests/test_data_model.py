@@ -15,6 +15,7 @@ import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 
 import isolate
@@ -125,6 +126,10 @@ class Bag:
         finally:
             self.items.pop()
 
+    def fill(self, array):
+        array[:] = self.items
+        return "filled"
+
     def new_counter(self):
         return Counter()
 
@@ -176,6 +181,7 @@ walk = bag.drain(); next(walk); walk.throw(KeyError("stop"))
 stack = contextlib.ExitStack(); [stack.enter_context(bag.holding(0)), len(bag), stack.close(), len(bag)]
 twin = copy.copy(cls()); weakref.ref(twin)() is twin, dataclasses.is_dataclass(bag), dataclasses.asdict(bag)
 asyncio.run(awaiting(bag))
+rows = np.zeros((2, 3)); bag.fill(rows[0]), bag.fill(array=rows[1, ::-1]), rows.tolist()
 """
 
 
@@ -187,7 +193,7 @@ async def awaiting(bag):
 
 def outcome(program, cls, bag):
     *statements, last = program.split("; ")
-    names = {**globals(), "cls": cls, "bag": bag, "operator": operator, "weakref": weakref, "copy": copy}
+    names = {**globals(), "cls": cls, "bag": bag, "operator": operator, "weakref": weakref, "copy": copy, "np": np}
     try:
         exec("\n".join(statements), names)
         return eval(last, names)

@@ -19,7 +19,7 @@ from typing import Any
 from isolate._client.lowlevel import BaseSession, Session, drive, driver_of, lock_of, run_one, turn_of
 from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
-from isolate._protocol.messages import Instance, Reference
+from isolate._protocol.messages import Filled, Instance, Reference
 from isolate._values.exceptions import original
 from isolate.errors import EncodeError, EnvError, IsolateError
 
@@ -106,7 +106,7 @@ class Link:
             with lock_of(self.session):
                 answer = run_one(driver, driver.invocation(path, *self._arguments(args, kwargs), references=True))
                 result = driver.codec.decode(answer.value)
-                return result if type(result) in _PLAIN else self._result(owner, result)
+                return result if type(result) in _PLAIN else self._result(owner, _after_filling(result, args, kwargs))
         except EnvError as error:
             raised = self.raisable(error)
         raise raised
@@ -180,7 +180,8 @@ class Link:
         await self._catch_up()
         args, kwargs = self._arguments(args, kwargs)
         lasting = self.lasts(path, setting=False)
-        return self._result(owner, await self.driver.invoke(path, args, kwargs, lasting=lasting, references=True))
+        result = await self.driver.invoke(path, args, kwargs, lasting=lasting, references=True)
+        return self._result(owner, _after_filling(result, args, kwargs))
 
     async def _catch_up(self) -> None:
         self.check_copies()
@@ -229,6 +230,15 @@ class Link:
             weakref.finalize(remote, released.add, reference.number).atexit = False
         released.discard(reference.number)
         return remote
+
+
+def _after_filling(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Write into the caller's arrays what the method has written into its copies of them."""
+    if type(result) is not Filled:
+        return result
+    for key, array in result.arrays.items():
+        (kwargs[key] if isinstance(key, str) else args[key])[...] = array
+    return result.result
 
 
 class _Thread:

@@ -61,6 +61,13 @@ class Reference(NamedTuple):
     methods: tuple[str, ...]  # those of `SPECIAL_METHODS` that it has
 
 
+class Filled(NamedTuple):
+    """What crosses when a method has written into arrays that it was given. Journals have digests of these names."""
+
+    result: Any
+    arrays: dict[int | str, Any]  # by position or keyword
+
+
 class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A `Spec` in a form that can be sent and stored. A field of a later release may be a limit, so isn't ignored."""
 

@@ -194,7 +194,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
                 started = getattr(record, "started", None) or _modified(reader)
                 shown = name if resets == 1 else f"{name}#{resets}"
                 episode = StoredEpisode(shown, target, seed, started, playback, range(calls - 1, calls))
-                _note_reset(episode, call, recorded=getattr(record, "recorded", None) is not None)
+                _note_reset(episode, call)
                 episodes.append(episode)
             if episode is None:
                 continue
@@ -218,14 +218,13 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
     return sealed
 
 
-def _note_reset(episode: StoredEpisode, call: p.Reset | p.UnseededReset, *, recorded: bool) -> None:
+def _note_reset(episode: StoredEpisode, call: p.Reset | p.UnseededReset) -> None:
     episode.reset_with = bytes(call.kwargs)
     if episode.playback.is_object and b"fault_reward" in episode.reset_with:  # a trainer's integration has begun it
         about = inert.decode(episode.reset_with)
-        episode.step_method, episode.fault_reward = (
-            about.get("step_method"),
-            about.get("fault_reward") if recorded else None,
-        )
+        episode.step_method = about.get("step_method")
+        if episode.playback.parameters:  # which only a recorded run has, as it alone has rewards
+            episode.fault_reward = about.get("fault_reward")
 
 
 def _count_other(

@@ -7,9 +7,10 @@ import types
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import Raw
 
-from isolate._protocol.messages import SPECIAL_METHODS, Get, Instance, Invoke, Reference, Set
+from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
 from isolate._values import pickles
 from isolate._values.codec import CantCopy, Codec
 from isolate.errors import NotAllowed
@@ -55,14 +56,14 @@ class Attributes:
             self._adapter.set_attribute(name, self._local(value))
         return self.codec.encode(None)
 
-    def invoke(self, call: Invoke, arguments: Any) -> Raw:
+    def invoke(self, call: Invoke, arguments: Any, resolved: bool = False) -> Raw:
         path, adapter = call.path, self._adapter
         self.mutated_by_caller |= path[0] != "@"  # an adapter's services are safe
         if call.read:
             return self._probe(call, hold=True)
         args, kwargs = arguments
-        if call.references and not (_PLAIN.issuperset(map(type, args)) and not kwargs):
-            args, kwargs = map(self._local, args), {name: self._local(value) for name, value in kwargs.items()}
+        if call.references and not resolved and not (_PLAIN.issuperset(map(type, args)) and not kwargs):
+            return self._invoke_with_objects(call, args, kwargs)
         before = inspection.state_of(adapter.env) if call.compare else None
         result = adapter.call(adapter.attribute(path) if path.isidentifier() else self._resolve(path), args, kwargs)
         if call.compare and (before is None or before != inspection.state_of(adapter.env)):
@@ -77,6 +78,15 @@ class Attributes:
             result = Instance.NOT_IMPLEMENTED if result is NotImplemented else result
             return self._copy(result, path) or self.codec.encode(self._reference(result, hold=True))
         return self.codec.encode(list(result) if path == "__iter__" and result is not Instance.ITSELF else result, path)
+
+    def _invoke_with_objects(self, call: Invoke, args: Any, kwargs: dict[str, Any]) -> Raw:
+        """An argument may stand for something here, or be an array for the method to fill, such as a screen."""
+        args, kwargs = list(map(self._local, args)), {name: self._local(value) for name, value in kwargs.items()}
+        arrays = {key: each for key, each in (*enumerate(args), *kwargs.items()) if type(each) is np.ndarray}
+        before = {key: each.tobytes() for key, each in arrays.items()}
+        result = self.invoke(call, (args, kwargs), resolved=True)
+        filled: Any = {key: each for key, each in arrays.items() if each.tobytes() != before[key]}
+        return self.codec.encode(Filled(result, filled), call.path) if filled else result
 
     def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
         """Encode what kind of thing is there, with its value or what else there is to say of it."""
