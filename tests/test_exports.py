@@ -57,8 +57,8 @@ FLAGS = {
     "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json --record",
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
     "replay": "path --until --pdb --force --json --copy-to",
-    "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --allow-external --keys
-        --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
+    "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
+        --allow-external --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
         --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
     "ps": "--broker --address --key --ray --watch --json",

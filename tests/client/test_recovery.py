@@ -64,6 +64,7 @@ def test_a_killed_broker_is_replaced_and_its_episodes_go_on():
         assert runtime.broker_pid != pids[0] and unreplayable.reset().index == 0
 
 
+@pytest.mark.full
 def test_a_new_runtime_goes_on_from_a_moved_state_folder_after_everything_was_killed(runtime, tmp_path, short_tmp):
     source = """
         import isolate, sys

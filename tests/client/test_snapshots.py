@@ -199,6 +199,7 @@ def test_a_plug_in_carries_a_kind_of_its_own(tmp_path, monkeypatch):
         assert one.reset(1).observation != one.fork()[0].step("go").observation
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("during", ["snapshot", "restore"])
 def test_a_kill_at_any_moment_leaves_the_old_state_or_the_new(during):
     def write(text):

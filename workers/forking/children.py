@@ -22,4 +22,5 @@ class EndedChildren(Resource):
         if "ended" in states:
             for child in heap.instances(subprocess.Popen):
                 child.poll()  # or in a copy it would take every exit code for 0
+            vars(subprocess)["_cleanup"]()  # it keeps those that were dropped while they ran, with their pipes
         return ()

@@ -26,7 +26,8 @@ def freeze() -> None:
 
 
 def instances(*kinds: type) -> list[Any]:
-    everything = [*gc.get_objects(), *(each() for each in _frozen)]
+    everything = gc.get_objects()  # a list that is begun before this would hold itself, and so keep all else alive
+    everything += [each() for each in _frozen]
     wanted = {kind for kind in set(map(type, everything)) if not set(kinds).isdisjoint(kind.__mro__)}
     return [each for each in everything if type(each) in wanted]
 
