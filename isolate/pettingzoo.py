@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,7 +40,7 @@ def _open(cls: type[Game], factory: Any, runtime: BaseClient | None, spec_fields
         session.close()
         raise SpecError(f"That factory is for isolate.pettingzoo.{'parallel_env' if is_parallel else 'env'}.")
     game = object.__new__(cls)
-    vars(game).update(description, _link=_Link(session), _standing={}, _received={}, _as_of=None, _unseen={})
+    vars(game).update(description, _link=_Link(session), _standing={}, _received={}, _as_of=None, _seen_at=None)
     return game
 
 
@@ -56,11 +57,12 @@ class _Game:
     _standing: dict[str, Any]
     _received: dict[str, Any]  # the same, as it came
     _as_of: tuple[str | None, int] | None  # the episode, and its number of calls
-    _unseen: dict[Any, Any]  # the observation that came with the latest step
+    _seen_at: tuple[str | None, int] | None  # up to where the latest step's observation holds
 
     @property
     def session(self) -> Any:
         """The session underneath, for `episode_id`, `snapshot` and the like."""
+        self._write_back()
         return self._link.session
 
     def observation_space(self, agent: Any) -> Any:
@@ -76,7 +78,13 @@ class _Game:
         return self._call("state")
 
     def close(self) -> None:
-        self.session.close()
+        self._link.session.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self._write_back()
+        vars(twin := object.__new__(type(self))).update(copy.deepcopy(vars(self), memo))
+        twin._seen_at = twin._link.driver.position if self._seen_at == self._link.driver.position else None
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         if name in _STANDING and name in (standing := self._now()):
@@ -84,6 +92,7 @@ class _Game:
         if name.startswith("_"):
             raise AttributeError(name)
         try:
+            self._write_back()
             return self._link.get(self, name)
         except (NotAllowed, EpisodeOver) as error:  # `hasattr` is to say no
             raise AttributeError(str(error)) from None
@@ -94,6 +103,7 @@ class _Game:
         elif name.startswith("_"):
             vars(self)[name] = value
         else:
+            self._write_back()
             self._link.set(name, value)
             vars(self).update({name: value} if name in vars(self) else {})
 
@@ -112,28 +122,32 @@ class _Game:
 
     def _call(self, name: str, *args: Any) -> Any:
         self._write_back()
-        return self._link.call(self, name, args, {})
+        driver = self._link.driver
+        holds, result = self._seen_at == driver.position, self._link.call(self, name, args, {})
+        self._seen_at = driver.position if holds else None
+        return result
 
     def _take(self, step: Step) -> Step:
         self._note(step.info["standing"])
-        self._unseen = step.observation
+        self._seen_at = self._link.driver.position
         return step
 
     def _note(self, standing: dict[str, Any]) -> None:
-        self._standing, self._as_of, self._unseen = standing, self._link.driver.position, {}
+        self._standing, self._as_of = standing, self._link.driver.position
         self._received = self._encoded()
 
     def _now(self) -> dict[str, Any]:
         """Ask again only if something but a step has been done to the session, as by a method or a restore."""
         driver = self._link.driver
         if self._as_of != driver.position and driver.running:
-            self._note(self.session.get("@standing"))
+            self._note(self._link.session.get("@standing"))
         return self._standing
 
     def _write_back(self) -> None:
         if self._as_of == self._link.driver.position and (encoded := self._encoded()) != self._received:
             for name in (name for name in encoded if encoded[name] != self._received.get(name)):
                 self._link.set(name, self._standing[name])
+            self._as_of, self._received = self._link.driver.position, encoded
 
     def _encoded(self) -> dict[str, Any]:
         encode = self._link.driver.codec.encode
@@ -150,8 +164,14 @@ class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
         self._step(action)
 
     def observe(self, agent: Any) -> Any:
-        self._now()
-        return self._unseen.pop(agent) if agent in self._unseen else self._call("observe", agent)
+        """That of the agent whose turn it is has come with the step."""
+        self._write_back()
+        driver = self._link.driver
+        if (last := driver.machine.last) and (driver.position == self._seen_at or driver.position[1] == last.seq):
+            seen = driver.codec.decode(last.observation)
+            if agent in seen:
+                return seen[agent]
+        return self._call("observe", agent)
 
 
 class ParallelEnv(_Game, pettingzoo.ParallelEnv):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 from isolate._client.lowlevel import BaseClient, client_of, drive, open_object
 from isolate._objects import classes, faults
-from isolate._objects.faults import FAULTS, REFUSALS, Fate
+from isolate._objects.faults import CRASHES, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._spec import Spec
 from isolate._values.plain import as_json
@@ -36,7 +36,7 @@ def _environment(cls: Any, runtime: BaseClient | None, fault_reward: float, spec
 
 
 class _Rollout(BaseTextEnv):  # type: ignore[misc]
-    """SkyRL calls the constructor and `get_metrics` on its event loop, so neither of them waits for a worker."""
+    """SkyRL calls the constructor and `get_metrics` on its event loop, so those seldom wait for a worker."""
 
     _spec: ClassVar[Spec]
     _fault_reward: ClassVar[float]
@@ -46,29 +46,37 @@ class _Rollout(BaseTextEnv):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._arguments, self._fate = (args, kwargs), Fate()
         self._link: Any = None
-        self._metrics: Any = {}
+        self._first_position: Any = None
+        self._metrics: Any = None  # they come with its last step
 
     def init(self, prompt: Any) -> Any:
         try:
             return self._begin({"method": "init", "args": (prompt,), "kwargs": {}}, prompt)
-        except REFUSALS:
-            raise
-        except FAULTS as fault:
+        except CRASHES as fault:
             self._fate.after(fault)
             return prompt, {}  # its first step ends it
 
     def step(self, action: Any) -> Any:
         if not self._fate.lost:
             try:
-                return self._with_metrics(self._linked().call(self, "step", (action,), {}))
-            except REFUSALS:
-                raise
+                result = self._linked().call(self, "step", (action,), {})
+                if result.get("done"):
+                    self._metrics = self.get_metrics()
+                return result
             except FAULTS as fault:
+                if self._link is None and not isinstance(fault, CRASHES):
+                    raise
                 self._fate.after(fault)
         return {"observations": [], "reward": self._fault_reward, "done": True, "metadata": {"fault": True}}
 
     def get_metrics(self) -> Any:
-        return self._metrics
+        has_any = getattr(self._isolate_original, "get_metrics", None) not in (None, BaseTextEnv.get_metrics)
+        if self._metrics is None and has_any and self._link is not None and not self._fate.lost:
+            try:
+                return self._link.call(self, "get_metrics", (), {})
+            except FAULTS as fault:
+                self._fate.after(fault)
+        return self._metrics or {}
 
     def close(self) -> None:
         if self._link is not None:
@@ -95,22 +103,13 @@ class _Rollout(BaseTextEnv):  # type: ignore[misc]
         args, kwargs = self._arguments
         row = as_json(kwargs.get("extras") or {})
         seed = faults.seed_from([row, prompt] if row.get("seed") is None else row["seed"])
-        if self._link is not None:  # it has been used already, and must keep what that did
-            return self._with_metrics(self._link.call(self, "init", (prompt,), {}))
+        if self._link is not None and self._link.driver.position != self._first_position:  # it must keep what was done
+            return self._link.call(self, "init", (prompt,), {})
+        self.close()
         session = open_object(client_of(self._isolate_origin.runtime), classes.spec_for(self._spec, args, kwargs), seed)
         self._link = link = Link(session)
         about = {"task": row, "step_method": "step", "fault_reward": self._fault_reward}
         first = link.reset(self, seed, envelope | about)
         session.tag(**faults.tags_of(row))
-        return self._with_metrics(first)
-
-    def _with_metrics(self, result: Any) -> Any:
-        if getattr(self._isolate_original, "get_metrics", BaseTextEnv.get_metrics) is not BaseTextEnv.get_metrics:
-            try:
-                self._metrics = self._link.call(self, "get_metrics", (), {})
-            except FAULTS:
-                raise
-            except Exception:
-                if isinstance(result, dict) and result.get("done"):  # SkyRL itself asks only at the end
-                    raise
-        return result
+        self._first_position = link.driver.position
+        return first

@@ -21,14 +21,11 @@ from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED, FAULTS, Fat
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, link_of, stand_in
 from isolate._spec import Spec
-from isolate.errors import BrokerUnavailable, EnvError, SpecError
+from isolate.errors import SpecError
 
 __all__ = ["CALL_FAILED", "ENVIRONMENT_FAILED", "environment"]
 
 Start = tuple[int, dict[str, Any]]  # a reset's seed and row
-
-#: At a reset, these end the run, as an error of the environment's own does.
-_REFUSALS = (*faults.REFUSALS, BrokerUnavailable, EnvError)
 
 
 def environment(
@@ -148,9 +145,7 @@ class _Rollout:
         try:
             first = self._begin(self._env, seed, args, row)
             self._isolate_link.session.tag(**faults.tags_of(row))
-        except _REFUSALS:
-            raise
-        except FAULTS as fault:
+        except faults.CRASHES as fault:
             return self._fate.after(fault)
         type(self)._any_start = vars(self)["_start"] = seed, row
         return first

@@ -58,8 +58,8 @@ FLAGS = {
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
     "replay": "path --until --pdb --force --json --copy-to",
     "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
-        --allow-external --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease --step-timeout --reset-timeout
-        --memory-limit --fsync --metrics --record""",
+        --allow-external --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
+        --step-timeout --reset-timeout --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
     "ps": "--broker --address --key --ray --watch --json",
     "openenv": """target --host --port --max-sessions --kwarg --step-timeout --memory-limit --prebuild --reuse-worker

@@ -9,6 +9,7 @@ import pytest
 import isolate
 from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
 from tests.envs import Repl
+from tests.support import command
 from tests.test_data_model import Bag
 from tests.test_objects import Shelf
 from tests.tools import Notes
@@ -138,3 +139,33 @@ async def test_a_game_has_one_tool(runtime):
         assert "Player 0" in await rollouts.start(0, seed=1) and [tool["name"] for tool in rollouts.tools] == ["move"]
         said = [await rollouts.call(0, "move", {"action": f"[{cell}]"}) for cell in (0, 3, 1, 4, 2, 5)]
         assert said[-1] == "The game is over." and await rollouts.finish(0) == 1
+
+
+@awaited
+async def test_what_would_fail_every_rollout_is_raised():
+    (runtime := isolate.Runtime()).close()
+    with pytest.raises(isolate.IsolateError, match="closed"):
+        await isolate.aio.Rollouts(Notes, runtime=runtime).start(0)
+
+
+@awaited
+async def test_results_have_one_text_in_every_process_and_in_the_run_which_also_has_each_reward(tmp_path):
+    class Odd:
+        def get(self, what):
+            return eval(what)
+
+    asked = ["set('abc')", "(n for n in '1')", "{'a': 1}.keys()", "float('nan')", "__import__('os')._exit(1)"]
+    async with (
+        isolate.aio.Runtime(tmp_path, record=True) as runtime,
+        isolate.aio.Rollouts(Odd, runtime=runtime, checkpoint=1, fault_reward=-1) as rollouts,
+    ):
+        await rollouts.start(0), await rollouts.start(1)
+        said = [await rollouts.call(0, "get", {"what": what}) for what in asked]
+        assert "Wrong arguments" in await rollouts.call(1, "get", f'{{"what": {"[" * 200}{"]" * 200}}}')
+        assert await rollouts.call(1, "get", {"what": "bytearray(1 << 60)"}) == ENVIRONMENT_FAILED
+        assert [await rollouts.finish(key) for key in (0, 1)] == [0, -1]
+    assert said == ['["a", "b", "c"]', "<generator object <genexpr>>", "dict_keys(['a'])", "nan", CALL_FAILED]
+    command("export", tmp_path, "--out", out := tmp_path / "run.jsonl", "--messages")
+    first, second = map(json.loads, out.read_text().splitlines())
+    assert [each["content"] for each in first["messages"][2::2]] == said
+    assert (first["steps"], first["reward"], second["reward"]) == (4, 0, -1)

@@ -2,6 +2,7 @@
 
 from isolate._journal.reader import File, Reader
 from isolate._journal.records import (
+    GIVEN_REWARD,
     SUFFIX,
     Executed,
     External,
@@ -24,6 +25,7 @@ from isolate._journal.records import (
 from isolate._journal.writer import Writer, in_use
 
 __all__ = [
+    "GIVEN_REWARD",
     "SUFFIX",
     "Executed",
     "External",

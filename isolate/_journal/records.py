@@ -19,6 +19,8 @@ from isolate._values import delta
 
 VERSION = 3
 SUFFIX = ".journal"
+#: The tag for a rollout's reward that didn't come from its `get_reward`.
+GIVEN_REWARD = "isolate_reward"
 
 digest = xxh3_64_intdigest
 

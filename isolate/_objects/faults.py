@@ -12,7 +12,7 @@ from isolate._client.lowlevel import Driver
 from isolate._journal import digest
 from isolate._protocol.failures import printable
 from isolate._values.plain import as_json
-from isolate.errors import AtCapacity, ConfigError, IsolateError, NotAllowed, SpecError, StepTimeout, WorkerDied
+from isolate.errors import ConfigError, IsolateError, StepTimeout, WorkerDied
 
 log = logging.getLogger("isolate")
 
@@ -23,8 +23,8 @@ ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
 #: An object's own exceptions arrive with their own types, so each of these is ours, or its memory limit's.
 FAULTS = (IsolateError, MemoryError)
 
-#: At a start, these are the trainer's to deal with, and no rollout's fault.
-REFUSALS = (AtCapacity, NotAllowed, SpecError)
+#: At a start only these are the rollout's own. Any other would hit each rollout alike, so the trainer must see it.
+CRASHES = (WorkerDied, StepTimeout, MemoryError)
 
 _LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
 

@@ -10,16 +10,17 @@ from collections.abc import Callable, Generator, Hashable
 from typing import Any, Self
 
 from isolate._client.lowlevel import BaseClient, Options, client_of, open_async, open_object_async
+from isolate._journal import GIVEN_REWARD
 from isolate._objects import faults, games
 from isolate._objects.classes import class_in, reset_arguments, spec_for, spec_with
-from isolate._objects.faults import ENVIRONMENT_FAILED, FAULTS, REFUSALS, Fate
+from isolate._objects.faults import CRASHES, ENVIRONMENT_FAILED, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, path_of
 from isolate._spec import Spec
-from isolate._values.plain import as_text
+from isolate._values.plain import as_result, without_addresses
 from isolate.errors import (
     ConfigError,
-    EnvError,
+    EncodeError,
     EpisodeExists,
     EpisodeOver,
     SpecError,
@@ -90,7 +91,7 @@ class Rollouts:
             async with rollout.turn:
                 return await self._start(rollout, faults.seed_from(row if seed is None else seed), seed, row)
         except BaseException as error:
-            if isinstance(error, FAULTS) and not isinstance(error, (*REFUSALS, EnvError)):
+            if isinstance(error, CRASHES):
                 return rollout.fate.after(error)
             if self._rollouts.get(key) is rollout:
                 del self._rollouts[key]
@@ -112,7 +113,7 @@ class Rollouts:
         del self._rollouts[key]
         async with rollout.turn:
             try:
-                return self._fault_reward if rollout.fate.lost else await self._reward(rollout)
+                return await (_given(rollout, self._fault_reward) if rollout.fate.lost else self._reward(rollout))
             except FAULTS as fault:
                 rollout.fate.after(fault)
                 return self._fault_reward
@@ -153,6 +154,9 @@ class Rollouts:
                 try:
                     given = json.loads(arguments) if isinstance(arguments, str) else arguments
                     args, kwargs = tool.arguments({} if given is None else given)
+                    rollout.link.driver.codec.encode_arguments(args, kwargs)
+                except EncodeError as error:
+                    return f"Wrong arguments for {name}. {error}", True
                 except (ValueError, RecursionError) as error:
                     prefix = "" if type(error) is ValueError else f"The arguments for {name} aren't JSON: "
                     return f"{prefix}{error}", True
@@ -199,7 +203,7 @@ class Rollouts:
         if rollout.game is not None:
             return rollout.game.reward
         if rollout.link is None or not hasattr(self._class, "get_reward"):
-            return 0.0
+            return await _given(rollout, 0.0)
         return float(await rollout.link.call(None, "get_reward", (), {}))
 
     async def _close(self, rollout: _Rollout) -> None:
@@ -234,9 +238,15 @@ class Rollouts:
         return self._tools
 
 
+async def _given(rollout: _Rollout, reward: float) -> float:
+    """Note it for the run. If the worker has died, the crash stands for that."""
+    if rollout.link is not None and rollout.link.driver.running:
+        with contextlib.suppress(*FAULTS):
+            await rollout.link.session.tag(**{GIVEN_REWARD: reward})
+    return reward
+
+
 async def _as_text(link: Link, result: Any) -> str:
     if isinstance(result, Remote):
-        return str(await link.call(None, f"{path_of(result)}.__str__", (), {}))
-    if isinstance(result, dict | list | tuple) or hasattr(result, "model_dump"):
-        return as_text(result)
-    return str(result)
+        return without_addresses(await link.call(None, f"{path_of(result)}.__str__", (), {}))
+    return as_result(result)

@@ -60,6 +60,7 @@ class StoredEpisode(Struct):
     reset_with: bytes = b"\x80"  # its keywords, still encoded, since most readers don't look at them
     step_method: str | None = None  # of an object, if only one of its methods is the agent's
     fault_reward: float | None = None  # what its trainer gives for a crash, if the run was recorded
+    lost: bool = False  # its last call killed its worker
 
     @property
     def task(self) -> dict[str, Any]:
@@ -132,18 +133,19 @@ class Run:
 
     def _files(self, folder: str) -> Iterator[File]:
         """A listing can miss a file that is renamed meanwhile, or have it twice. So there are two, merged by inode."""
-        names: dict[int, str] = {}
+        root, inodes = os.path.join(self._root, folder), dict[str, int]()
         try:
             for _ in range(2):
-                with os.scandir(os.path.join(self._root, folder)) as entries:
-                    listed = {each.inode(): each.name for each in entries if each.name.endswith(journal.SUFFIX)}
-                names |= listed
+                with os.scandir(root) as entries:
+                    inodes |= {each.name: each.inode() for each in entries if each.name.endswith(journal.SUFFIX)}
         except FileNotFoundError:
             return
         except OSError as error:
             raise ConfigError(f"{error.filename!r} can't be read: {error.strerror}.") from None
-        for name, inode in {name: inode for inode, name in names.items()}.items():  # a recovery keeps the name
-            yield os.path.join(self._root, folder, name), inode
+        latest = {inode: name for name, inode in inodes.items()}
+        for name, inode in inodes.items():
+            if latest[inode] == name or os.path.lexists(f"{root}/{name}"):  # some file systems give all one number
+                yield f"{root}/{name}", inode
 
     def _with_crashes(self, files: Iterator[File], *, orphans: bool = True) -> Iterator[StoredEpisode]:
         copies: dict[str, list[StoredEpisode]] = {}
@@ -239,6 +241,8 @@ def _count_other(
         episode.errors += (record.outcome,) * (record.outcome not in episode.errors)
     elif isinstance(call, p.Tag):
         episode.tags |= inert.decode(call.tags)
+        if (given := episode.tags.pop(journal.GIVEN_REWARD, None)) is not None and record.recorded is not None:
+            episode.reward, episode.outcome = given, "done"
     elif transcript.is_step(record, is_object, episode.step_method):
         episode.steps += 1
         if episode.step_method and record.recorded and isinstance(step := inert.decode(_value_of(record)), dict):
@@ -271,8 +275,10 @@ def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
                 episode.crashes += copy.crashes
                 episode.fatal_calls += copy.fatal_calls
             episode.outcome = "done" if episode.outcome == "done" else "crashed"
-    is_lost = episode.outcome == "crashed" and any(at >= episode.calls.stop - is_copy for at, _ in episode.fatal_calls)
-    if is_lost and episode.fault_reward is not None:
+    episode.lost = episode.outcome == "crashed" and any(
+        at >= episode.calls.stop - is_copy for at, _ in episode.fatal_calls
+    )
+    if episode.lost and episode.fault_reward is not None:
         episode.reward = (episode.reward or 0.0) + episode.fault_reward
 
 

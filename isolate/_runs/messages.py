@@ -10,7 +10,7 @@ from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
 from isolate._runs.episodes import StoredEpisode
 from isolate._runs.transcript import REWARD_METHOD, Turn
 from isolate._values.delta import new_text
-from isolate._values.plain import as_json, as_text
+from isolate._values.plain import as_json, as_result, as_text
 
 Message = dict[str, Any]
 
@@ -27,7 +27,7 @@ def _of_steps(turns: Sequence[Turn]) -> Iterator[Message]:
     for index, turn in enumerate(turns):
         if index:
             yield {"role": "assistant", "content": as_text(turn.action)}
-        text = _error_of(turn, is_last=turn is turns[-1]) if turn.error else as_text(turn.observation)
+        text = _error_of(turn, is_lost=turn is turns[-1]) if turn.error else as_text(turn.observation)
         if isinstance(turn.observation, str):
             player = repr(turn.info.get("player_id")) if isinstance(turn.info, dict) else ""
             text, seen[player] = new_text(seen.get(player, ""), text), text
@@ -46,9 +46,8 @@ def _of_tools(episode: StoredEpisode, turns: Sequence[Turn]) -> Iterator[Message
             arguments = as_json(episode.playback.by_name(name, turn.action["args"], turn.action["kwargs"]))
             call = {"type": "function", "function": {"name": name, "arguments": arguments}}
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            result = turn.observation
-            text = as_text(result) if isinstance(result, dict | list | tuple) else str(as_json(result))
-            yield {"role": "tool", "name": name, "content": _error_of(turn, turn is turns[-1]) if turn.error else text}
+            text = _error_of(turn, episode.lost and turn is turns[-1]) if turn.error else as_result(turn.observation)
+            yield {"role": "tool", "name": name, "content": text}
 
 
 def _of_conversation(turns: Sequence[Turn]) -> Iterator[Message]:
@@ -56,17 +55,17 @@ def _of_conversation(turns: Sequence[Turn]) -> Iterator[Message]:
     for turn in turns:
         said = as_json(turn.observation)
         if turn.action is not None:
-            yield {"role": "assistant", "content": as_text(turn.action["args"][0])}
+            yield from ({"role": "assistant", "content": as_text(action)} for action in turn.action["args"][:1])
         elif isinstance(said, list) and said:
             said = said[0]  # `init` also gives metadata
         yield from said if _is_chat(said) else ()
 
 
-def _error_of(turn: Turn, is_last: bool) -> str:
+def _error_of(turn: Turn, is_lost: bool) -> str:
     """Return what a trainer shows its model."""
     assert turn.error is not None
     if turn.error.startswith("The worker "):
-        return ENVIRONMENT_FAILED if is_last else CALL_FAILED
+        return ENVIRONMENT_FAILED if is_lost else CALL_FAILED
     return re.sub(r"^The environment raised in \S+: ", "", turn.error)
 
 

@@ -18,6 +18,7 @@ from msgspec import Struct
 from isolate import _journal as journal
 from isolate._protocol import messages as p
 from isolate._values import inert
+from isolate._values.plain import without_addresses
 from isolate.errors import IsolateError, JournalError
 
 #: An isolated object's episode ends when this is called, with its result for a reward, as in TRL.
@@ -69,7 +70,15 @@ def is_step(record: journal.Executed | journal.Fatal, is_object: bool, step_meth
 def _is_turn(call: p.AnyCall, step_method: str | None) -> bool:
     """Is this a call of an object's method that its agent may have made?"""
     method = method_of(call)
-    return method is not None and not method.startswith("@") and step_method in (None, method)
+    return (
+        method is not None
+        and not (method.startswith("@") or _shows_a_reference(call))
+        and step_method in (None, method)
+    )
+
+
+def _shows_a_reference(call: p.AnyCall) -> bool:
+    return (method := method_of(call) or "").startswith("#") and method.endswith(".__str__")
 
 
 def open_wherever(path: str, inode: int, session: str | None = None) -> journal.Reader:
@@ -136,6 +145,8 @@ class Playback:
             if turn := _turn(record, result, self.is_object, step_method):
                 yield from filter(None, [latest])
                 latest = turn
+            elif latest and _shows_a_reference(record.call) and isinstance(text := _value_in(result), str):
+                latest.observation = without_addresses(text)
             elif latest and method_of(record.call) == "@observe" and (seen := _value_in(result)):
                 # The caller changed the game, as `add_observation` does, and its agent saw that too.
                 is_raw = isinstance(seen[1], list) and isinstance(latest.observation, list)

@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
@@ -63,3 +64,17 @@ def test_the_wrong_way_in_names_the_right_one(runtime):
 
 def test_the_commands_take_a_game():
     assert "All 4 sessions agree" in command("run", "pettingzoo:pettingzoo.classic.tictactoe_v3:env").stdout
+
+
+def test_a_noisy_observation_is_the_same_after_a_read_and_in_a_fork_and_an_assignment_stays(runtime):
+    class Noisy(tictactoe_v3.raw_env):
+        def observe(self, agent):
+            return random.random()
+
+    (env := isolate.pettingzoo.env(Noisy, runtime=runtime)).reset(seed=1)
+    first = env.observe("player_1")
+    env.observe("player_2")
+    assert env.observe("player_1") == first == copy.deepcopy(env).observe("player_1")
+    env.agent_selection, env.level = "player_2", 2
+    env.rewards["player_1"] = 5
+    assert ((twin := copy.deepcopy(env)).agent_selection, twin.rewards["player_1"], twin.level) == ("player_2", 5, 2)

@@ -73,12 +73,18 @@ def test_a_fault_ends_one_rollout_of_a_batch_and_a_group_agrees(tmp_path):
         results = list(pool.map(lambda row: roll_out(entry_point, ["go", row[1]], extras={"task": row[0]}), batch))
     assert results[0] == results[1] != results[2]
     assert [(seen[-1]["reward"], seen[-1]["done"]) for seen, _ in results] == [(1, True)] * 3 + [(-5, True)] * 2
-    assert entry_point.aggregate_metrics([metrics for _, metrics in results]) == {"rolls": 2.6}
+    assert entry_point.aggregate_metrics([metrics for _, metrics in results]) == {"rolls": 3}
     found = sorted((each.task["task"], each.steps, each.reward, each.outcome) for each in isolate.read_run(tmp_path))
     assert found == [(1, 2, 2, "done")] * 2 + [(2, 2, 2, "done"), (3, 1, -4, "crashed"), (4, 1, -4, "crashed")]
     command("export", tmp_path, "--out", tmp_path / "run.jsonl", "--messages", "--tag", "task=2")
     messages = json.loads((tmp_path / "run.jsonl").read_text())["messages"]
     assert messages[:3] == [*PROMPT, {"role": "assistant", "content": "go"}, *results[2][0][1]["observations"]]
+
+
+def test_a_read_before_init_changes_nothing_and_a_rollout_that_is_cut_short_has_metrics(runtime):
+    touched, untouched = (isolate.skyrl.environment(Dice, runtime=runtime)(extras={}) for _ in "12")
+    assert touched.max_turns == 1 and touched.init(PROMPT) == untouched.init(PROMPT)
+    assert touched.step("go") == untouched.step("go") and touched.get_metrics() == {"rolls": 2}
 
 
 def test_another_kind_of_class_is_refused():

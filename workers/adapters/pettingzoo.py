@@ -38,6 +38,10 @@ class PettingZooAdapter(Adapter):
     def step(self, action: Any) -> Transition:
         return self._transition(self.env.step(action), stepped=True)
 
+    def attribute(self, name: str) -> Any:
+        """The caller's `unwrapped` is its game itself, so that has the attributes of both."""
+        return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
+
     def set_attribute(self, name: str, value: Any) -> None:
         """PettingZoo's wrappers pass a read inwards, but not a write."""
         layers = [self.env]
