@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
     os.environ.pop(name, None)
 
 # These are slow, or import what the core tests do without. In any other file, such a test has the mark `full`.
-# The core tests also leave out the second run of a test, over TCP.
+# The core tests also leave out the second run of a test, over TCP, and the cases that wait for a hang.
 FULL = [
     "test_ray", "test_sandboxes", "test_games", "test_bench", "test_openenv", "test_real_tools", "test_trl", "test_sb3",
     "test_install", "test_nethack", "test_gym", "test_audit", "test_releases", "test_trl_beside_stock",
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(items, config):
     def wanted(item):
         if IN_CLUSTER:
             return {"client", "cluster"} & set(item.fixturenames)
-        is_full = item.path.stem in FULL or item.get_closest_marker("full") or "over_tcp" in item.name
+        is_full = item.path.stem in FULL or item.get_closest_marker("full") or re.search("over_tcp|-hang]", item.name)
         named = item.path.stem in FULL and any(item.path.name in word for word in config.args)
         return named or config.getoption("tier") in ("all", "mcp", "rest" if is_full else "core")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import resource
 import threading
 import time
 from pathlib import Path
@@ -225,6 +226,28 @@ def test_a_kill_at_any_moment_leaves_the_old_state_or_the_new(during):
                 session.restore(later)
             assert session.step("go").observation == ({"b" if during == "snapshot" else "a"}, 300)
             session.restore(point)
+
+
+def test_a_full_disk_leaves_the_old_state_or_the_new():
+    def write(text):
+        return f"[(root / name).write_text({text!r} * 50_000) for name in 'xy'] and None"
+
+    def limit(pid, size):
+        psutil.Process(pid).rlimit(resource.RLIMIT_FSIZE, (size, -1))
+
+    spec = evaluates("{each.read_text()[-1] for each in root.iterdir()}, len(os.listdir(root))", FILES)
+    with isolate.Runtime() as runtime, runtime.open(spec) as session:
+        play(session, 1, [write("a")])
+        point, (pid,) = session.snapshot(), paused(runtime)
+        session.step(write("b")), limit(session.pid, 20_000), limit(pid, 20_000)
+        with pytest.raises(isolate.NotReplayable, match="can't be saved"):
+            session.snapshot()
+        assert session.step("go").observation == ({"b"}, 2)
+        for call in (lambda: session.restore(point), lambda: session.step("go")):
+            with pytest.raises(isolate.IsolateError, match="too large"):
+                call()
+        limit(pid, -1)
+        assert session.step("go").observation == ({"a"}, 2)
 
 
 def test_nothing_is_left_of_snapshots_and_forks():
