@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ log = logging.getLogger("isolate")
 OUTCOMES = ("done", "unfinished", "crashed")
 File = tuple[str, int]  # a path, and the inode that it had
 
+_HEAD = 8192  # a branch's own first record is within so many bytes of its file's start
 _CALLS = (journal.Executed, Fatal)
 
 
@@ -108,13 +110,13 @@ class Run:
         return self._with_crashes(self._files("journals"))
 
     def in_order(self) -> Iterator[StoredEpisode]:
-        """Only a time, an inode and a name are kept for each journal, however long the run."""
+        """Only two times, an inode and a name are kept for each journal, however long the run."""
         folder = os.path.join(self._root, "journals", "")
         index = sorted(
-            b"%020.6f%020d%b" % (_started(path, inode), inode, os.fsencode(path[len(folder) :]))
+            b"%020.6f%020.6f%020d%b" % (*_started(path, inode), inode, os.fsencode(path[len(folder) :]))
             for path, inode in self._files("journals")
         )
-        yield from self._with_crashes((folder + os.fsdecode(entry[40:]), int(entry[20:40])) for entry in index)
+        yield from self._with_crashes((folder + os.fsdecode(entry[60:]), int(entry[40:60])) for entry in index)
 
     def find(self, episode_id: str) -> StoredEpisode:
         """Return the latest episode with this id, or else the one whose id starts so."""
@@ -295,10 +297,15 @@ def _modified(reader: journal.Reader) -> float:
     return os.fstat(reader.file.fd).st_mtime
 
 
-def _started(path: str, inode: int) -> float:
+def _started(path: str, inode: int) -> tuple[float, float]:
+    """Return the time of its first reset, which branches share, and that at which it left its parent."""
     try:
         with transcript.open_wherever(path, inode) as reader:
-            times = (getattr(record, "started", None) for record in reader)
-            return next(filter(None, times), None) or _modified(reader)
+            first = next(filter(None, (getattr(record, "started", None) for record in reader)), None)
+            head = itertools.takewhile(
+                lambda each: each[1] < reader.file.first + _HEAD, reader.file.records(reader.file.first)
+            )
+            holders = (record.started or 0.0 for record, _ in head if type(record) is journal.NewHolder)
+            return first or _modified(reader), max(holders, default=0.0)
     except JournalError:
-        return 0.0  # it is reported when it is read
+        return 0.0, 0.0  # it is reported when it is read

@@ -23,7 +23,6 @@ from .event_loops import EventLoops
 from .folders import Folder
 from .open_files import OpenFiles
 from .process import Message, Process
-from .progress_bars import ProgressBars
 from .saved_files import SavedFiles
 
 _PID = struct.Struct("<I")
@@ -87,7 +86,6 @@ class Image:
         self._resources: list[Resource] = [
             *plugged_in,
             threads.IdleThreads(adapter, patient=patient),
-            ProgressBars(adapter),
             EndedChildren(adapter),
             files,
             EventLoops(adapter),

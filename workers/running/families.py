@@ -21,6 +21,7 @@ from isolate._values import pickles
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Resource, SeedChannel, Transition
 
+from ..forking import tqdm_lock
 from ..seeding import generators
 from ..simulators import nltk_data
 
@@ -56,6 +57,7 @@ def enter(spec: EncodedSpec) -> None:
     if key := os.environ.pop("ISOLATE_AUTHKEY", None):  # of the host, whose `Manager` the arguments lead to
         importlib.import_module("multiprocessing").current_process().authkey = bytes.fromhex(key)
     hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing, "torch": generators.seed_torch}
+    hooks["tqdm.std"] = tqdm_lock.do_without
     for name, point in _points("isolate.seed_channels").items():
         hooks[name] = functools.partial(_open_channel, point)
     sys.meta_path.insert(0, _AfterImport(hooks))
