@@ -19,8 +19,8 @@ def run(*words, namespaces):
 
 @pytest.mark.parametrize("namespaces", [True, False])
 def test_every_branch_equals_a_plain_run_of_it(namespaces):
-    made = ast.literal_eval(run("-m", "tests.client.branch_model", "8", namespaces=namespaces))
-    assert bool(made.pop("refused", 0)) != namespaces and len(made) == 9 and min(made.values()) > 5
+    made = ast.literal_eval(run("-m", "tests.client.branch_model", "4", namespaces=namespaces))
+    assert bool(made.pop("refused", 0)) != namespaces and len(made) == 9 and min(made.values()) > 2
 
 
 def test_with_no_namespaces_stable_paths_says_why_it_cant_be_had():

@@ -13,7 +13,9 @@ from tests.support import ROOT, needs_namespaces
 @needs_namespaces
 @pytest.mark.timeout(1200)
 def test_the_nodes_and_the_shared_client_tests_on_a_cluster():
-    suites = ["tests/cluster/test_nodes.py", "tests/client"]  # in this order, as the first counts on having no company
+    # The first counts on having no company. What happens inside a worker is the same on Ray, and is tested over TCP.
+    shared = ("session", "recovery", "checkpoints", "snapshots", "resets")
+    suites = ["tests/cluster/test_nodes.py", *(f"tests/client/test_{name}.py" for name in shared)]
     words = offline(
         sys.executable, "-m", "pytest", "-q", "--tier=all", "--numprocesses=0", "-p", "no:cacheprovider", *suites
     )
