@@ -24,7 +24,7 @@ def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     if ray:
         return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count == 16 else []
     chosen = ["isolate"]
-    if (name == "bandit" and count >= 16) or (name in ("cartpole", "wordle") and count == 16):
+    if (name == "bandit" and 16 <= count <= 256) or (name in ("cartpole", "wordle") and count == 16):
         chosen += ["bare floor"]
     if count <= 16 or (count <= 256 and name != "wordle"):
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
