@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import click
@@ -101,8 +102,9 @@ def _sorted(rows: list[Any], sort: str) -> list[Any]:
             return None
         return (0, value) if isinstance(value, int | float) else (1, str(value))
 
-    known = sorted((row for row in rows if key(row)), key=lambda row: key(row) or (), reverse=field != sort)
-    return known + [row for row in rows if not key(row)]
+    keyed = [(key(row), row) for row in rows]
+    known = sorted((pair for pair in keyed if pair[0]), key=itemgetter(0), reverse=field != sort)
+    return [row for _, row in known] + [row for value, row in keyed if not value]
 
 
 def _cell(value: Any) -> str:
