@@ -179,7 +179,8 @@ class _Asgi:
 async def _read(request: Request) -> _Start:
     body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > MAX_BODY:
+        body += chunk
+        if len(body) > MAX_BODY:
             raise HTTPException(413, f"The body is past the limit of {MAX_BODY >> 20} MiB.")
     try:
         return msgspec.json.decode(body or b"{}", type=_Start)
