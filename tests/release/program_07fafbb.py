@@ -1,9 +1,8 @@
-"""A program written against release 07fafbb. It runs on that release's client too, given a broker's address."""
+"""A program written against release 07fafbb."""
 
 import copy
 import datetime
 import os
-import sys
 
 import isolate
 from tests.envs import Repl
@@ -35,5 +34,5 @@ def main(client):
 
 
 if __name__ == "__main__":
-    with isolate.connect(*sys.argv[1:]) if sys.argv[1:] else isolate.Runtime() as client:
+    with isolate.Runtime() as client:
         main(client)

@@ -1,6 +1,4 @@
-"""A program written against release f5dbda1. It runs on that release's client too, given a broker's address."""
-
-import sys
+"""A program written against release f5dbda1."""
 
 import isolate
 
@@ -46,5 +44,5 @@ def main(client):
 
 
 if __name__ == "__main__":
-    with isolate.connect(*sys.argv[1:]) if sys.argv[1:] else isolate.Runtime() as client:
+    with isolate.Runtime() as client:
         main(client)

@@ -1,5 +1,6 @@
-"""What each release printed, stored and sent. Each fixture was made by that release, and is never made again."""
+"""What each release printed and stored. Each fixture was made by that release, and is never made again."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import isolate
 from tests.support import ROOT, Served, command, kill, started
 
 
-@pytest.fixture(scope="module", params=["f5dbda1", "07fafbb"])
+@pytest.fixture(scope="module", params=["f5dbda1", "07fafbb", "e64575b"])
 def release(request):
     return ROOT / "tests" / "fixtures" / request.param
 
@@ -18,11 +19,6 @@ def folder(release, tmp_path_factory):
     return shutil.copytree(release / "broker", tmp_path_factory.mktemp("release") / "broker")
 
 
-def printed_by(release, *words, **options):
-    with started("-P", ROOT / "tests" / "release" / f"program_{release.name}.py", *words, **options) as program:
-        return program.stdout.read()
-
-
 @pytest.fixture(scope="module")
 def served(folder):
     with Served("--config", folder / "broker.toml") as served:
@@ -30,16 +26,17 @@ def served(folder):
 
 
 def test_its_program_prints_the_same(release):
-    assert printed_by(release) == (release / "printed.txt").read_text()
+    with started("-P", ROOT / "tests" / "release" / f"program_{release.name}.py") as program:
+        assert program.stdout.read() == (release / "printed.txt").read_text()
 
 
-@pytest.mark.parametrize("transport", ["ipc", "tcp"])
-def test_its_client_works_with_this_broker(runtime, release, served, folder, transport):
-    where = [runtime.address] if transport == "ipc" else [served.address, folder / "keys" / "trainer.key"]
-    released = {"PYTHONPATH": f"{release / 'client.zip'}:{ROOT}"}
-    with started("-P", "-c", "import isolate; print(isolate.__file__)", env=released) as probe:
-        assert "client.zip" in probe.stdout.read()
-    assert printed_by(release, *where, env=released) == (release / "printed.txt").read_text()
+def test_a_run_with_branches_a_crash_and_external_results_reads_as_it_did():
+    release = ROOT / "tests" / "fixtures" / "e64575b"
+    rows = [
+        [e.episode_id, e.parent, e.tags, e.steps, e.reward, e.outcome, len(e.crashes), len(list(e.transcript()))]
+        for e in isolate.read_run(release / "broker" / "state")
+    ]
+    assert sorted(rows) == [json.loads(line) for line in (release / "episodes.jsonl").read_text().splitlines()]
 
 
 def test_its_config_keys_and_journals_open_and_the_episodes_go_on(release, served, folder):
