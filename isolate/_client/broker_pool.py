@@ -24,6 +24,7 @@ from isolate._protocol import messages as p
 from isolate._protocol.encoded_specs import encode_spec, without_large
 from isolate._spec import Episode, Spec
 from isolate._system import system, worker_environ
+from isolate._values import pickles
 from isolate.errors import BrokerUnavailable, ConfigError
 
 #: How long a call waits for a broker that has gone silent.
@@ -36,6 +37,8 @@ _pools: weakref.WeakSet[BrokerPool] = weakref.WeakSet()
 class BrokerPool:
     #: Do workers find modules as this process does?
     shares_modules = False
+    #: May its broker be someone else's?
+    is_guest = False
 
     def __init__(self) -> None:
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -83,9 +86,10 @@ class BrokerPool:
             await waiter.run(self.start)
 
     def encode(self, given: Spec, family: str = "callable") -> p.EncodedSpec:
+        pickles.met_a_manager.set(False)
         spec = self.placed(encode_spec(given, family))
         self._longest_close = max(self._longest_close, spec.close_timeout)
-        if any(b"multiprocessing.managers" in data for data in (spec.factory or b"", *spec.kwargs.values())):
+        if pickles.met_a_manager.get() and not self.is_guest:
             # A manager admits only processes that have its host's key.
             key = multiprocessing.current_process().authkey.hex()
             spec = replace(spec, host_environ={**spec.host_environ, "ISOLATE_AUTHKEY": key})
@@ -183,7 +187,8 @@ class RemotePool(SinglePool):
         if not isinstance(patience, int | float) or not patience > 0:
             raise ConfigError(f"timeout must be a positive number of seconds, not {patience!r}.")
         self.key_file = key = key or os.environ.get("ISOLATE_KEY")
-        self._key = keys.read_client_key(key) if key and self._address.startswith("tcp://") else None
+        self.is_guest = self._address.startswith("tcp://")
+        self._key = keys.read_client_key(key) if key and self.is_guest else None
         self._patience = patience
 
     def _connect(self) -> None:

@@ -5,6 +5,7 @@ A class or function of the host's script can't be imported, so cloudpickle sends
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import io
 import pickle
@@ -22,6 +23,9 @@ keeps_own_classes = True
 NOTHING = object()
 #: No pickle may hold this. It is the environment, while a result is being encoded that may stay behind instead.
 stays: object = NOTHING
+
+#: `dump` sets this when it meets an object of a `multiprocessing` manager.
+met_a_manager = contextvars.ContextVar("met_a_manager", default=False)
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _CACHED = type(functools.cache(int))
@@ -81,6 +85,8 @@ def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> by
                 return how
             if derives(type(part), "multiprocessing.connection", "Connection"):  # pickle would send its number
                 raise TypeError("a Pipe's end can only be inherited; use a Manager's queue")
+            if derives(type(part), "multiprocessing.managers", "BaseProxy"):
+                met_a_manager.set(True)
             if derives(type(part), "multiprocessing.shared_memory", "SharedMemory"):
                 return _borrow_memory, (part.name,)
             if type(part) is functools.cached_property:  # before Python 3.12 it holds a lock
