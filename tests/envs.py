@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import dataclasses
 import mmap
 import os
 import random
@@ -336,3 +337,20 @@ class Repl:
         if self._names.get("x") == "crash the grader":
             fault("segfault")
         return 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    name: str = "judge"
+    _key: str = "sk-made-up"
+
+    def _reveal(self):
+        return self._key
+
+
+def judged_game():
+    import textarena
+
+    env = textarena.make("TicTacToe-v0")
+    env._key, env.answer, env.env_id = "sk-made-up", "sk-made-up", Judge()
+    return env

@@ -1,59 +1,37 @@
-"""What a client may open and reach. A local client may do anything that its user can."""
+"""What a client may open. A local client may do anything that its user can."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from isolate._broker.reach import Reach, matches
 from isolate._broker.session_table import Peer, SessionEntry
 from isolate._broker.store import Store
 from isolate._files.settings import NamedSpec, Settings
 from isolate._protocol.encoded_specs import encode_spec, without_large
-from isolate._protocol.messages import (
-    RESETS,
-    SEEDING,
-    SPECIAL_METHODS,
-    AnyCall,
-    Capabilities,
-    EncodedSpec,
-    Get,
-    GetPosition,
-    Invoke,
-    Set,
-    SetLevels,
-)
+from isolate._protocol.messages import SEEDING, EncodedSpec
 from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Spec
 from isolate._system import worker_environ
 from isolate._values.codec import is_plain
 from isolate.errors import ConfigError, NotAllowed, SpecError
 
-# What our own integrations need. An adapter's services, whose names start with @, are made to be called.
-_INTEGRATIONS_GET = ("@*", "state.*", "env_id", "observation_space", "action_space", "metadata", "render_mode")
-_INTEGRATIONS_SET = ("state.error_allowance",)
-_INTEGRATIONS_CALL = ("@*", "render")
 _BY_IMPORT = ("python:", "openenv:", "object:", "pettingzoo:", "calls:")  # these name a module and what is in it
-_EVERYTHING = ("@itself", "@variables")  # of an object, so only for a client that may get anything
 
 
 class Access:
     def __init__(self, settings: Settings, path: list[str], run_folder: str, store: Store) -> None:
         self._settings = settings
         self._store = store
+        self.reach = Reach(settings)
         self._plain: set[str] = set()  # stored arguments that have been found to be plain data
         self._path = path
         self._cwd = os.getcwd()
         self._callables = Path(run_folder, "callables")
         self.named = {name: self._named(name, spec) for name, spec in settings.specs.items()}
-        self._reach = {
-            Get: ("get", (*_INTEGRATIONS_GET, *settings.allow_get)),
-            Set: ("set", (*_INTEGRATIONS_SET, *settings.allow_set)),
-            Invoke: ("call", (*_INTEGRATIONS_CALL, *settings.allow_call)),
-        }
 
     def admit(self, spec: EncodedSpec, peer: Peer, owner: str) -> EncodedSpec | None:
         """Return the spec as it will be run, or refuse it. None if its large arguments aren't here."""
@@ -100,26 +78,6 @@ class Access:
         spec = replace(spec, seeding=SEEDING, stored_in=None)
         return replace(spec, path=None, cwd=None) if peer.guest else spec
 
-    def check_call(self, call: AnyCall, capabilities: Capabilities, peer: Peer) -> None:
-        """Refuse a guest's call if it reaches too far, or would run for longer than the operator allows."""
-        if isinstance(call, SetLevels):
-            raise NotAllowed("A relay carries the levels in a field of its own.")
-        if not peer.guest:
-            return
-        if isinstance(call, RESETS):
-            limit = max(capabilities.reset_timeout or 0, self._settings.reset_timeout)
-        else:
-            limit = max(capabilities.step_timeout or 0, self._settings.step_timeout)
-        if not isinstance(call, GetPosition) and (call.timeout is None or call.timeout > limit):
-            raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
-        if isinstance(call, Get | Set | Invoke):
-            verb, patterns = self._reach[Get if isinstance(call, Invoke) and call.read else type(call)]
-            special = isinstance(call, Invoke) and call.path.rpartition(".")[2] in SPECIAL_METHODS
-            if any(name.lstrip("@").startswith("_") for name in call.path.split(".")[: -1 if special else None]):
-                raise NotAllowed(f"A TCP client can't {verb} {call.path!r}: a name starts with an underscore.")
-            if not _matches(call.path, patterns) or (call.path in _EVERYTHING and "*" not in patterns):
-                raise NotAllowed(f"A TCP client can't {verb} {call.path!r}. The operator may add it to allow_{verb}.")
-
     def _limited(self, spec: EncodedSpec) -> EncodedSpec:
         """Hold a guest's spec to the operator's rules."""
         settings = self._settings
@@ -133,10 +91,10 @@ class Access:
                 raise NotAllowed(f"A TCP client can't send {what}. The operator may name a spec that has it.")
         self._check_target(spec.target)
         for name in spec.kwargs:
-            if name.startswith("_") or not _matches(name, settings.allow_kwargs):
+            if name.startswith("_") or not matches(name, settings.allow_kwargs):
                 raise NotAllowed(f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs.")
         for name in spec.external:
-            if not _matches(name, settings.allow_external):
+            if not matches(name, settings.allow_external):
                 raise NotAllowed(
                     f"A TCP client can't name {name!r} as external. The operator may add it to allow_external."
                 )
@@ -167,7 +125,7 @@ class Access:
         if target.startswith(_BY_IMPORT) and re.search(r"\.|^_", target.split(":", 2)[-1]):
             # A wildcard stands for a module's own public names, not for all that they lead to.
             patterns = [pattern for pattern in patterns if pattern in ("*", target)]
-        if not _matches(target, patterns):
+        if not matches(target, patterns):
             offered = ", ".join([*self._settings.allow, *self.named]) or "nothing yet"
             raise NotAllowed(f"This broker doesn't offer {target!r} over TCP (see its --allow). It offers {offered}.")
 
@@ -202,7 +160,3 @@ class Access:
         if not re.fullmatch(b"[0-9a-f]{64}", name) or not (self._callables / name.decode()).exists():
             raise NotAllowed("A callable can't be sent over TCP. Name it as python:module:factory.")
         return (self._callables / name.decode()).read_bytes()
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -27,7 +27,7 @@ from isolate._protocol.failures import error_of
 from isolate._protocol.supervisor_messages import Destination
 from isolate._spec import Episode
 from isolate._system import system
-from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotReplayable, UnknownEpisode
+from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotAllowed, NotReplayable, UnknownEpisode
 
 _MOST_RELAYED = 8  # of calls that may be large
 
@@ -99,11 +99,14 @@ class Broker:
     ) -> None:
         """Pass a call to the worker. This is a TCP client's every step, so it makes no task."""
         entry = self._find(peer, request.session)
-        if entry is None or entry.worker is None or entry.capabilities is None:
+        if entry is None or entry.worker is None or entry.capabilities is None or entry.spec is None:
             reply(p.Gone())
             return
-        worker, call = entry.worker, p.decode_call(request.call)
-        self._access.check_call(call, entry.capabilities, peer)
+        worker, spec, call = entry.worker, entry.spec, p.decode_call(request.call)
+        if isinstance(call, p.SetLevels):
+            raise NotAllowed("A relay carries the levels in a field of its own.")
+        if peer.guest:
+            self._access.reach.check(call, spec, entry.capabilities)
         if worker.backlog > (p.MAX_PENDING if isinstance(call, p.GetPosition) else _MOST_RELAYED):
             raise AtCapacity(p.TOO_MANY_PENDING)
         if isinstance(call, p.Reset):
@@ -111,11 +114,15 @@ class Broker:
         if request.levels is not None and request.levels != worker.levels:
             entry.levels = worker.levels = request.levels
             worker.send(p.SetLevels(0, None, request.levels))
+
+        def on_answer(data: memoryview | None) -> None:
+            if data is None:
+                reply(self._gone(entry, worker, request.call))
+            else:
+                reply(p.Relayed(self._access.reach.screen(call, spec, data) if peer.guest else Raw(data)))
+
         worker.set_deadline(call.timeout)
-        worker.send(
-            request.call,
-            lambda data: reply(self._gone(entry, worker, request.call) if data is None else p.Relayed(Raw(data))),
-        )
+        worker.send(request.call, on_answer)
 
     def close_all(self, peer: Peer, event: Literal["closed", "abandoned"]) -> list[Child | None]:
         self._retained.pop(peer, None)
@@ -391,6 +398,8 @@ class Broker:
         entry = self._find(peer, request.session)
         if entry is None or (worker := entry.worker) is None:
             return p.Gone()
+        if peer.guest:  # or this would be a way to have a call executed unchecked
+            raise NotAllowed("An inquest is for a client that calls its worker directly.")
         if request.silent and worker.status[status_table.DEADLINE] > time.monotonic():  # a checkpoint takes its time
             answer: asyncio.Future[memoryview | None] = asyncio.get_running_loop().create_future()
             worker.send(request.call, lambda data: None if answer.done() else answer.set_result(data))

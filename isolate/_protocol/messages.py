@@ -60,6 +60,11 @@ class Reference(NamedTuple):
     kind: str  # the name of its class
     methods: tuple[str, ...]  # those of `SPECIAL_METHODS` that it has
 
+    @property
+    def path(self) -> str:
+        """One with no number stands for whatever is at the path that it has for a `kind`."""
+        return f"#{self.number}" if self.number else self.kind
+
 
 class Filled(NamedTuple):
     """What crosses when a method has written into arrays that it was given. Journals have digests of these names."""

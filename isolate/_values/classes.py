@@ -51,8 +51,11 @@ def find(name: str, may_import: bool) -> Any:
         raise ImportError(f"import {module} first: no module is imported on the word of a TCP peer")
     if module == "__main__" and not hasattr(sys.modules[module], qualname.partition(".")[0]):
         raise ImportError(f"{qualname} is a class of another process's script. Define it in a module")
-    found = sys.modules.get(module) or importlib.import_module(module)
-    return functools.reduce(getattr, qualname.split("."), found)
+    found: Any = sys.modules.get(module) or importlib.import_module(module)
+    found = functools.reduce(getattr, qualname.split("."), found)
+    if isinstance(found, type) and found.__module__.startswith("isolate._protocol") and dotted(found) != name:
+        raise TypeError(f"{name} is another name for {dotted(found)}")  # a broker knows a reference by its name
+    return found
 
 
 def enum_member(name: str, label: str | None, value: Any, may_import: bool) -> Any:

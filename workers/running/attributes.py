@@ -128,7 +128,7 @@ class Attributes:
     def _local(self, value: Any) -> Any:
         """An argument may stand for something that is here."""
         if type(value) is Reference:
-            return self._resolve(f"#{value.number}" if value.number else value.kind)
+            return self._resolve(value.path)
         return self._adapter.env if value is Instance.ITSELF else value
 
     def release_all(self) -> None:
