@@ -60,7 +60,7 @@ def test_an_argument_that_stands_for_something_in_the_worker_counts_as_a_get(gam
 
 
 def test_a_reference_goes_by_no_other_name(game):
-    disguised = Ext(12, encode(["workers.running.attributes:Reference", [0, "_key", []]]))
+    disguised = Ext(12, encode(["isolate._protocol.messages:Reference._make.__self__", [0, "_key", []]]))
     with pytest.raises(isolate.EncodeError, match="another name"):
         game.set("state.error_allowance", Raw(encode(disguised)))
 
