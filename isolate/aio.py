@@ -35,7 +35,7 @@ class Client(BaseClient):
         self, pairs: Iterable[tuple[Session, int | None]], /, **kwargs: Any
     ) -> list[Step | IsolateError]:
         async def reset(session: Session, seed: int | None) -> Step:
-            async with session._lock:
+            async with session._driver.turn:
                 return await session._driver.reset(seed, None, kwargs)
 
         return await ASYNC.gather([reset(session, seed) for session, seed in pairs])

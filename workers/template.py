@@ -90,7 +90,7 @@ class Template:
             families.enter(instruction.spec)
             if instruction.load:
                 families.of_target(instruction.spec)
-            return Ready(sources=modules.stamps(None)) if system.thread_count() == 1 else Unsafe("starts threads")
+            return Ready(sources=modules.note_sources(None)) if system.thread_count() == 1 else Unsafe("starts threads")
         report = self._load(instruction) if isinstance(instruction, Load) else self._prebuild(instruction)
         self._builder.note_versions()
         return report
@@ -105,7 +105,8 @@ class Template:
             return Unsafe("starts threads")
         if reason := self._blocker(factory, [fd for fd in self._holdings.new_files() if not _has_a_position(fd)]):
             return Unsafe(reason)
-        return Ready(prebuilds=builder.family.prebuild, sources=modules.stamps(getattr(factory, "__module__", None)))
+        sources = modules.note_sources(getattr(factory, "__module__", None))
+        return Ready(prebuilds=builder.family.prebuild, sources=sources)
 
     def _prebuild(self, instruction: Prebuild) -> Report:
         self._builder.adopt(instruction.spec)
@@ -113,7 +114,7 @@ class Template:
             return Unsafe("is to be built in a working directory of its own")
         if reason := self._builder.prebuild() or self._blocker(self._builder.prebuilt, []):
             return Unsafe(reason)
-        return Ready(sources=modules.stamps(None))
+        return Ready(sources=modules.note_sources(None))
 
     def _blocker(self, made: Any, harmless: list[int]) -> str | None:
         if reason := self._holdings.blocker(harmless):

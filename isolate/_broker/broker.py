@@ -27,7 +27,15 @@ from isolate._protocol.failures import error_of
 from isolate._protocol.supervisor_messages import Destination
 from isolate._spec import Episode
 from isolate._system import system
-from isolate.errors import AtCapacity, EpisodeOver, EpisodeTaken, NotAllowed, NotReplayable, UnknownEpisode
+from isolate.errors import (
+    AtCapacity,
+    EpisodeOver,
+    EpisodeTaken,
+    JournalError,
+    NotAllowed,
+    NotReplayable,
+    UnknownEpisode,
+)
 
 _MOST_RELAYED = 8  # of calls that may be large
 
@@ -54,6 +62,7 @@ class Broker:
         self._monitor = monitor
         self._attaching: set[tuple[Peer, str]] = set()  # sessions that wait for an entry, so don't have it yet
         self._retained: dict[Peer, dict[str, str]] = {}  # the ids of sessions that an earlier broker had
+        sessions.on_evicted = lambda entry: self._close_entry(entry, "closed")
 
     async def handle(self, peer: Peer, request: p.Request) -> p.Reply:
         match request:
@@ -61,8 +70,6 @@ class Broker:
                 return await self._begin(peer, request)
             case p.Claim():
                 return self._claim(peer, request.session, request.episode_id)
-            case p.Checkpoint():
-                return self._has_checkpoint(peer, request)
             case p.TakeSnapshot():
                 return await self._take_snapshot(peer, request)
             case p.CloseSnapshot():
@@ -80,6 +87,12 @@ class Broker:
             case p.Tail():
                 entry = self._find(peer, request.session)
                 return p.Printed("" if entry is None or entry.worker is None else entry.worker.printed())
+            case p.ShowJournal():
+                return p.Printed(await self._store.file_to_show(peer.owner, request.episode_id))
+            case p.TagClosed():
+                if self._sessions.holder(peer.owner, request.episode_id) is not None:
+                    raise EpisodeTaken("Another session has taken its id, or has attached to it.")
+                await self._store.tag_closed(peer.owner, request)
             case p.Deposit():
                 await asyncio.to_thread(self._store.deposit, peer.owner, request.data)
             case p.Retain():
@@ -133,7 +146,9 @@ class Broker:
         """Return the files that retention must leave."""
         entries, store = self._sessions.current(), self._store
         journals = {store.journal_of(entry.owner, entry.episode_id, entry.session) for entry in entries}
-        journals |= {store.path(peer.owner, name) for peer, held in self._retained.items() for name in held.values()}
+        episodes = [(entry.owner, entry.episode_id) for entry in entries if entry.episode_id]
+        episodes += [(peer.owner, name) for peer, held in self._retained.items() for name in held.values()]
+        journals |= {path for each in episodes for path in (store.path(*each), store.series(*each))}
         specs = [*(entry.spec for entry in entries if entry.spec), *self._access.named.values()]
         arguments = {f"{each.stored_in}/{name}" for each in specs for name in each.stored.values()}
         parents = filter(None, [*(entry.parent for entry in entries), *self._snapshots.parents()])
@@ -178,9 +193,6 @@ class Broker:
         spec = self._access.admit(request.spec, peer, peer.owner if known is None else known.owner)
         if spec is None:
             return p.Missing()
-        if request.keep and request.episode_id and known is not None and known.state in ("idle", "over"):
-            self._claim(peer, request.session, request.episode_id)
-            return self._provisioning.assigned(known)
         async with self._working_on(peer, request.session) as entry:
             if spec.stored and self._access.admit(request.spec, peer, entry.owner) is None:
                 return p.Missing()  # retention has removed an argument while this waited for room
@@ -212,10 +224,6 @@ class Broker:
         self._monitor.event("began", entry)
         return p.Done()
 
-    def _has_checkpoint(self, peer: Peer, request: p.Checkpoint) -> p.Done | p.Gone:
-        entry = self._find(peer, request.session)
-        return p.Done() if entry and any(each.seq == request.seq for each in entry.checkpoints.paused) else p.Gone()
-
     async def _restore(self, peer: Peer, request: p.Restore) -> p.WorkerAssigned:
         known = self._find(peer, request.session)
         owner = peer.owner if known is None else known.owner
@@ -223,7 +231,7 @@ class Broker:
             raise EpisodeTaken("Another session has attached to it. attach() takes it back, or reset().")
         async with self._working_on(peer, request.session) as entry:
             names = [request.episode_id, *filter(None, [request.renamed])]  # a reset renames a continued journal
-            paths = [self._store.journal_of(owner, name, request.session) for name in names]
+            paths = [await self._store.own_file(owner, name, request.session) for name in names]
             source = next(filter(os.path.exists, paths), paths[0])
             assigned = await self._revive(
                 entry, request.episode_id, source, request.context, request.seq, request.session
@@ -255,10 +263,9 @@ class Broker:
                     self._sessions.move(entry, *earlier)
                     raise
             try:
-                source = self._store.path(entry.owner, request.episode_id)
-                assigned = assigned or await self._revive(
-                    entry, request.episode_id, source, request.context, None, None
-                )
+                if assigned is None:
+                    source = await self._store.own_file(entry.owner, request.episode_id, request.session)
+                    assigned = await self._revive(entry, request.episode_id, source, request.context, None, None)
             except Exception:
                 self._close_entry(entry, "dropped")
                 raise
@@ -419,12 +426,12 @@ class Broker:
         if death is None or worker.retired:
             return p.Gone()
         asked, advice = p.decode_call(call), ""
-        if death.in_call and entry.spec is not None and entry.spec.baseline is None:
+        if death.in_call and entry.spec and entry.spec.baseline is None and not isinstance(asked, p.Rest | p.Reopen):
             self._sessions.refresh(entry)
-            path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
-            size, fatal = int(worker.status[status_table.JOURNAL_SIZE]), journal.Fatal(asked, death.summary())
-            if command := await self._store.keep_crash(path, size, fatal):
-                advice = f"\nTo reproduce it: {command}"
+            with contextlib.suppress(JournalError):  # the death is what its caller has to hear of
+                path = await self._store.own_file(entry.owner, entry.episode_id, entry.session)
+                if command := await self._store.keep_crash(path, journal.Fatal(asked, death.summary())):
+                    advice = f"\nTo reproduce it: {command}"
         # A call that was executed, and whose answer was lost, is sent again only if it may be repeated.
         replayable = entry.capabilities is not None and entry.capabilities.replayable
         executed = not isinstance(asked, p.Renew) and 0 < asked.seq == worker.status[status_table.CALLS]
@@ -441,7 +448,7 @@ class Broker:
                 lambda: [replace(each, memory=each.pid and system.memory_of(each.pid)) for each in episodes]
             )
         warm = [] if peer.guest else self._provisioning.warm()
-        return p.Listing(episodes, self._sessions.taken, self._sessions.capacity, warm)
+        return p.Listing(episodes, self._sessions.taken - len(self._sessions.warm()), self._sessions.capacity, warm)
 
     def _describe(self, entry: SessionEntry) -> Episode:
         worker, state = entry.worker, entry.state
@@ -485,6 +492,8 @@ class Broker:
         path = self._store.journal_of(entry.owner, entry.episode_id, entry.session)
         if self._store.temporary or entry.episode_id is None:
             remove(path)
+        if self._store.temporary and (entry.journal_file or "").endswith(journal.SERIES):
+            remove(f"{self._store.journals}/{entry.journal_file}")
         self._store.changed.set()
 
     def _find(self, peer: Peer, session: str) -> SessionEntry | None:

@@ -21,7 +21,7 @@ from isolate.errors import ConfigError
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-_STATES = ("starting", "idle", "busy", "over", "lost")
+_STATES = ("starting", "idle", "busy", "over", "lost", "warm")
 _CAUSES = ("signal", "exit", "timeout", "memory")
 
 

@@ -123,7 +123,12 @@ class Provisioning:
             if nearest is None and not replayable:
                 kind = EpisodeOver if committed else NotReplayable
                 raise kind("Its paused process is gone, and it isn't replayable, so it is never executed again.")
-            worker = await self._fork(entry, nearest)
+            try:
+                worker = await self._fork(entry, nearest)
+            except AtCapacity:  # the system has no process or descriptor left
+                if not await self._end_warm_workers():
+                    raise
+                continue
             same = nearest is not None and nearest.instance is entry.instance  # whose `close` would release its own
             could_hold = (
                 entry.capabilities is None or entry.capabilities.quits_gently or not entry.capabilities.prebuilt
@@ -172,17 +177,15 @@ class Provisioning:
             raise
         return paused
 
-    def assigned(self, entry: SessionEntry, position: Position | None = None) -> WorkerAssigned:
+    def assigned(self, entry: SessionEntry, position: Position) -> WorkerAssigned:
         assert entry.worker is not None and entry.folder is not None and entry.spec is not None
-        episode_id, journals = entry.claimed or entry.episode_id, self._settings.journal
         return WorkerAssigned(
             entry.worker.pid,
             entry.worker.socket_for(entry.session) if entry.peer.local else None,
-            self._store.path(entry.owner, episode_id) if episode_id and journals else None,
             entry.capabilities,
             position,
-            journals=(self._store.journals, entry.owner) if journals else None,
-            checkpoint=position is not None and any(each.seq == position.seq for each in entry.checkpoints.paused),
+            journals=(self._store.journals, entry.owner) if self._settings.journal else None,
+            checkpoint=any(each.seq == position.seq for each in entry.checkpoints.paused),
             folder=f"{entry.folder.path}/{'cwd' if entry.spec.private_cwd else 'tmp'}",
         )
 
@@ -201,6 +204,14 @@ class Provisioning:
         if isinstance(report, Failure):
             raise error_of(report)
         return worker
+
+    async def _end_warm_workers(self) -> bool:
+        """Return whether there were any."""
+        workers = [(entry, entry.worker) for entry in self._sessions.warm()]
+        ending = [worker.ended for entry, worker in workers if worker and self._sessions.evict(entry)]
+        if ending:
+            await asyncio.wait(ending, timeout=DYING_TIMEOUT)
+        return bool(ending)
 
     async def _await_end(self, entry: SessionEntry, worker: Child) -> None:
         """The next worker may want a port that this one holds, and is about to change their folder."""

@@ -66,9 +66,10 @@ class Retention:
     async def prune(self) -> None:
         """No failure of this may end the broker."""
         store, size = self._store, self._settings.keep_bytes
-        groups = [([store.journals, store.crashes], size)]
+        copies = journal.copies_of(store.journals)
+        groups = [([store.journals, store.crashes, copies], size)]
         if store.temporary:
-            groups = [([store.journals], size), ([store.crashes], _CRASH_BYTES)]
+            groups = [([store.journals, copies], size), ([store.crashes], _CRASH_BYTES)]
         since = self._started if time.time() < self._started + self._patience else 0.0
         grace = math.inf if since else self._grace
         for folders, limit in groups:
@@ -149,7 +150,7 @@ def _journals(folders: list[str]) -> Iterator[tuple[float, int, str]]:
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.endswith((journal.SUFFIX, ".draft")):
+                if entry.name.endswith((journal.SUFFIX, journal.SERIES, ".draft")):
                     with contextlib.suppress(OSError):
                         status = entry.stat()
                         yield status.st_mtime, _on_disk(status), entry.path

@@ -262,7 +262,10 @@ class Server:
 
     def _refusal(self, connection: ClientConnection, error: BaseException) -> p.Failure:
         if isinstance(error, _MALFORMED):
-            error = ProtocolError(f"The broker got a malformed request: {error}")
+            error = ProtocolError(
+                f"The broker got a malformed request: {error}. If the client is of another release of isolate, install "
+                "the same on both."
+            )
         elif not isinstance(error, IsolateError):
             self._monitor.bug(error)
             error = IsolateError(f"The broker failed to serve this call: {describe(error)}. See its log.")

@@ -17,7 +17,7 @@ from isolate._broker.access import Access
 from isolate._broker.broker import Broker
 from isolate._broker.folders import Folders
 from isolate._broker.monitor import Monitor
-from isolate._broker.processes.child import Death
+from isolate._broker.processes.child import Child, Death
 from isolate._broker.processes.supervisor import Supervisor
 from isolate._broker.processes.templates import Templates
 from isolate._broker.provisioning import Provisioning
@@ -64,7 +64,14 @@ async def serve(
     shared = bool(node) or (is_rank and settings.state_dir is not None)  # each process of a launch has a broker
     store = Store(settings, folder, shared=shared)
     access = Access(settings, embedding.path if embedding else ["", *sys.path], folder, store)
-    supervisor = Supervisor(folder, sockets, monitor.ended)
+
+    def on_end(child: Child) -> None:
+        monitor.ended(child)
+        if name := child.read_name():
+            store.after_worker(name[2])
+
+    supervisor = Supervisor(folder, sockets, on_end)
+    sessions.on_crowded = supervisor.table.set_crowded
     monitor.children = supervisor.children
     templates = Templates(supervisor, settings.template_idle)
     folders = Folders(folder)
@@ -78,7 +85,8 @@ async def serve(
     first = bool(embedding and not embedding.revived and not shared)
     retention = Retention(settings, store, broker.live, monitor.warning, first=first, shared=shared)
 
-    chores = [asyncio.create_task(each.run()) for each in (supervisor, server, retention, templates, folders)]
+    parts = (supervisor, server, retention, templates, folders, sessions)
+    chores = [asyncio.create_task(each.run()) for each in parts]
     if host is not None:
         chores.append(asyncio.create_task(_outlive(host)))
     try:

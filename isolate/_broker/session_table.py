@@ -6,7 +6,7 @@ import asyncio
 import heapq
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,7 @@ class SessionEntry:
     folder: Folder | None = None
     seen_folder: Folder | None = None  # the one at whose path its worker sees that
     parent: Parent | None = None  # of its journal
+    journal_file: str | None = None  # the name of the one that its worker writes
     capabilities: Capabilities | None = None  # None until the worker is ready
     episode_id: str | None = None  # as of the last `refresh`
     claimed: str | None = None  # the id of the reset that is to come
@@ -75,6 +76,8 @@ class SessionEntry:
 
     @property
     def state(self) -> str:
+        if self.worker is not None and self.worker.rests:
+            return "warm"
         if self.worker is None or self.capabilities is None:
             return "starting" if self.task is not None else "lost"
         if self.worker.death is not None:
@@ -98,6 +101,10 @@ class SessionTable:
         self._places: dict[Place, None] = {}  # the least recently used first
         self._free_slots: list[int] = []
         self._slots = 0
+        #: Closes a session whose warm worker has given way.
+        self.on_evicted: Callable[[SessionEntry], object] = lambda entry: None
+        #: Hears whether any session is waiting for room.
+        self.on_crowded: Callable[[bool], object] = lambda crowded: None
 
     def add(self, session: str, peer: Peer, owner: str | None = None) -> SessionEntry:
         self.by_session[session] = entry = SessionEntry(
@@ -126,26 +133,61 @@ class SessionTable:
         entry.peer.sessions.discard(entry)
         self.free(entry.checkpoints)
         if entry.admitted:
-            entry.admitted = False
-            if worker is None or worker.death is not None:
-                heapq.heappush(self._free_slots, entry.slot)
-            else:  # it may hold its port until it has ended
-                worker.ended.add_done_callback(lambda _: heapq.heappush(self._free_slots, entry.slot))
-            self._give_back(entry.peer)
+            self._vacate(entry, worker)
+            self._admit_next()
+
+    def _vacate(self, entry: SessionEntry, worker: Child | None) -> None:
+        entry.admitted = False
+        self._count(entry.peer, -1)
+        if worker is None or worker.death is not None:
+            heapq.heappush(self._free_slots, entry.slot)
+        else:  # it may hold its port until it has ended
+            worker.ended.add_done_callback(lambda _: heapq.heappush(self._free_slots, entry.slot))
+
+    # Warm workers. A client closes and reopens one with no word to the broker, so each stays in its session's entry.
+
+    def warm(self) -> list[SessionEntry]:
+        """Return the entries of the warm workers, the one that has rested longest first."""
+        resting = []
+        for entry in self.by_session.values():
+            if entry.worker is not None and entry.task is None and entry.admitted and entry.worker.rests:
+                resting.append((entry.worker.status[status_table.RESTS_UNTIL], entry))
+        return [entry for _, entry in sorted(resting, key=lambda each: each[0])]
+
+    def evict(self, entry: SessionEntry) -> bool:
+        """End a warm worker, unless it has just been reopened."""
+        if entry.worker is None or not entry.worker.evict():
+            return False
+        self._vacate(entry, entry.worker)
+        self.on_evicted(entry)
+        return True
+
+    async def run(self) -> None:
+        """End the warm workers whose time is up, and any that came to rest just as a session began to wait."""
+        while True:
+            await asyncio.sleep(1.0)
+            for entry in self.warm():
+                if entry.worker and (self._waiting or entry.worker.status[status_table.RESTS_UNTIL] < time.monotonic()):
+                    self.evict(entry)
+                    self._admit_next()
 
     # Episode ids. A worker begins most episodes with no word to the broker, and notes each in the status table.
 
     def refresh(self, entry: SessionEntry) -> None:
         """Catch up with the episodes that the worker has begun."""
-        if (worker := entry.worker) is None or (begun := worker.status[status_table.EPISODES]) == worker.episodes_seen:
+        worker = entry.worker
+        if worker is None or (namings := worker.status[status_table.NAMINGS]) == worker.namings_seen:
             return
-        if name := status_table.read_name(worker.name):
+        if (name := worker.read_name()) is None:
+            return
+        begun, claimed = worker.status[status_table.EPISODES], entry.claimed
+        episode_id, seed, entry.journal_file = name
+        if begun != worker.episodes_seen:
             self.episodes_begun += int(begun - worker.episodes_seen)
-            worker.episodes_seen, entry.began = begun, worker.status[status_table.BEGAN]
-            claimed, (episode_id, entry.seed) = entry.claimed, name
-            self.name(entry, episode_id)
-            if claimed != episode_id:
-                self.claim(entry, claimed)
+            entry.began, entry.seed = worker.status[status_table.BEGAN], seed
+            claimed = None if episode_id in (claimed, None) else claimed  # the reset that it was for has come
+        worker.episodes_seen, worker.namings_seen = begun, namings
+        self._file(entry, episode_id, claimed)
 
     def current(self) -> list[SessionEntry]:
         """Return every session, brought up to date."""
@@ -190,6 +232,7 @@ class SessionTable:
             if len(queue) >= _MOST_WAITING:
                 raise TimeoutError
             queue[entry] = turn
+            self.on_crowded(True)
             await asyncio.wait_for(turn, self._wait)
         except TimeoutError:
             raise self._full(f"none came free in {self._wait:g} s") from None
@@ -198,6 +241,7 @@ class SessionTable:
                 del queue[entry]
             if not queue and self._waiting.get(entry.peer) is queue:
                 del self._waiting[entry.peer]
+            self.on_crowded(bool(self._waiting))
 
     def reserve(self, place: Place, what: str, *, evict: bool) -> None:
         """Count a place against capacity, or note that it has just been used."""
@@ -223,11 +267,12 @@ class SessionTable:
         for peer in sorted(self._waiting, key=lambda peer: self._held.get(peer, 0)):
             for other, turn in self._waiting[peer].items():
                 if not turn.done() and self._try(other):
-                    turn.set_result(None)
+                    if not turn.done():  # or else making room has led here again
+                        turn.set_result(None)
                     return
 
     def _try(self, entry: SessionEntry) -> bool:
-        if self._has_room(entry.peer, evict=True):
+        if self._has_room(entry.peer, evict=True) and not entry.admitted:
             entry.admitted, entry.slot = True, heapq.heappop(self._free_slots) if self._free_slots else self._slots
             self._slots = max(self._slots, entry.slot + 1)
             self._count(entry.peer, 1)
@@ -237,6 +282,9 @@ class SessionTable:
         within_share = self._held.get(peer, 0) < self._share
         if within_share and self.taken < self.capacity:
             return True
+        for entry in self.warm():
+            if (within_share or entry.peer is peer) and self.evict(entry):
+                return True
         for other in self._places if evict else ():
             if not other.needed and (within_share or other.peer is peer):
                 other.keep()

@@ -8,15 +8,19 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
 from isolate import _journal as journal
 from isolate._files.settings import Settings
-from isolate._protocol.messages import Parent
+from isolate._protocol.messages import Get, Parent, TagClosed
 from isolate._system import run_folder
-from isolate.errors import ConfigError, JournalError
+from isolate.errors import ConfigError, EpisodeTaken, JournalError
+
+T = TypeVar("T")
 
 
 class Store:
@@ -45,6 +49,36 @@ class Store:
     def journal_of(self, owner: str, episode_id: str | None, session: str) -> str:
         return journal.draft_of(self.journals, session) if episode_id is None else self.path(owner, episode_id)
 
+    def series(self, owner: str, episode_id: str) -> str:
+        return journal.series.series_of(self.journals, owner, episode_id)
+
+    async def own_file(self, owner: str, episode_id: str | None, session: str) -> str:
+        """As `journal_of`, once the episode has been moved there from any series. Its worker must have gone."""
+        if episode_id is not None and os.path.exists(series := self.series(owner, episode_id)):
+            await _writing(journal.series.own_file, self.journals, owner, episode_id, fsync=self._fsync)
+            if self.temporary and not journal.in_use(series):
+                remove(series)
+        return self.journal_of(owner, episode_id, session)
+
+    async def file_to_show(self, owner: str, episode_id: str) -> str:
+        return await _writing(journal.series.file_to_show, self.journals, owner, episode_id)
+
+    async def tag_closed(self, owner: str, request: TagClosed) -> None:
+        def append(path: str) -> None:
+            with journal.Reader(path) as reader:
+                extent = reader.extent()
+                if extent.session != request.session or extent.calls - request.seq not in (0, 1):  # one was cut off
+                    raise EpisodeTaken("Another session has taken its id, or has attached to it.")
+                journal.append_to_finished(reader, journal.Tagged(request.tags), fsync=self._fsync)
+
+        if self.keeps_journals and not self.temporary:  # or else nothing is left of the episode for anyone to read
+            await _writing(append, await self.own_file(owner, request.episode_id, request.session))
+
+    def after_worker(self, file_name: str | None) -> None:
+        """A worker has ended, which had this journal open."""
+        if file_name is not None and not self.temporary:
+            journal.trim(os.path.join(self.journals, file_name))
+
     def parent(self, parent: Parent) -> str:
         return os.path.join(journal.parents_of(self.journals), parent.name)
 
@@ -68,16 +102,17 @@ class Store:
             remove(str(draft))
             raise JournalError(f"A large argument can't be stored in {str(path.parent)!r}: {error.strerror}.") from None
 
-    async def keep_crash(self, path: str, size: int, fatal: journal.Fatal) -> str | None:
+    async def keep_crash(self, path: str, fatal: journal.Fatal) -> str | None:
         """Keep the start of a journal with the fatal call added, and return the command to replay that."""
         with contextlib.suppress(JournalError), journal.Reader(path) as reader:
-            command = await asyncio.to_thread(self._write_crash, reader, size, fatal)
+            command = await asyncio.to_thread(self._write_crash, reader, fatal)
             self.changed.set()
             return command
         return None
 
-    def _write_crash(self, reader: journal.Reader, size: int, fatal: journal.Fatal) -> str | None:
+    def _write_crash(self, reader: journal.Reader, fatal: journal.Fatal) -> str | None:
         header = reader.header
+        size = reader.extent(None if isinstance(fatal.call, Get) else fatal.call.seq - 1).before_next
         path = os.path.join(self.crashes, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}{journal.SUFFIX}")
         try:
             os.makedirs(self.crashes, mode=0o700, exist_ok=True)
@@ -90,11 +125,18 @@ class Store:
                     writer.start_as_copy(reader, size)
                 else:
                     writer.start_from(reader.file, size)
-                writer.write(journal.pack(fatal))
+                writer.append(fatal)
         except (OSError, JournalError):
             remove(path)
             return None
         return journal.replay_command(path, header)
+
+
+async def _writing(work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    try:
+        return await asyncio.to_thread(work, *args, **kwargs)
+    except OSError as error:
+        raise JournalError(f"The episode's journal can't be written: {error.strerror}.") from None
 
 
 def remove(path: str) -> None:

@@ -52,6 +52,7 @@ def show(folder: str, episode_id: str, arguments: bool) -> None:
         episode = Run(folder, report).find(episode_id)
     facts = dict(zip(COLUMNS, cells_of(episode), strict=True)) | {"parent": terminal.one_line(episode.parent or "")}
     facts["task"] = _named(episode.task)
+    facts["journal"] = terminal.one_line(episode.journal)
     facts["arguments"] = _named(episode.arguments()) if arguments else ""
     print("\n".join(f"{name}: {text}" for name, text in facts.items() if text not in ("", "-")))
     story, steps, branches = Story(), 0, collections.deque(episode.branches)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import reprlib
 import secrets
 from numbers import Integral, Real
@@ -36,8 +35,8 @@ def as_timeout(timeout: Any) -> float:
     return float(timeout)
 
 
-def new_episode_id(label: str = "") -> str:
-    return f"{as_unicode(str(label)[:200])}/{os.urandom(10).hex()}" if label else os.urandom(10).hex()
+def labelled(episode_id: str, label: str) -> str:
+    return f"{as_unicode(label[:200])}/{episode_id}" if label else episode_id
 
 
 def as_tags(tags: dict[str, Any]) -> Any:

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
-from operator import attrgetter
+from collections.abc import Iterable
 from typing import Any, Self
 
 from isolate._client.base import BaseClient, BaseRuntime
-from isolate._client.batches import run_all
 from isolate._client.broker_pool import PATIENCE, RemotePool
 from isolate._client.driver import Driver
-from isolate._client.machine import Operation
-from isolate._client.session import Session, with_locks
+from isolate._client.session import Session, together
 from isolate._client.waiting import BLOCKING, drive
 from isolate._spec import EnvLike, Episode, Step, as_spec
 from isolate.errors import IsolateError
-
-_driver = attrgetter("_driver")
 
 
 class Client(BaseClient):
@@ -33,11 +28,12 @@ class Client(BaseClient):
 
     def step_many(self, pairs: Iterable[tuple[Session, Any]]) -> list[Step | IsolateError]:
         """Step in parallel. Return a `Step` or an error for each pair, in order."""
-        return _in_batches(pairs, Driver.step_operation)
+        return together(Driver.step, [(session._driver, action) for session, action in pairs])
 
     def reset_many(self, pairs: Iterable[tuple[Session, int | None]], /, **kwargs: Any) -> list[Step | IsolateError]:
         """Reset in parallel, each session with its seed. Return a `Step` or an error for each pair, in order."""
-        return _in_batches(pairs, lambda driver, seed: driver.reset_operation(seed, None, kwargs))
+        seeds = [(session._driver, seed) for session, seed in pairs]
+        return together(lambda driver, seed: driver.reset(seed, None, kwargs), seeds)
 
     def episodes(self, *, memory: bool = False) -> list[Episode]:
         """List the live episodes. Measuring their `memory` takes a millisecond or two for each."""
@@ -72,34 +68,3 @@ def connect(
     pool = RemotePool(address, key, timeout)
     pool.start()
     return Client(pool)
-
-
-def _in_batches(pairs: Iterable[tuple[Session, Any]], operation_of: Callable[[Driver, Any], Operation]) -> list[Any]:
-    listed = list(pairs)
-    if len(batch := dict(listed)) == len(listed):
-        return with_locks(batch, _run_batch, batch, operation_of)
-    results: list[Step | IsolateError] = []
-    batch = {}
-    for session, argument in listed:
-        if session in batch:  # its second call waits for its first
-            results += _in_batches(batch.items(), operation_of)
-            batch = {}
-        batch[session] = argument
-    return results + _in_batches(batch.items(), operation_of)
-
-
-def _run_batch(batch: dict[Session, Any], operation_of: Callable[[Driver, Any], Operation]) -> list[Any]:
-    drivers = list(map(_driver, batch))
-    operations = _each(operation_of, drivers, list(batch.values()))
-    return _each(Driver.step_of, drivers, run_all(drivers, operations))
-
-
-def _each(function: Callable[[Driver, Any], Any], drivers: list[Driver], values: list[Any]) -> list[Any]:
-    """Apply the function to each driver and its value. An error takes the place of a result, and stays there."""
-    results = []
-    for driver, value in zip(drivers, values, strict=True):
-        try:
-            results.append(value if isinstance(value, IsolateError) else function(driver, value))
-        except IsolateError as error:
-            results.append(error)
-    return results

@@ -17,6 +17,7 @@ from isolate._client.broker_connection import BrokerConnection
 from isolate._client.launch import EmbeddedBroker
 from isolate._client.notices import LogForwarder, pass_on_warning
 from isolate._client.waiting import BLOCKING, Waiter, drive
+from isolate._client.warm import WarmWorkers
 from isolate._files import keys
 from isolate._files.settings import Settings
 from isolate._protocol import addresses
@@ -43,6 +44,7 @@ class BrokerPool:
     def __init__(self) -> None:
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
         self.snapshots: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.warm = WarmWorkers()
         self.started = False
         self.closed = False
         self.log_forwarder = LogForwarder()
@@ -72,12 +74,14 @@ class BrokerPool:
             self.closed, self.started = True, False
             for session in _live(self.sessions):
                 session.disown("Its client has been closed.")
+            self.warm.forget()
             self._disconnect()
 
     def after_fork(self) -> None:
         """In a fork of the host: the sessions are the parent's, and the connection is to be made again."""
         self._lock = threading.RLock()
         self.started = False
+        self.warm.forget(inherited=True)
         for session in _live(self.sessions):
             session.disown("It belongs to the parent of this process. attach() takes it over.", inherited=True)
 

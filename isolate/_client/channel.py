@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import secrets
-import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from isolate._client.notices import levels, pass_on_warning
 from isolate._client.waiting import ASYNC, Waiter, unexpected
 from isolate._client.worker_sockets import AsyncSocket, BlockingSocket, Silence
 from isolate._protocol import messages as p
-from isolate._protocol.framing import Frames, frame
+from isolate._protocol.framing import frame
 from isolate._system.shortage import shortage
 from isolate.errors import AtCapacity
 
@@ -37,11 +36,7 @@ class SessionChannel:
     def __init__(self, waiter: Waiter, connection: BrokerConnection, session: str | None = None) -> None:
         self.connection = connection
         self.session = session or secrets.token_hex(12)
-        #: The worker's own socket, while a blocking client is connected to it.
-        self.direct: socket.socket | None = None
-        self.frames = Frames()
-        #: As the worker last heard them.
-        self.levels: p.Levels | None = None
+        self._levels: p.Levels | None = None  # as the worker last heard them
         self._waiter = waiter
         self._path: str | None = None
         self._held = True
@@ -54,19 +49,27 @@ class SessionChannel:
         self.hang_up()
         self._path = path
 
-    async def exchange(self, call: p.AnyCall, unsent: bytes | None = None, received: bytes = b"") -> Event:
-        """A batch that has got part of the way says what is still `unsent`, and what it has `received`."""
+    def spent(self) -> SessionChannel:
+        """Return what is to stand for this channel in a closed session, while its worker goes on to serve another."""
+        twin = SessionChannel(self._waiter, self.connection, self.session)
+        twin._held = False
+        return twin
+
+    async def exchange(self, call: p.AnyCall) -> Event:
+        now = levels()
+        changed = None if now is self._levels else now
         if self._path is None:
-            changed = None if (now := levels()) is self.levels else now
             answer = await self._ask(p.Relay(self.session, Raw(_encode(call)), changed))
-            self.levels = now
+            self._levels = now
             return answer
+        request = frame(call)
+        if changed is not None:
+            request = frame(p.SetLevels(0, None, changed)) + request
         try:
-            if unsent is not None and self._socket is None:  # another thread has closed it
-                raise ConnectionResetError
-            worker = self._socket or self._connect(self._path)
-            data = self._framed(call) if unsent is None else unsent
-            return decode_answer(await worker.exchange(data, received, call.timeout))
+            if self._socket is None:
+                self._socket = AsyncSocket(self._path) if self._waiter is ASYNC else BlockingSocket(self._path)
+            self._levels = now
+            return decode_answer(await self._socket.exchange(request, call.timeout))
         except OSError as error:
             return await self._explain(call, error)
         except BaseException:
@@ -84,7 +87,7 @@ class SessionChannel:
 
     def hang_up(self, *, inherited: bool = False) -> None:
         """Drop the worker's socket, and with it any half-sent call or unread answer."""
-        worker, self._socket, self.direct, self.levels = self._socket, None, None, None
+        worker, self._socket, self._levels = self._socket, None, None
         if worker is not None:
             worker.close(inherited=inherited)
 
@@ -105,17 +108,6 @@ class SessionChannel:
             self.release()
         elif self.forget():
             pass_on_warning(await self._waiter.ask(self.connection, p.Close(self.session, replaced=replaced)))
-
-    def _connect(self, path: str) -> Any:
-        self._socket = worker = AsyncSocket(path) if self._waiter is ASYNC else BlockingSocket(path)
-        self.direct, self.frames = None if self._waiter is ASYNC else worker.socket, worker.frames
-        return worker
-
-    def _framed(self, call: p.AnyCall) -> bytearray:
-        if (now := levels()) is self.levels:
-            return frame(call)
-        self.levels = now
-        return frame(p.SetLevels(0, None, now)) + frame(call)
 
     async def _ask(self, request: p.Relay | p.ExplainDeath) -> Event:
         reply = await self._waiter.ask(self.connection, request)

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import itertools
 import os
 import secrets
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+import threading
+import time
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from isolate._client import arguments, machine, notices
 from isolate._client.broker_connection import BrokerConnection
 from isolate._client.broker_pool import BrokerPool
 from isolate._client.channel import SessionChannel
-from isolate._client.machine import ATTEMPTS, Action, Machine, Operation, Refused, Result
-from isolate._client.waiting import NodeLost, Waiter, unexpected
+from isolate._client.machine import ATTEMPTS, Machine, Operation, Refused
+from isolate._client.waiting import ASYNC, BLOCKING, NodeLost, Waiter, drive, unexpected
+from isolate._client.warm import WarmWorker
+from isolate._journal import path_of, series
 from isolate._protocol import messages as p
-from isolate._protocol.failures import about
+from isolate._protocol.failures import about, printable
 from isolate._spec import Step
 from isolate._values.codec import Codec
-from isolate.errors import ConfigError, EpisodeExists, EpisodeOver, EpisodeTaken, IsolateError, SeedError, SpecError
+from isolate.errors import (
+    ConfigError,
+    EpisodeExists,
+    EpisodeOver,
+    EpisodeTaken,
+    IsolateError,
+    JournalError,
+    SeedError,
+    SpecError,
+)
 
 Probed = tuple[Literal["value", "callable", "reference", "missing"], Any]
 
 _CLOSED = "The session has been closed. Open another."
 _CODECS = {local: Codec(local=local) for local in (False, True)}
+_RESULTS = frozenset({p.Stepped, p.Returned, p.WorkerAssigned, p.WorkersAssigned, p.Point})
+
+_encode = msgspec.msgpack.Encoder().encode
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -38,31 +58,51 @@ class Options:
     extra_query: str | None = None  # a service whose result is to come with each step, as `watched`
 
 
+_NO_OPTIONS = Options()
+
+
 class Driver:
     """One call at a time. Only `output`, `close`, `release` and `disown` may come from another thread meanwhile."""
 
     def __init__(
-        self, pool: BrokerPool, waiter: Waiter, connection: BrokerConnection, spec: p.EncodedSpec, options: Options
+        self, pool: BrokerPool, waiter: Waiter, channel: SessionChannel, spec: p.EncodedSpec, options: Options
     ) -> None:
         self._pool = pool
         self._waiter = waiter
         self._options = options
-        self.channel = SessionChannel(waiter, connection)
-        self.machine = Machine(self.channel.session, spec)
-        self.codec = _CODECS[connection.local]
-        self.journals: tuple[str, str] | None = None
-        self.folder: str | None = None
+        #: Whoever makes a call holds this. One who takes several takes them in the order of their `number`.
+        self.turn: Any = asyncio.Lock() if waiter is ASYNC else threading.Lock()
+        self.number = next(_numbers)
+        self.channel = channel
+        self.machine = Machine(channel.session, spec)
+        self.codec = _CODECS[channel.connection.local]
+        self.assigned: p.WorkerAssigned | None = None  # its latest worker
+        self._episode_ids = series.new_ids()
+        self._warm_key: Hashable = None  # under which its worker may be kept warm
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
         self._decoded: tuple[p.Stepped | None, Step | None] = None, None
         pool.sessions.add(self)
 
     @classmethod
+    def at(
+        cls, pool: BrokerPool, waiter: Waiter, connection: BrokerConnection, spec: p.EncodedSpec, options: Options
+    ) -> Driver:
+        """Return the driver of a new session at this broker."""
+        return cls(pool, waiter, SessionChannel(waiter, connection), spec, options)
+
+    @classmethod
     async def open(
-        cls, pool: BrokerPool, waiter: Waiter, spec: p.EncodedSpec, options: Options | None = None
+        cls, pool: BrokerPool, waiter: Waiter, spec: p.EncodedSpec, options: Options = _NO_OPTIONS
     ) -> Driver:
         await pool.ready(waiter)
-        options = options or Options()
-        driver = cls(pool, waiter, await pool.place(waiter, spec), spec, options)
+        key = waiter, _encode(spec)  # which has its folder and its variables too
+        if (warm := pool.warm.take(key)) is None:
+            driver = cls.at(pool, waiter, await pool.place(waiter, spec), spec, options)
+        else:
+            driver = cls(pool, waiter, warm.channel, spec, options)
+            driver.assigned, driver._episode_ids = warm.assigned, warm.episode_ids
+            driver.machine.take_warm(warm.assigned)
+        driver._warm_key = key
         return await driver.opened_by(machine.Open(arguments.fresh_seed() if options.seed is None else options.seed))
 
     async def opened_by(self, operation: machine.Open | machine.Rewind) -> Driver:
@@ -79,9 +119,8 @@ class Driver:
         arguments.check_episode_id(episode_id)
         await pool.ready(waiter)
         async with pool.reserved(waiter, episode_id) as live_at:
-            driver = cls(
-                pool, waiter, live_at or await pool.place(waiter, None), pool.placed(p.EncodedSpec("")), Options()
-            )
+            connection = live_at or await pool.place(waiter, None)
+            driver = cls.at(pool, waiter, connection, pool.placed(p.EncodedSpec("")), Options())
             try:
                 await driver.run(machine.Attach(episode_id))
             except BaseException:
@@ -138,6 +177,20 @@ class Driver:
         answer = self.machine.last
         return answer and self.codec.decode(answer.extra_result)
 
+    def journal(self) -> str | None:
+        """Return the path of a file that has this episode alone. For one that is in a series, this writes a copy."""
+        assigned, episode_id, connection = self.assigned, self.episode_id, self.channel.connection
+        if assigned is None or assigned.journals is None or episode_id is None:
+            return None
+        if not self.machine.capabilities.renewable:
+            return path_of(*assigned.journals, episode_id)
+        if not connection.local:
+            return drive(BLOCKING.expect(connection, p.ShowJournal(episode_id), p.Printed)).text
+        try:  # with no need of the broker, which may have stopped
+            return series.file_to_show(*assigned.journals, episode_id)
+        except OSError as error:
+            raise about(JournalError(f"Its journal can't be copied: {error.strerror}."), episode_id) from None
+
     # Calls
 
     def step_operation(self, action: Any, timeout: float | None = None) -> p.StepCall:
@@ -159,7 +212,10 @@ class Driver:
         else:  # the seed that was drawn to build it will do, until a reset has used it
             seed = capabilities.built_under if self._seed_is_unused and self.machine.episode_id is None else None
             seed = arguments.fresh_seed() if seed is None else seed
-        name = arguments.new_episode_id(label) if episode_id is None else arguments.check_episode_id(episode_id)
+        if episode_id is None:
+            name = arguments.labelled(next(self._episode_ids), label)
+        else:
+            name = arguments.check_episode_id(episode_id)
         encoded, extra_query = self.codec.encode(kwargs, "kwargs"), self._options.extra_query
         return machine.Reset(
             seed if capabilities.seedable else None, seed, name, episode_id is not None, encoded, extra_query, reseed
@@ -170,17 +226,10 @@ class Driver:
         return p.Invoke(0, timeout, path, self.codec.encode_arguments(args, kwargs), False, False, references)
 
     def step_of(self, answer: p.Stepped) -> Step:
-        decode, standing = self.codec.decode, self.machine
-        step = Step(
-            decode(answer.observation),
-            decode(answer.reward),
-            answer.terminated,
-            answer.truncated,
-            decode(answer.info),
-            standing.episode_id or "",
-            standing.seed,
-            answer.index,
-        )
+        decode = self.codec.decode
+        observation, reward, info = decode(answer.observation), decode(answer.reward), decode(answer.info)
+        episode_id, seed = self.machine.episode_id or "", self.machine.seed
+        step = Step(observation, reward, answer.terminated, answer.truncated, info, episode_id, seed, answer.index)
         self._decoded = answer, step
         return step
 
@@ -221,15 +270,21 @@ class Driver:
         return await self._reach(call, lasting)
 
     async def tag(self, tags: dict[str, Any]) -> None:
-        await self.run(p.Tag(0, self.machine.capabilities.step_timeout, self.codec.encode(arguments.as_tags(tags))))
+        encoded, episode_id = self.codec.encode(arguments.as_tags(tags)), self.episode_id
+        if self.machine.closed is not _CLOSED or episode_id is None:
+            await self.run(p.Tag(0, self.machine.capabilities.step_timeout, encoded))
+            return
+        await self._pool.ready(self._waiter)  # how an episode has gone is often known only once it has been closed
+        request = p.TagClosed(self.channel.session, episode_id, self.machine.history.calls, encoded)
+        await self._waiter.expect(await self._pool.place(self._waiter, None), request, p.Done, episode_id)
 
     async def fork(self, n: int) -> list[Driver]:
         arguments.check_count(n)
         if not n and self.machine.closed:
             raise self.machine.refusal()
         place = self._pool, self._waiter, self.channel.connection
-        forks = [Driver(*place, self.machine.spec, self._options) for _ in range(n)]
-        children = [(fork.channel.session, arguments.new_episode_id()) for fork in forks]
+        forks = [Driver.at(*place, self.machine.spec, self._options) for _ in range(n)]
+        children = [(fork.channel.session, next(series.new_ids())) for fork in forks]
         try:
             for fork, assigned in zip(
                 forks, (await self.run(machine.Fork(children))).workers if n else (), strict=True
@@ -271,17 +326,42 @@ class Driver:
 
     async def close(self, *, replaced: bool = False) -> None:
         """If it is `replaced`, an object's own `close` is called, as it would be at a reset."""
-        self.machine.closed = self.machine.closed or _CLOSED
-        await self.channel.close(replaced=replaced)
+        was_closed, self.machine.closed = self.machine.closed, self.machine.closed or _CLOSED
+        if was_closed:
+            return
+        try:
+            if self._warm_key and self.machine.may_rest and not self.turn.locked():
+                await self._rest(replaced)
+            await self.channel.close(replaced=replaced)
+        finally:
+            self.channel.release()
+
+    async def _rest(self, replaced: bool) -> None:
+        """Leave the worker warm for the next session of this spec, if it agrees to that."""
+        channel, timeout = self.channel, self.machine.spec.close_timeout
+        try:
+            answer = await channel.exchange(p.Rest(0, timeout, replaced))
+        except IsolateError:  # the worker is closed in the usual way, which reports whatever is wrong
+            return
+        if type(answer) is p.Returned and self.assigned is not None and self._pool.started:
+            self.channel = channel.spent()
+            self._pool.warm.put(self._warm_key, WarmWorker(channel, self.assigned, self._episode_ids, time.monotonic()))
+        elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
+            notices.log.warning("An environment's close() was cut short. %s", printable(answer.failure.message))
+        if answer.notices is not None:
+            self._pool.log_forwarder.read(answer.notices, self.target, self.episode_id, self.seed)
 
     def release(self) -> None:
         """Close without waiting."""
-        self.machine.closed = self.machine.closed or _CLOSED
-        self.channel.release()
+        was_closed, self.machine.closed = self.machine.closed, self.machine.closed or _CLOSED
+        if not was_closed:
+            self.channel.release()
 
     def disown(self, reason: str, *, inherited: bool = False) -> None:
         self.machine.closed = self.machine.closed or reason
         self.channel.forget(inherited=inherited)
+        if inherited:  # in a fork of the host, the thread that has the turn doesn't exist
+            self.turn = asyncio.Lock() if self._waiter is ASYNC else threading.Lock()
 
     def held_at(self, connection: BrokerConnection) -> tuple[str, str] | None:
         """Return the session and its episode's id, if that broker has them."""
@@ -291,36 +371,37 @@ class Driver:
 
     # Carrying out actions
 
-    def run(self, operation: Operation) -> Coroutine[Any, Any, Any]:
-        if self.machine.state != "idle":
+    async def run(self, operation: Operation) -> Any:
+        """Carry out the machine's actions until it has a result or an error. Every call goes this way."""
+        machine, heard = self.machine, []
+        if machine.state not in ("idle", "warm"):
             self.channel.hang_up()  # an earlier call's answer may be on its way
-        return self.carry_out(self.machine.start(operation))
-
-    async def carry_out(
-        self, action: Action, under_way: Coroutine[Any, Any, Any] | None = None, heard: Iterable[p.Notices | None] = ()
-    ) -> Any:
-        """Go on until the machine has a result or an error. `under_way` stands for the first action, if it is begun."""
-        heard = list(heard)
+        action: Any = machine.start(operation)
+        event: Any
         try:
-            while not isinstance(action, Result):
+            while type(action) not in _RESULTS:
                 if isinstance(action, IsolateError):
                     raise action
                 try:
-                    if under_way is None:
-                        under_way = self.channel.exchange(action) if isinstance(action, p.Call) else self._ask(action)
-                    event = await under_way
+                    if isinstance(action, p.Call):
+                        event = await self.channel.exchange(action)  # type: ignore[arg-type]
+                        said = event.notices
+                    else:
+                        event = await self._ask(action)
+                        said = _notices_of(event)
                 except IsolateError as error:
-                    event = Refused(error)
-                heard.append(getattr(event.position if isinstance(event, p.WorkerAssigned) else event, "notices", None))
-                action, under_way = self.machine.handle(event), None
-                if warning := self.machine.warning:
-                    self.machine.warning = None
-                    notices.log.warning("Episode %r: %s", self.machine.episode_id, warning)
+                    event, said = Refused(error), None
+                if said is not None:
+                    heard.append(said)
+                action = machine.handle(event)
+                if machine.warning:
+                    notices.log.warning("Episode %r: %s", machine.episode_id, machine.warning)
+                    machine.warning = None
             return action
         finally:
-            action = event = None  # type: ignore[assignment]  # or an error's traceback would hold the error
-            for said in filter(None, heard):
-                self._pool.log_forwarder.read(said, self.target, self.machine.episode_id, self.machine.seed)
+            action = event = None  # or an error's traceback would hold the error
+            for said in heard:
+                self._pool.log_forwarder.read(said, self.target, machine.episode_id, machine.seed)
 
     def keep_environment(self) -> None:
         """Have seeded resets go on with this environment, as they do after a lasting change."""
@@ -376,7 +457,7 @@ class Driver:
 
     def _follow(self, assigned: p.WorkerAssigned) -> p.WorkerAssigned:
         self.channel.point_at(assigned.socket)
-        self.journals, self.folder = assigned.journals, assigned.folder
+        self.assigned, self._episode_ids = assigned, series.new_ids()  # a series has one writer
         return assigned
 
     def _move_to(self, connection: BrokerConnection) -> None:
@@ -391,6 +472,10 @@ class Driver:
             call.timeout or self.machine.capabilities.step_timeout,
         )
         return self.codec.decode((await self.run(machine.Change(call) if lasting else call)).value)
+
+
+def _notices_of(reply: p.Reply) -> p.Notices | None:
+    return getattr(reply.position if isinstance(reply, p.WorkerAssigned) else reply, "notices", None)
 
 
 class Position:
@@ -414,12 +499,12 @@ class Position:
     def rewind(self) -> machine.Rewind:
         if not self._open or self.point is None or self._pid != os.getpid():
             raise EpisodeOver("The snapshot has been closed, or belongs to the parent of this process.")
-        return machine.Rewind(self.point, arguments.new_episode_id() if self.history.was_reset else None, self.history)
+        return machine.Rewind(self.point, next(series.new_ids()) if self.history.was_reset else None, self.history)
 
     async def open(self) -> Driver:
         rewind = self.rewind()
         await self.pool.ready(self.waiter)
-        return await Driver(self.pool, self.waiter, self.connection, self.spec, self.options).opened_by(rewind)
+        return await Driver.at(self.pool, self.waiter, self.connection, self.spec, self.options).opened_by(rewind)
 
     def release(self) -> None:
         """Close it. Nothing depends on when its process ends, so this doesn't wait."""

@@ -6,9 +6,8 @@ of them, `together` runs many, and an asyncio program awaits them.
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -16,11 +15,10 @@ from msgspec.structs import replace
 from isolate._client import awaited
 from isolate._client.arguments import as_seed, as_timeout, fresh_seed
 from isolate._client.base import BaseClient
-from isolate._client.batches import run_all, run_one
 from isolate._client.blocking import Client, Runtime, connect
 from isolate._client.broker_pool import BrokerPool, EmbeddedPool, SinglePool
 from isolate._client.driver import Driver, Options
-from isolate._client.session import BaseSession, Session, lock_of, wait, with_locks
+from isolate._client.session import BaseSession, Session, together, wait
 from isolate._client.waiting import ASYNC, BLOCKING, drive, drive_all
 from isolate._files.settings import Settings
 from isolate._protocol.messages import EncodedSpec
@@ -43,21 +41,16 @@ __all__ = [
     "drive",
     "driver_of",
     "fresh_seed",
-    "lock_of",
     "open_async",
     "open_baseline",
     "open_many",
     "open_object",
     "open_object_async",
     "portable",
-    "run_all",
-    "run_one",
     "shares_modules",
     "succeeded",
     "together",
-    "turn_of",
     "wait",
-    "with_locks",
 ]
 
 T = TypeVar("T")
@@ -81,10 +74,6 @@ def shares_modules(client: Client) -> bool:
 
 def driver_of(session: BaseSession) -> Driver:
     return session._driver
-
-
-def turn_of(session: awaited.Session) -> asyncio.Lock:
-    return session._lock
 
 
 def open_many(client: Client, specs: Sequence[Spec]) -> list[Session]:
@@ -138,13 +127,6 @@ class _Connect:
 
 def close_many(sessions: Iterable[Session]) -> None:
     drive_all([session._driver.close() for session in sessions])
-
-
-def together(
-    sessions: Iterable[Session], calls: Callable[[], Sequence[Coroutine[Any, Any, T]]]
-) -> list[T | IsolateError]:
-    """Run these sessions' calls side by side, and return the result or the error of each."""
-    return with_locks(sessions, lambda: drive_all(calls()))
 
 
 def succeeded(results: list[T | IsolateError]) -> list[T]:

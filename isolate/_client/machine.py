@@ -36,6 +36,7 @@ from isolate.errors import (
 #: How many workers one call may find dead, through no fault of its own, before it gives up.
 ATTEMPTS = 8
 _VANISHED = p.Failure("WorkerDied", "The worker is gone: its broker stopped, its node was lost or its lease ran out.")
+_START = p.Position(0, None, None, None)
 _NOT_REPLAYABLE = "The episode isn't replayable, so it is never executed again. Call reset()."
 _NO_JOURNAL = (
     "Its journal can't be found: that takes a state_dir which outlasts the broker, on shared storage in a cluster. "
@@ -147,8 +148,6 @@ class Machine:
         self.pid: int | None = None
         #: Why the session is closed. Any thread may set it, at any moment.
         self.closed: str | None = None
-        #: Is it idle in the middle of an episode, with nothing to catch up on? Then a step needs no decision.
-        self._steppable = False
         #: For the log, once the driver has taken it.
         self.warning: str | None = None
         self._operation: Any = None
@@ -164,15 +163,10 @@ class Machine:
         self._rewind: Rewind  # the latest
         self._before = "empty"  # the state that a refused `Begin` or `Rewind` goes back to
         self._build_seed = 0
+        self._warm: p.WorkerAssigned  # as its first session got it
 
     def start(self, operation: Operation) -> Action:
         """Take up what the caller wants. If an earlier operation is unfinished, that was cancelled."""
-        if self._steppable and type(operation) is p.StepCall and not self.closed:
-            self._steppable, self.state = False, "calling"
-            self._operation = self._call = operation
-            operation.seq = self.history.calls + 1
-            return operation
-        self._steppable = False
         if self.state not in AT_REST:
             self.handle(Cancel())
         self._operation, self._attempts, self._claimed = operation, 0, False
@@ -186,9 +180,18 @@ class Machine:
         self._take(assigned)
         self._take_history(parent.history)
 
+    def take_warm(self, assigned: p.WorkerAssigned) -> None:
+        """Start with a worker that an earlier session has left at rest."""
+        self.state, self._warm = "warm", assigned
+
+    @property
+    def may_rest(self) -> bool:
+        """Could its worker serve another session once this one is closed?"""
+        return self.state == "idle" and self.capabilities.renewable and not self.spec.checkpoint
+
     def give_up(self) -> None:
         """The episode isn't wanted any more, so no reset is to go on from it unless something has to last."""
-        self.history.running, self.last, self._steppable = False, None, False
+        self.history.running, self.last = False, None
 
     def wants_id(self, request: p.Request) -> bool:
         """Does this request ask for an id that the caller chose?"""
@@ -203,14 +206,16 @@ class Machine:
     # From a state at rest
 
     def _send(self, call: Any) -> Action:
+        last = self.last
         if self._redo:
             call = self._redo[0]
-        elif type(call) in _NEED_AN_EPISODE and (
-            (last := self.last) is None
-            or (type(call) is p.StepCall and (last.terminated or last.truncated) and last is not self.history.reopened)
-        ):
+        elif last is None:
+            if type(call) in _NEED_AN_EPISODE:
+                return self.refusal()
+        elif (last.terminated or last.truncated) and type(call) is p.StepCall and last is not self.history.reopened:
             return self.refusal()
-        call.seq, self._call, self.state = self.history.calls + 1, call, "calling"
+        call.seq = self.history.calls + 1
+        self._call, self.state = call, "calling"
         return call  # type: ignore[no-any-return]
 
     def _change(self, change: Change) -> Action:
@@ -254,7 +259,8 @@ class Machine:
             self.state = "claiming"
             return p.Claim(self.session, reset.episode_id)
         kind, seq = (p.Renew, 1) if kept == "renewed" else (p.Reset, self.history.calls + 1)
-        call = kind(seq, timeout, reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed)
+        fields = reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed, not reset.chosen
+        call = kind(seq, timeout, *fields)
         self._call, self._renamed, self.state = call, reset.episode_id, "resetting"
         return call
 
@@ -276,6 +282,11 @@ class Machine:
             request = p.Begin(self.session, self.spec, self._build_seed)
         self._before, self.state = self.state, "beginning"
         return request
+
+    def _reopen(self, opening: Open) -> Action:
+        assert self._warm.capabilities is not None
+        self.state, self._build_seed = "reopening", opening.seed
+        return p.Reopen(0, self._warm.capabilities.reset_timeout, opening.seed)
 
     def _attach(self, attach: Attach) -> Action:
         self.state = "attaching"
@@ -301,7 +312,6 @@ class Machine:
     def _stepped(self, answer: p.Stepped) -> Action:
         self.history.calls, self.last, self.state = answer.seq, answer, "idle"
         self._attempts, self._unanswered = 0, None
-        self._steppable = not (answer.terminated or answer.truncated)
         return answer if answer.notices is None else self._noted(answer)
 
     def _returned(self, answer: p.Returned) -> Action:
@@ -348,6 +358,17 @@ class Machine:
         if answer.closed:
             self._end(EpisodeOver, "Its environment was closed for a reset that didn't finish. Call reset().")
         return self._begin(self._operation)
+
+    def _reopened(self, answer: p.Returned) -> Action:
+        """It is as a new worker would be."""
+        assert self._warm.capabilities is not None
+        capabilities = replace(self._warm.capabilities, built_under=self._build_seed)
+        return self._opened(replace(self._warm, capabilities=capabilities, position=_START, checkpoint=False))
+
+    def _not_reopened(self, event: object) -> Action:
+        """Whatever was in the way, a new worker either does better or says why not."""
+        self.state = "empty"
+        return self._go_on()
 
     def _got_position(self, position: p.Position) -> Action:
         self._stand_at(position)
@@ -575,10 +596,12 @@ M = Machine
 MOVES: dict[str, dict[type, Move]] = {
     # At rest, between one operation and the next.
     #   empty: no worker, and nothing to replay.
+    #   warm: it has yet to be opened, on a worker that an earlier session has left.
     #   position_unknown: a call was cancelled, so the worker must be asked where it stands.
     #   lost: the worker is gone, and the journal or a checkpoint has every call that was answered.
     #   adrift: a rewind didn't finish, so the next call is to finish it.
     "empty": {**_at_rest(M._begin, M._begin, M._begin), Open: M._begin, Attach: M._attach},
+    "warm": {**_at_rest(M._begin, M._begin, M._begin), Open: M._reopen},
     "idle": _at_rest(M._send, M._reset, M._copy),
     "position_unknown": _at_rest(M._resend, M._reset_position_unknown, M._get_position),
     "lost": _at_rest(M._restore, M._reset_lost, M._restore),
@@ -591,6 +614,10 @@ MOVES: dict[str, dict[type, Move]] = {
     "resetting": {
         p.Stepped: M._started, p.Declined: M._declined, p.Failed: M._failed, p.Gone: M._gone,
         Refused: M._call_refused, Cancel: M._reset_cancelled,
+    },
+    "reopening": {
+        p.Returned: M._reopened, Cancel: _back_to("empty"),
+        **dict.fromkeys((p.Declined, p.Failed, p.Gone, Refused), M._not_reopened),
     },
     "locating": {
         p.Position: M._got_position, p.Gone: M._gone, Refused: M._call_refused, Cancel: _back_to("position_unknown"),
@@ -608,4 +635,4 @@ MOVES: dict[str, dict[type, Move]] = {
 }  # fmt: skip
 #: Another thread may close a session at any moment, so whatever comes next finds this.
 MOVES["closed"] = {event: M.refusal for moves in list(MOVES.values()) for event in moves}
-AT_REST = frozenset({"empty", "idle", "position_unknown", "lost", "adrift"})
+AT_REST = frozenset({"empty", "warm", "idle", "position_unknown", "lost", "adrift"})

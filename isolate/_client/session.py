@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import threading
-from _thread import LockType
-from collections.abc import Callable, Coroutine, Iterable
-from operator import attrgetter
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-from isolate import _journal as journal
-from isolate._client.batches import run_one
 from isolate._client.driver import Driver, Position
-from isolate._client.waiting import drive
+from isolate._client.waiting import drive, drive_all
 from isolate._spec import Step
-from isolate.errors import ConfigError
+from isolate.errors import ConfigError, IsolateError
 
 T = TypeVar("T")
-
-_is_closed, _lock = attrgetter("_driver.machine.closed"), attrgetter("_lock")
 
 
 class BaseSession:
     """What doesn't wait, and so is the same in both clients."""
 
-    _driver: Driver
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
 
     @property
     def last(self) -> Step | None:
@@ -42,14 +36,15 @@ class BaseSession:
 
     @property
     def journal(self) -> Path | None:
-        """The episode's journal, on the broker's machine."""
-        journals, episode_id = self._driver.journals, self.episode_id
-        return Path(journal.path_of(*journals, episode_id)) if journals and episode_id else None
+        """A file with the episode's calls so far, on the broker's machine."""
+        path = self._driver.journal()
+        return None if path is None else Path(path)
 
     @property
     def folder(self) -> Path | None:
         """The session's own files, on the broker's machine: its `private_cwd`, or else its temporary folder."""
-        return None if self._driver.folder is None else Path(self._driver.folder)
+        assigned = self._driver.assigned
+        return Path(assigned.folder) if assigned and assigned.folder else None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A session can't be pickled. Pass its episode_id, and attach() to that.")
@@ -100,19 +95,14 @@ class Snapshot(BaseSnapshot):
 class Session(BaseSession):
     """One environment, in a process of its own. Threads may share it, and take turns."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._lock = threading.Lock()
-
     def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Step:
         """Start an episode. With no seed it draws one, which the step reports. `kwargs` go to the environment."""
         return wait(self, Driver.reset, seed, episode_id, kwargs)
 
     def step(self, action: Any, timeout: float | None = None) -> Step:
         """Take one action. `timeout` overrides the spec's."""
-        driver = self._driver
-        with lock_of(self):
-            return driver.step_of(run_one(driver, driver.step_operation(action, timeout)))
+        with self._driver.turn:
+            return drive(self._driver.step(action, timeout))
 
     def get(self, path: str) -> Any:
         """Return a copy of what a dotted path such as `state.game_state` leads to."""
@@ -125,7 +115,7 @@ class Session(BaseSession):
         return wait(self, Driver.invoke, path, args, kwargs)
 
     def tag(self, /, **tags: Any) -> None:
-        """Attach JSON values, such as a group or a training step, to this episode. A fork inherits them."""
+        """Attach JSON values, such as a group or a training step, to this episode, even after `close`."""
         wait(self, Driver.tag, tags)
 
     def fork(self, n: int = 1) -> list[Session]:
@@ -145,7 +135,7 @@ class Session(BaseSession):
         return drive(self._driver.output())
 
     def close(self) -> None:
-        """End the worker, even in the middle of another thread's call."""
+        """Free the worker, even in the middle of another thread's call."""
         drive(self._driver.close())
 
     def __deepcopy__(self, memo: object) -> Session:
@@ -161,24 +151,30 @@ class Session(BaseSession):
 
 def wait(session: Session, call: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> T:
     """Run `call(driver, ...)`, in this session's turn."""
-    with lock_of(session):
+    with session._driver.turn:
         return drive(call(session._driver, *args, **kwargs))
 
 
-def lock_of(session: Session) -> LockType:
-    """A closed session only refuses, and in a fork of the host the holder of its lock may not exist."""
-    return threading.Lock() if session._driver.machine.closed else session._lock
+def together(
+    call: Callable[[Driver, Any], Coroutine[Any, Any, T]], pairs: Sequence[tuple[Driver, Any]]
+) -> list[T | IsolateError]:
+    """Run `call(driver, argument)` for each pair, side by side, and return the result or the error of each.
+
+    Each runs in its session's turn, so a session that is listed twice is called twice, in order.
+    """
+    results: list[T | IsolateError] = []
+    calls: list[Coroutine[Any, Any, T]] = []
+    places: dict[int, int] = {}  # among the calls, by the driver's number
+    for driver, argument in pairs:
+        if driver.number in places:
+            results += drive_all(calls, [places[number] for number in sorted(places)])
+            calls, places = [], {}
+        places[driver.number] = len(calls)
+        calls.append(_in_turn(call, driver, argument))
+    # Turns are always taken in the same order, which rules out a deadlock.
+    return results + drive_all(calls, [places[number] for number in sorted(places)])
 
 
-def with_locks(sessions: Iterable[Session], function: Callable[..., T], *args: Any) -> T:
-    """Call a function in the turn of all these sessions. One order of locking rules out a deadlock."""
-    ordered = sorted(sessions, key=id)
-    locks = map(lock_of if any(map(_is_closed, ordered)) else _lock, ordered)
-    # Taking the locks and freeing them are one call into C each, which Ctrl-C can't leave half noted or half done.
-    held: list[LockType] = []
-    releases = map(LockType.release, held)
-    try:
-        held.extend(filter(LockType.acquire, locks))
-        return function(*args)
-    finally:
-        any(releases)
+async def _in_turn(call: Callable[[Driver, Any], Coroutine[Any, Any, T]], driver: Driver, argument: Any) -> T:
+    with driver.turn:
+        return await call(driver, argument)

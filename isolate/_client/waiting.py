@@ -148,24 +148,24 @@ def drive(call: Coroutine[Any, Any, T]) -> T:
         return result
 
 
-def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
-    """Run such coroutines in turns, each up to its next pause."""
+def drive_all(calls: Sequence[Coroutine[Any, Any, T]], order: Sequence[int] | None = None) -> list[T | IsolateError]:
+    """Run such coroutines in turns, each up to its next pause. They are started in this `order` of their places."""
     results: list[Any] = [None] * len(calls)
-    running = list(enumerate(calls))
+    running = range(len(calls)) if order is None else order
     try:
         while running:
             paused = []
-            for entry in running:
+            for place in running:
                 try:
-                    entry[1].send(None)
+                    calls[place].send(None)
                 except StopIteration as stop:
-                    results[entry[0]] = stop.value
+                    results[place] = stop.value
                 except IsolateError as error:
-                    results[entry[0]] = error
+                    results[place] = error
                 else:
-                    paused.append(entry)
-            running = paused
+                    paused.append(place)
+            running = paused[::-1]  # most answers are in by the time that the last one is, so we are woken once
     finally:
-        for _, call in running:
-            call.close()
+        for place in running:
+            calls[place].close()
     return results

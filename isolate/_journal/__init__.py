@@ -1,9 +1,13 @@
 """The journal: an append-only file of a worker's calls, each with digests of its result."""
 
-from isolate._journal.reader import File, Reader
+from isolate._journal import series
+from isolate._journal.reader import File, Reader, split_address
 from isolate._journal.records import (
     GIVEN_REWARD,
+    GONE,
+    SERIES,
     SUFFIX,
+    Episode,
     Executed,
     External,
     Fatal,
@@ -14,7 +18,9 @@ from isolate._journal.records import (
     RecordedResult,
     RecordedValues,
     Sealed,
+    Tagged,
     arguments_of,
+    copies_of,
     digest,
     draft_of,
     pack,
@@ -22,11 +28,15 @@ from isolate._journal.records import (
     path_of,
     replay_command,
 )
-from isolate._journal.writer import Writer, in_use
+from isolate._journal.writer import MAX_FILE, Writer, append_to_finished, in_use, trim
 
 __all__ = [
     "GIVEN_REWARD",
+    "GONE",
+    "MAX_FILE",
+    "SERIES",
     "SUFFIX",
+    "Episode",
     "Executed",
     "External",
     "Fatal",
@@ -39,8 +49,11 @@ __all__ = [
     "RecordedResult",
     "RecordedValues",
     "Sealed",
+    "Tagged",
     "Writer",
+    "append_to_finished",
     "arguments_of",
+    "copies_of",
     "digest",
     "draft_of",
     "in_use",
@@ -48,4 +61,7 @@ __all__ = [
     "parents_of",
     "path_of",
     "replay_command",
+    "series",
+    "split_address",
+    "trim",
 ]

@@ -10,18 +10,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from isolate._journal.records import (
     ALL_BITS,
+    END,
+    GONE,
     HEAD,
     MAGIC,
+    SERIES,
     VERSION,
+    WHOLE,
+    Episode,
     Executed,
     External,
     Header,
     NewHolder,
     Record,
     Sealed,
+    Tagged,
     decode,
     digest,
     parents_of,
@@ -29,9 +36,8 @@ from isolate._journal.records import (
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
 
-_PREAMBLES = [MAGIC + b"%d\n" % version for version in range(VERSION, 0, -1)]
+_PREAMBLES = {version: MAGIC + b"%d\n" % version for version in range(VERSION, 0, -1)}
 _BLOCK = 64 << 10
-_HEAD_SIZE = HEAD.size
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Extent:
     session: str | None  # the last holder in all that was read
     folder: str | None  # as it was seen at that call
     sealed: bool = False
+    before_next: int = 0  # its size with the external results that the next call has had
 
 
 class Reader:
@@ -51,13 +58,31 @@ class Reader:
     A journal that has a parent reads as if it began with the parent's records, and its sizes count those too.
     """
 
-    def __init__(self, path: str | os.PathLike[str], start: int | None = None) -> None:
-        """`start` is the size that the journal had when the records that matter were still to come."""
-        self.file = File(os.fspath(path))
-        self.path, self.header = self.file.path, self.file.header
-        #: The end of the record that was read last.
-        self.position = self.file.first
+    def __init__(self, path: str | os.PathLike[str], start: int | None = None, *, fd: int | None = None) -> None:
+        """`start` is the size that the journal had when the records that matter were still to come.
+
+        An episode of a series is read at its address, `PATH#PLACE`. With `fd`, the file needn't have its name any more.
+        """
+        self.path = os.fspath(path)
+        #: `place` is where its episode is in a series, or else 0.
+        file, self.place = split_address(self.path)
+        self.file = File(file, fd)
+        self.header = self.file.header
         self._start = start or 0
+        try:
+            if self.place:
+                self._enter_episode()
+        except BaseException:
+            self.file.close()
+            raise
+        #: The end of the record that was read last.
+        self.position = max(self._start, self.file.first) if self.place else self.file.first
+
+    def _enter_episode(self) -> None:
+        episode, self._start = next(self.file.records(self.place), (None, 0))
+        if not isinstance(episode, Episode):
+            raise JournalError(f"No episode begins at {self.path!r}.")
+        self.header = replace(self.header, seed=episode.seed, session=episode.session, local=episode.local)
 
     def __enter__(self) -> Reader:
         return self
@@ -82,6 +107,12 @@ class Reader:
                     record, self.position = found
                     yield record
         for record, end in self.file.records(max(self._start, self.file.first)):
+            if type(record) is Episode:
+                if self.place:
+                    return
+                raise JournalError(
+                    f"{self.path!r} is a series of many episodes. `isolate show` says where one's journal is."
+                )
             self.position = end
             yield record
 
@@ -94,14 +125,16 @@ class Reader:
                 extent.session, extent.folder = record.session, record.folder if within else extent.folder
             elif isinstance(record, Sealed):
                 extent.sealed = True
-            elif isinstance(record, Executed | External) and extent.calls != calls:
-                if isinstance(record, External):
-                    continue  # it counts only with its call
+            elif isinstance(record, External):
+                if within:
+                    extent.before_next = self.position
+                continue  # it counts only with its call
+            elif isinstance(record, Executed) and extent.calls != calls:
                 extent.calls += 1
-            else:
+            elif not isinstance(record, Tagged):
                 within = False
             if within:
-                extent.size = self.position
+                extent.size = extent.before_next = self.position
         return extent
 
     def _ancestors(self) -> Iterator[tuple[str, int]]:
@@ -122,13 +155,17 @@ class Reader:
 class File:
     """One file of a journal. A place in it is given as the size of the whole journal up to there."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, fd: int | None = None) -> None:
         self.path = path
         self.cut_short = False
+        self.version = VERSION
+        #: That of the record that was read last.
+        self.state = WHOLE
         #: How much larger a size is than its offset in this file.
         self.shift = 0
         try:
-            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe is refused, and not waited on
+            # A named pipe is refused, and not waited on.
+            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if fd is None else os.dup(fd)
         except OSError as error:
             raise self._unreadable(error) from None
         try:
@@ -140,7 +177,7 @@ class File:
             self.close()
             raise
         if header.spec.seeding != header.seeding:
-            header.spec = msgspec.structs.replace(header.spec, seeding=header.seeding)
+            header.spec = replace(header.spec, seeding=header.seeding)
         self.header = header
         #: The place of its first record after the header.
         self.first = end if header.parent is None else header.parent.size
@@ -153,8 +190,10 @@ class File:
         """Return its length."""
         first = self._first_block[:64]
         line = first[: first.find(b"\n") + 1] or first
-        if any(known.startswith(line) for known in _PREAMBLES):
-            return len(line)
+        for number, known in _PREAMBLES.items():
+            if known.startswith(line):
+                self.version = number
+                return len(line)
         version = line.removeprefix(MAGIC).rstrip(b"\n")
         if line.startswith(MAGIC) and version.isdigit():
             raise JournalError(
@@ -165,35 +204,57 @@ class File:
 
     def records(self, start: int) -> Iterator[tuple[Record, int]]:
         """Yield each record from that place on, with the place of its end."""
+        edge = 1 if self.version > 3 else 0  # the bytes of a record's state, and those of its end
         block, offset, at = self._first_block, 0, start - self.shift  # the block's offset, and ours in the block
+        asked = 0  # for how many bytes, if the block was read for this very record
         while True:
-            end = body = at + _HEAD_SIZE
-            if body <= len(block):
-                length, complement, checksum = HEAD.unpack_from(block, at)
-                if length ^ complement != ALL_BITS:
-                    if self._only_zeros_from(offset + at):
-                        self.cut_short = True  # it is what a power cut leaves of a write
-                        return
-                    raise self._damaged(offset + at)
-                end += length
-            if end > len(block):
-                offset, needed = offset + at, end - at
-                block, at = self._read(offset, max(needed, _BLOCK)), 0
-                if len(block) >= needed:
-                    continue
-                self.cut_short = bool(block)
+            payload, needed = self._payload(block, at, edge)
+            if payload is not None:
+                record = self._decode(payload, offset + at)
+                at, asked = at + needed, 0
+                yield record, offset + at + self.shift
+            elif needed > asked:  # the block may end too soon, or be older than what a live writer has stored
+                offset, at, asked = offset + at, 0, max(needed, _BLOCK)
+                block = self._read(offset, asked)
+            else:
+                self._check_end(block, offset, needed, edge)
                 return
-            if digest(payload := block[body:end]) != checksum:
-                raise self._damaged(offset + at)
-            try:
-                record = decode(payload)
-            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-                raise JournalError(
-                    f"The journal {self.path!r} has a whole record at byte {offset + at} that this release can't read "
-                    f"({error}). A newer one may have written it: upgrade isolate."
-                ) from None
-            at = end
-            yield record, offset + end + self.shift
+
+    def _payload(self, block: bytes, at: int, edge: int) -> tuple[bytes | None, int]:
+        """Return the payload of the record there, if that is whole and sound, and the bytes that it seems to take."""
+        body = at + edge + HEAD.size
+        if body > len(block):
+            return None, body - at
+        length, complement, checksum = HEAD.unpack_from(block, at + edge)
+        if length ^ complement != ALL_BITS:
+            return None, body - at
+        end = body + length
+        payload = block[body:end]
+        sound = len(payload) == length and digest(payload) == checksum
+        if edge:
+            self.state = block[at]
+            sound = sound and self.state in (WHOLE, GONE) and block[end : end + 1] == END
+        return payload if sound else None, end + edge - at
+
+    def _check_end(self, block: bytes, offset: int, needed: int, edge: int) -> None:
+        """The block starts with no sound record. Raise, unless that is what a kill or a power cut may leave."""
+        if edge and block[:1] == b"\0":  # here is the room that its writer had set aside
+            self.cut_short = not self._only_zeros_from(offset)
+        elif len(block) < needed:
+            self.cut_short = bool(block)
+        elif self._only_zeros_from(offset + needed - 1 if edge else offset):
+            self.cut_short = True
+        else:
+            raise self._damaged(offset)
+
+    def _decode(self, payload: bytes, offset: int) -> Record:
+        try:
+            return decode(payload)  # type: ignore[no-any-return]
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise JournalError(
+                f"The journal {self.path!r} has a whole record at byte {offset} that this release can't read "
+                f"({error}). A newer one may have written it: upgrade isolate."
+            ) from None
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
@@ -216,3 +277,9 @@ class File:
             f"The journal {self.path!r} is damaged at byte {offset}. Restore it from a copy, or cut the "
             "file there to keep the steps before it."
         )
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Return the path of a journal's file, and the place of its episode there if the file is a series, or else 0."""
+    path, _, place = address.rpartition("#")
+    return (path, int(place)) if path.endswith(SERIES) and place.isdecimal() else (address, 0)

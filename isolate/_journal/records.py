@@ -17,8 +17,9 @@ from xxhash import xxh3_64_intdigest
 from isolate._protocol.messages import NOTHING, AnyCall, EncodedSpec, Parent
 from isolate._values import delta
 
-VERSION = 3
+VERSION = 4
 SUFFIX = ".journal"
+SERIES = ".series"
 #: The tag for a rollout's reward that didn't come from its `get_reward`.
 GIVEN_REWARD = "isolate_reward"
 
@@ -30,6 +31,10 @@ PREAMBLE = MAGIC + b"%d\n" % VERSION
 # a record that was cut short.
 HEAD = struct.Struct("<IIQ")
 ALL_BITS = 0xFFFFFFFF
+# Since version 4 a record has one byte more on each side. The first is its state, and is zero until it is whole.
+# The last keeps its payload apart from the zeros that follow it.
+WHOLE, GONE = 1, 2
+END = b"\n"
 
 # A step: digests of observation, reward and info, then terminated and truncated. A value: its digest.
 # A failure: the name of what was raised.
@@ -101,7 +106,7 @@ class Fatal(Struct, tag=3, array_like=True):
 
 
 class Sealed(Struct, tag=4, array_like=True):
-    """The journal reached `MAX_SIZE`, and the episode went on without it."""
+    """Up to version 3: the journal reached 1 GiB, and the episode went on without it."""
 
 
 class External(Struct, tag=5, array_like=True):
@@ -114,7 +119,22 @@ class External(Struct, tag=5, array_like=True):
     awaited: bool
 
 
-Record = Header | Executed | NewHolder | Fatal | Sealed | External
+class Episode(Struct, tag=6, array_like=True):
+    """In a series: the records up to the next of these are of a new environment. Its state is `GONE` once it has left."""
+
+    episode_id: str
+    seed: int  # the one that the environment was built under
+    session: str
+    local: bool
+
+
+class Tagged(Struct, tag=7, array_like=True):
+    """Tags that came after the session was closed."""
+
+    tags: Raw
+
+
+Record = Header | Executed | NewHolder | Fatal | Sealed | External | Episode | Tagged
 
 _SHA256 = hashlib.sha256()  # a copy is quicker than having OpenSSL look the algorithm up for each episode
 encode = msgspec.msgpack.Encoder().encode
@@ -143,10 +163,21 @@ def parents_of(folder: str) -> str:
     return os.path.join(os.path.dirname(os.path.abspath(folder)), "parents")
 
 
+def copies_of(folder: str) -> str:
+    """Return where the episodes of the series in `folder` are copied to, when their journals are asked for."""
+    return os.path.join(os.path.dirname(folder), "copies")
+
+
 def replay_command(path: str, header: Header) -> str:
     return f"isolate replay {shlex.quote(path)}{'' if header.replayable else ' --force'}"
 
 
-def pack(record: Record) -> bytes:
+def framed(record: Record) -> bytes:
+    """Return all of a record's bytes but its state."""
     payload = encode(record)
-    return HEAD.pack(len(payload), len(payload) ^ ALL_BITS, digest(payload)) + payload
+    length = len(payload)
+    return b"".join((HEAD.pack(length, length ^ ALL_BITS, digest(payload)), payload, END))
+
+
+def pack(record: Record) -> bytes:
+    return bytes([WHOLE]) + framed(record)

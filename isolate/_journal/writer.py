@@ -1,67 +1,71 @@
-"""Appends to a journal, and begins one with the start of another."""
+"""Appends to a journal through a mapping of its end, and begins one with the start of another."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import functools
+import mmap
 import os
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from isolate._journal.reader import File, Reader
-from isolate._journal.records import ALL_BITS, HEAD, PREAMBLE, Header, Record, Sealed, digest, encode, pack, parents_of
+from isolate._journal.records import END, PREAMBLE, VERSION, WHOLE, Header, Record, framed, pack, parents_of
 from isolate._protocol.messages import Parent
 from isolate._system import system
 
-MAX_SIZE = 1 << 30
+#: A journal goes on in a new file once it has so many bytes in one.
+MAX_FILE = 256 << 20
 #: Records of up to this many bytes are copied, since a file that refers to them would take as much disk.
 SHORT = 4096
-_BLOCK = 4096
-_OVERHEAD = 256
-_head = HEAD.pack
+_PAGE = mmap.ALLOCATIONGRANULARITY
+_LEAST_SPARE, _MOST_SPARE = 4 << 10, 64 << 10  # that is set aside beyond what is needed
+_PIECE = 1 << 20
 _urandom = functools.partial(os.urandom)  # out of reach of `seed_entropy`, which replaces the function
 
 
 class Writer:
-    """The one writer of a journal. It locks the file, which also tells retention that it is live."""
+    """The one writer of a journal. It locks the file, which also tells retention that it is live.
 
-    def __init__(self, path: str, *, fsync: bool = False, on_seal: Callable[[], None] = lambda: None) -> None:
+    The file is longer than its records, by zeros that have been written. So a store into them can't find the disk full.
+    """
+
+    def __init__(self, path: str, *, fsync: bool = False) -> None:
         self.path = path
-        self._on_seal = on_seal
         #: Of the whole journal, with what it has of its parent.
         self.size = 0
-        #: The longest call for which space is set aside.
+        #: How many more bytes the mapping has.
         self.room = 0
-        #: What a record takes besides its call, at most.
-        self.overhead = _OVERHEAD
         #: The journal that this one begins with.
         self.parent: Parent | None = None
         self._kept: str | None = None  # its own name among the parents
-        self._shift = 0
+        self._shift = 0  # how much larger a size is than its offset in this file
+        self._zeros_end = 0  # as an offset
+        self._window: mmap.mmap | None = None
+        self._window_start = 0  # as a size
         self._fsync = fsync
         self.fd = _create(path)
 
+    @property
+    def length(self) -> int:
+        """Of this file's own records."""
+        return self.size - self._shift
+
     def start(self, header: Header) -> None:
-        """Write the header. A file that is used again is cut back first, which costs half of what a new one does."""
-        if self.size:
-            os.ftruncate(self.fd, len(PREAMBLE))  # not to nothing, which some file systems answer with a flush
-            self.size, self._shift = len(PREAMBLE), 0
         self.parent = header.parent
-        self.write(pack(header) if self.size else PREAMBLE + pack(header))
-        self.room = -self.size % _BLOCK - self.overhead  # the rest of a block that is begun is ours already
+        self._write(PREAMBLE + pack(header))
 
     def start_from(self, source: File, size: int) -> None:
         """Begin with the first `size` bytes of another journal of the same state folder."""
         size = max(size, source.first)
-        if size - source.first <= SHORT:
+        if size - source.first <= SHORT and source.version == VERSION:
             self._copy(source.fd, size - source.shift)
             self.parent = source.header.parent
         else:
             name = _keep(source.path, source.fd, size - source.shift, fsync=self._fsync)
             self.start(replace(source.header, parent=Parent(name, size)))
-        self.size, self._shift, self.room = size, size - self.size, 0
+        self.size, self._shift = size, size - self.size
 
     def start_as_copy(self, reader: Reader, size: int | None = None) -> None:
         """Begin with another journal's records themselves, so that this file needs no other."""
@@ -69,67 +73,65 @@ class Writer:
         for record in reader:
             if size is not None and reader.position > size:
                 break
-            self.write(pack(record))
+            self.append(record)
+
+    def append(self, record: Record) -> None:
+        """A kill at any moment leaves all of it, or what reads as none of it, since its first byte comes last."""
+        data = framed(record)
+        taken = 1 + len(data)
+        window = self._window
+        if window is None or taken > self.room:
+            window = self.reserve(taken)
+        at = self.size - self._window_start
+        window[at + 1 : at + taken] = data
+        window[at] = WHOLE
+        self.size += taken
+        self.room -= taken
+        if self._fsync:
+            window.flush()
+            system.sync(self.fd)
+
+    def reserve(self, needed: int) -> mmap.mmap:
+        """Make so much `room`, or raise `OSError`. Ahead of a call, this lets a full disk fail it unexecuted."""
+        length = self.length
+        if length + needed > self._zeros_end:
+            spare = min(max(length // 4, _LEAST_SPARE), _MOST_SPARE)
+            self._write_zeros((length + needed + spare) // _PAGE * _PAGE + _PAGE)
+        self.unmap()
+        start = length // _PAGE * _PAGE
+        self._window = mmap.mmap(self.fd, self._zeros_end - start, offset=start)
+        self._window_start, self.room = start + self._shift, self._zeros_end - length
+        return self._window
+
+    def unmap(self) -> None:
+        """Hold no mapping until the next record, so that none is taken for the environment's, or goes into a fork."""
+        if self._window is not None:
+            self._window.close()
+        self._window, self.room = None, 0
+
+    def mark(self, place: int, state: int) -> None:
+        """Change the first byte of the record at this place."""
+        if self._window is not None and place >= self._window_start:
+            self._window[place - self._window_start] = state
+        else:
+            os.pwrite(self.fd, bytes([state]), place - self._shift)
 
     def keep(self) -> Parent:
         """Keep this journal as far as it goes now, whatever becomes of its name."""
         os.fchmod(self.fd, 0o600)  # retention leaves a parent whose inode has just changed
         if self._kept is None or not _is_at(f"{parents_of(os.path.dirname(self.path))}/{self._kept}", self.fd):
-            self._kept = _keep(self.path, self.fd, self.size - self._shift, fsync=self._fsync)
+            self._kept = _keep(self.path, self.fd, self.length, fsync=self._fsync)
         return Parent(self._kept, self.size)
-
-    @property
-    def is_parent(self) -> bool:
-        """May other journals begin with this file? Then it can't be used again."""
-        return self._kept is not None
-
-    def reserve(self, length: int) -> None:
-        """Make `room` for a call of `length` bytes, so that a full disk fails it before it is executed."""
-        offset = self.size - self._shift
-        needed = offset + length + self.overhead
-        end = (needed + needed // 8) // _BLOCK * _BLOCK + _BLOCK
-        system.reserve(self.fd, offset, end)
-        self.room = end - offset - self.overhead
-
-    def append(self, record: Record) -> None:
-        """Every call comes through here, so `pack` and the usual case of `write` are written out."""
-        length = len(payload := encode(record))
-        data = _head(length, length ^ ALL_BITS, digest(payload)) + payload
-        if (size := self.size) < MAX_SIZE:
-            written = os.write(self.fd, data)
-            if written < len(data) or self._fsync:
-                self._finish(data, written)
-            self.size = size = size + (written := len(data))
-            self.room -= written
-            if size >= MAX_SIZE:
-                self.write(pack(Sealed()))
-                self._on_seal()
-
-    def write(self, data: bytes) -> None:
-        self._finish(data, 0)
-        self.size += len(data)
-        self.room -= len(data)
-
-    def _finish(self, data: bytes, written: int) -> None:
-        """Write the rest, or else take back what has been written."""
-        try:
-            while written < len(data):
-                written += os.write(self.fd, data[written:])
-            if self._fsync:
-                system.sync(self.fd)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.ftruncate(self.fd, self.size - self._shift)
-            raise
 
     def move(self, path: str) -> None:
         try:
             os.rename(self.path, path)
         except FileNotFoundError:  # a cleaner has removed it, and only our descriptor is left
             if os.path.isdir(os.path.dirname(path)):  # or else the next reset tries again
-                old, length, self.fd, self.size = self.fd, self.size - self._shift, _create(path), 0
+                self.unmap()
+                old, length, self.fd = self.fd, self.length, _create(path)
+                self.size = self._shift
                 self._copy(old, length)
-                self.size += self._shift
                 os.close(old)
         self.path = path
         self.sync_folder()
@@ -142,18 +144,45 @@ class Writer:
         """Has another worker put a file of its own in this one's place?"""
         return not _is_at(self.path, self.fd)
 
+    def let_go(self) -> None:
+        """Close it and change nothing, as a fork of its writer must."""
+        self.unmap()
+        os.close(self.fd)
+
     def close(self) -> None:
+        """Give back the room that wasn't used."""
+        self.unmap()
+        with contextlib.suppress(OSError):  # zeros at the end do no harm
+            os.ftruncate(self.fd, self.length)
         os.close(self.fd)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
-        self.close()
+        self.let_go()
+
+    def _write(self, data: bytes) -> None:
+        """Write the start of a file, before any of it is mapped."""
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.fd, rest, self.length)
+            self.size += written
+            rest = rest[written:]
+        self._zeros_end = self.length
+        if self._fsync:
+            system.sync(self.fd)
+
+    def _write_zeros(self, end: int) -> None:
+        while self._zeros_end < end:
+            self._zeros_end += os.pwrite(self.fd, bytes(min(end - self._zeros_end, _PIECE)), self._zeros_end)
 
     def _copy(self, fd: int, length: int) -> None:
-        self.write(PREAMBLE)  # each version reads the records of those before it
-        while self.size < length and (data := os.pread(fd, min(1 << 20, length - self.size), self.size)):
-            self.write(data)
+        while self.length < length and (data := os.pread(fd, min(_PIECE, length - self.length), self.length)):
+            self._write(data)
+
+
+def new_name() -> str:
+    return _urandom(12).hex()
 
 
 def in_use(path: str) -> bool:
@@ -166,12 +195,38 @@ def in_use(path: str) -> bool:
     return False
 
 
+def trim(path: str) -> None:
+    """Give back the room that a writer had set aside when it was killed."""
+    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:  # it may be gone, or have a new writer
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if file.read(len(PREAMBLE)) != PREAMBLE:
+            return
+        end, tail = os.fstat(file.fileno()).st_size, b""
+        while not tail:
+            start = max(0, end - _PIECE)
+            tail = os.pread(file.fileno(), end - start, start).rstrip(b"\0")
+            end = start
+        if tail.endswith(END):  # as every record does
+            file.truncate(start + len(tail))
+
+
+def append_to_finished(reader: Reader, record: Record, *, fsync: bool) -> None:
+    """Add a record to a journal that has no writer, and that has been read to its end."""
+    with open(reader.path, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.truncate(file.seek(max(reader.position, reader.file.first) - reader.file.shift))
+        file.write(pack(record))
+        file.flush()
+        if fsync:
+            system.sync(file.fileno())
+
+
 def _keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
     """Give an open journal a name in `parents/`, and return that. It is copied only where it can't be linked."""
     if (folder := parents_of(os.path.dirname(path))) == os.path.dirname(path):
         return os.path.basename(path)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    kept = os.path.join(folder, _urandom(12).hex())
+    kept = os.path.join(folder, new_name())
     with contextlib.suppress(OSError):
         os.link(path, kept)
         if not _is_at(kept, fd):
@@ -185,8 +240,8 @@ def _keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
 
 
 def _create(path: str) -> int:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-    fcntl.flock(fd, fcntl.LOCK_EX)  # the file is new, so at most `in_use` is ahead of us
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    fcntl.flock(fd, fcntl.LOCK_EX)  # the file is new, so at most `in_use` or `trim` is ahead of us
     return fd
 
 

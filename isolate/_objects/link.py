@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
-from isolate._client.lowlevel import BaseSession, Session, drive, driver_of, lock_of, run_one, turn_of
+from isolate._client.lowlevel import BaseSession, Session, drive, driver_of
 from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
 from isolate._protocol.messages import Filled, Instance, Reference
@@ -69,7 +69,7 @@ class Link:
         if self.awaited:
             return self._run_awaited(work, args)
         try:
-            with lock_of(self.session):
+            with self.driver.turn:
                 return drive(work(*args))
         except EnvError as error:
             raised = self.raisable(error)
@@ -84,7 +84,7 @@ class Link:
 
     async def _run_awaited(self, work: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...]) -> Any:
         try:
-            async with turn_of(self.session):
+            async with self.driver.turn:
                 return await work(*args)
         except EnvError as error:
             raised = self.raisable(error)
@@ -99,17 +99,7 @@ class Link:
         return self.run(self._set, path, value, delete)
 
     def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        driver = self.driver
-        if self.awaited or self._released or self._copies or not (self.holds and driver.machine.episode_id):
-            return self.run(self._call, owner, path, args, kwargs)
-        try:  # as nearly every call of a tool is, so it needs no coroutine
-            with lock_of(self.session):
-                answer = run_one(driver, driver.invocation(path, *self._arguments(args, kwargs), references=True))
-                result = driver.codec.decode(answer.value)
-                return result if type(result) in _PLAIN else self._result(owner, _after_filling(result, args, kwargs))
-        except EnvError as error:
-            raised = self.raisable(error)
-        raise raised
+        return self.run(self._call, owner, path, args, kwargs)
 
     def step(self, action: Any) -> Any:
         """Only for a blocking link."""
@@ -176,12 +166,14 @@ class Link:
         await self.driver.set(path, self._sendable(value), lasting=self.lasts(path, setting=True), delete=delete)
 
     async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        await self.before_call()
-        await self._catch_up()
+        if self.driver.machine.episode_id is None:
+            await self.before_call()
+        if self._copies or self._released:
+            await self._catch_up()
         args, kwargs = self._arguments(args, kwargs)
         lasting = self.lasts(path, setting=False)
         result = await self.driver.invoke(path, args, kwargs, lasting=lasting, references=True)
-        return self._result(owner, _after_filling(result, args, kwargs))
+        return result if type(result) in _PLAIN else self._result(owner, _after_filling(result, args, kwargs))
 
     async def _catch_up(self) -> None:
         self.check_copies()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 import struct
 from typing import Any
 
@@ -13,14 +14,15 @@ from isolate.errors import ProtocolError
 _FIRST_READ = 448  # Python's own allocator serves this much, and most calls fit
 _LARGEST_READ = 4 << 20
 
+#: A send to a peer that has gone is to raise, whatever the process does with SIGPIPE.
+QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 LENGTH = struct.Struct("<I")
-_encode_into = msgspec.msgpack.Encoder().encode_into
+_encode = msgspec.msgpack.Encoder().encode
 
 
-def frame(message: Any) -> bytearray:
-    _encode_into(message, buffer := bytearray(), 4)
-    LENGTH.pack_into(buffer, 0, len(buffer) - 4)
-    return buffer
+def frame(message: Any) -> bytes:
+    data = _encode(message)
+    return LENGTH.pack(len(data)) + data
 
 
 class Frames:
@@ -32,10 +34,6 @@ class Frames:
         self._need = LENGTH.size
         #: How much to ask of the next `recv`.
         self.want = _FIRST_READ
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._have
 
     def feed(self, data: bytes) -> list[memoryview]:
         if not self._have:

@@ -34,6 +34,8 @@ TOO_MANY_PENDING = "This session has cancelled too many calls while its worker i
 ID_IN_USE = "Another session has this id. Choose another, or attach() to that episode."
 #: An argument of this many bytes is sent and stored once, and a spec has only its digest.
 LARGE = 16 << 10
+#: For how long a closed session's worker stays warm.
+WARM_SECONDS = 30.0
 #: The present seeding rules. `docs/determinism.md` has those of earlier releases.
 SEEDING = 3
 NOTHING = Raw(b"\xc0")
@@ -153,6 +155,7 @@ class Reset(Call, tag=1):
     kwargs: Raw
     extra_query: str | None = None  # a service to call afterwards, whose result rides along
     reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
+    generated: bool = False  # its id is of a series, and so is new
 
 
 class Renew(Reset, tag=8):
@@ -204,7 +207,19 @@ class GetPosition(Call, tag=7):
     """Where does the episode stand? Asked after a call whose answer was never read."""
 
 
-AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | GetPosition
+class Rest(Call, tag=11):
+    """The session is being closed: drop the environment, and stay warm for a `Reopen`."""
+
+    replaced: bool = False  # close the environment as a reset would
+
+
+class Reopen(Call, tag=12):
+    """After a `Rest`: build the environment under this seed, as a new worker would."""
+
+    seed: Count
+
+
+AnyCall = Reset | Renew | StepCall | UnseededReset | Get | Set | Invoke | Tag | SetLevels | GetPosition | Rest | Reopen
 #: The calls that start an episode.
 RESETS = (Reset, UnseededReset)
 decode_call: Callable[[Raw | memoryview | bytes], AnyCall] = Decoder(AnyCall).decode
@@ -276,7 +291,7 @@ class Position(Answer, tag=4):
 
 
 class Declined(Answer, tag=5):
-    """A renewal wouldn't equal a new process."""
+    """A renewed or a warm worker wouldn't equal a new process."""
 
     notices: Notices | None = None
     closed: bool = False  # that showed only once the environment had been closed, so its episode is over
@@ -292,14 +307,16 @@ class Hello(Struct, tag="hello"):
     pass
 
 
-class Begin(Struct, tag="begin"):
-    """Give the session a worker whose environment was built under `seed`, and reserve the episode id."""
+class Begin(Struct, tag="begin", forbid_unknown_fields=True):
+    """Give the session a worker whose environment was built under `seed`, and reserve the episode id.
+
+    A field of another release may ask for something else than a new worker, so isn't ignored.
+    """
 
     session: Token
     spec: EncodedSpec = field(name="recipe")
     seed: Count
     episode_id: EpisodeId | None = None
-    keep: bool = False  # how release f5dbda1 asks for a `Claim`, or else a new worker
     levels: Levels = {}
     chosen: bool = True  # False if the id is random, and so can't be in use
 
@@ -309,13 +326,6 @@ class Claim(Struct, tag="claim"):
 
     session: Token
     episode_id: EpisodeId
-
-
-class Checkpoint(Struct, tag="checkpoint"):
-    """Is there a checkpoint at `seq` calls? Only release 07fafbb asks."""
-
-    session: Token
-    seq: Count
 
 
 class Deposit(Struct, tag="deposit"):
@@ -394,6 +404,21 @@ class Tail(Struct, tag="tail"):
     session: Token
 
 
+class ShowJournal(Struct, tag="show_journal"):
+    """Which file has this episode alone?"""
+
+    episode_id: EpisodeId
+
+
+class TagClosed(Struct, tag="tag_closed"):
+    """Add tags to the episode with which this session was closed, after `seq` calls."""
+
+    session: Token
+    episode_id: EpisodeId
+    seq: Count
+    tags: Raw
+
+
 class Close(Struct, tag="close"):
     session: Token
     abandon: bool = False  # leave the episode to be attached
@@ -413,7 +438,6 @@ Request = (
     Hello
     | Begin
     | Claim
-    | Checkpoint
     | Deposit
     | Retain
     | TakeSnapshot
@@ -424,6 +448,8 @@ Request = (
     | Relay
     | ExplainDeath
     | Tail
+    | ShowJournal
+    | TagClosed
     | Close
     | ListEpisodes
     | Leave
@@ -438,7 +464,6 @@ class Welcome(Struct, tag="welcome"):
 class WorkerAssigned(Struct, tag="grant"):
     pid: int | None
     socket: str | None = field(default=None, name="lane")  # the worker's own, for a client on its machine
-    journal: str | None = None
     capabilities: Capabilities | None = field(default=None, name="traits")
     position: Position | None = None
     spec: EncodedSpec | None = field(default=None, name="recipe")  # for `Attach`

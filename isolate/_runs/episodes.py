@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ OUTCOMES = ("done", "unfinished", "crashed")
 File = tuple[str, int]  # a path, and the inode that it had
 
 _HEAD = 8192  # a branch's own first record is within so many bytes of its file's start
+_SUFFIXES = (journal.SUFFIX, journal.SERIES)
 _CALLS = (journal.Executed, Fatal)
 
 
@@ -120,8 +122,12 @@ class Run:
 
     def find(self, episode_id: str) -> StoredEpisode:
         """Return the latest episode with this id, or else the one whose id starts so."""
-        likely = journal.path_of(os.path.join(self._root, "journals"), "", as_unicode(episode_id.partition("#")[0]))
-        nearby = self._with_crashes(iter([(likely, 0)] * os.path.exists(likely)), orphans=False)
+        name = as_unicode(episode_id.partition("#")[0])
+        likely = journal.path_of(os.path.join(self._root, "journals"), "", name)
+        files = [(likely, 0)] * os.path.exists(likely)
+        if os.path.exists(series := journal.series.series_of(os.path.dirname(likely), "", name)):
+            files += self._in_series(series, 0, {os.path.basename(likely)})
+        nearby = self._with_crashes(iter(files), orphans=False)
         found = [each for each in nearby if each.episode_id == episode_id]
         found = found or [each for each in self if each.episode_id.startswith(episode_id)]
         found = [each for each in found if each.episode_id == episode_id] or found
@@ -139,15 +145,31 @@ class Run:
         try:
             for _ in range(2):
                 with os.scandir(root) as entries:
-                    inodes |= {each.name: each.inode() for each in entries if each.name.endswith(journal.SUFFIX)}
+                    inodes |= {each.name: each.inode() for each in entries if each.name.endswith(_SUFFIXES)}
         except FileNotFoundError:
             return
         except OSError as error:
             raise ConfigError(f"{error.filename!r} can't be read: {error.strerror}.") from None
         latest = {inode: name for name, inode in inodes.items()}
         for name, inode in inodes.items():
-            if latest[inode] == name or os.path.lexists(f"{root}/{name}"):  # some file systems give all one number
+            if name.endswith(journal.SERIES):
+                yield from self._in_series(f"{root}/{name}", inode, inodes)
+            elif latest[inode] == name or os.path.lexists(f"{root}/{name}"):  # some file systems give all one number
                 yield f"{root}/{name}", inode
+
+    def _in_series(self, path: str, inode: int, listed: Container[str]) -> Iterator[File]:
+        """Yield the address of each episode. One that has moved out since the files were `listed` is followed."""
+        try:
+            with contextlib.closing(journal.File(path)) as file:
+                for episode_id, address, is_there in journal.series.episodes_in(file):
+                    own = "" if is_there else journal.path_of(os.path.dirname(path), file.header.owner, episode_id)
+                    if is_there:
+                        yield address, inode
+                    elif os.path.basename(own) not in listed and os.path.exists(own):
+                        yield own, 0
+        except JournalError as error:
+            if os.path.lexists(path):  # or else a live run has just removed it
+                self._on_damage(str(error))
 
     def _with_crashes(self, files: Iterator[File], *, orphans: bool = True) -> Iterator[StoredEpisode]:
         copies: dict[str, list[StoredEpisode]] = {}
@@ -174,7 +196,7 @@ class Run:
                     self._on_damage(f"The journal {path!r} ends in the middle of a record. It is read up to there.")
                 return episodes
         except (JournalError, EncodeError) as error:
-            if os.path.lexists(path):  # or else a live run has just removed it
+            if os.path.lexists(journal.split_address(path)[0]):  # or else a live run has just removed it
                 self._on_damage(str(error) if isinstance(error, JournalError) else f"The journal {path!r}: {error}")
             return episodes[:-1]  # those that had ended before the damage
 
@@ -215,6 +237,8 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
             episode.branches += (Branch(episode.parent, episode.steps),)
             episode.episode_id = name = record.episode_id
             episodes[:], resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
+        elif isinstance(record, journal.Tagged) and episode is not None:
+            episode.tags |= inert.decode(record.tags)
         else:
             sealed |= isinstance(record, journal.Sealed)
     if episode is not None:
@@ -302,6 +326,8 @@ def _started(path: str, inode: int) -> tuple[float, float]:
     try:
         with transcript.open_wherever(path, inode) as reader:
             first = next(filter(None, (getattr(record, "started", None) for record in reader)), None)
+            if reader.place:  # a branch is never in a series
+                return first or _modified(reader), 0.0
             head = itertools.takewhile(
                 lambda each: each[1] < reader.file.first + _HEAD, reader.file.records(reader.file.first)
             )

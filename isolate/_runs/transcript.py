@@ -90,7 +90,7 @@ def open_wherever(path: str, inode: int, session: str | None = None) -> journal.
                 return reader
             reader.file.close()
         except JournalError:
-            if os.path.lexists(path):
+            if os.path.lexists(journal.split_address(path)[0]):
                 raise
         with contextlib.suppress(OSError), os.scandir(os.path.dirname(path)) as entries:
             path = next((each.path for each in entries if each.inode() == inode), path)

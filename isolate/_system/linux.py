@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import fcntl
 import mmap
 import os
@@ -22,7 +21,6 @@ _CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
 _CLONE_PARENT = 0x8000
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
-_FALLOC_FL_KEEP_SIZE = 1
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 _COLLAPSE_SECONDS = 1.0
@@ -34,8 +32,7 @@ class Linux(Posix):
     def __init__(self) -> None:
         self._mapped = b"", 0
         self._holding_the_gil = ctypes.PyDLL(None, use_errno=True).syscall
-        self._prctl, self._fallocate = libc.prctl, libc.fallocate
-        self._fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+        self._prctl = libc.prctl
 
     @staticmethod
     def available() -> bool:
@@ -147,12 +144,6 @@ class Linux(Posix):
     def limit_memory(self, extra: int) -> None:
         """Count the heap alone. RLIMIT_AS also counts what a library only reserves."""
         lower_limit(resource.RLIMIT_DATA, int(_read("/proc/self/statm").split()[5]) * resource.getpagesize() + extra)
-
-    def reserve(self, fd: int, start: int, end: int) -> None:
-        if self._fallocate(fd, _FALLOC_FL_KEEP_SIZE, start, end - start):
-            code = ctypes.get_errno()
-            if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise OSError(code, os.strerror(code))
 
     def let_wakers_run(self) -> None:
         with contextlib.suppress(OSError):

@@ -189,9 +189,6 @@ class Posix:
             return None
         return int(getattr(memory, "pss", memory.uss))
 
-    def reserve(self, fd: int, start: int, end: int) -> None:
-        """Set disk space aside without growing the file, where the file system can."""
-
     def sync(self, fd: int) -> None:
         """Have a file's bytes on the disk. On macOS, `fsync` leaves them in the drive's cache."""
         if full := getattr(fcntl, "F_FULLFSYNC", None):

@@ -89,3 +89,12 @@ def variables(spec: EncodedSpec) -> dict[str, str]:
     kept = {name: text for name, text in hosts.items() if text is not None and name not in ours_alone}
     kept.pop("ISOLATE_SLOT", None)
     return kept | _ENVIRON | spec.environ
+
+
+def stamp_of(path: str) -> tuple[int, int] | None:
+    """Return what changes when a source file is edited."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from isolate._client.lowlevel import Driver, Session, close_many, driver_of, run_all, together, with_locks
+from isolate._client.lowlevel import Driver, Session, close_many, driver_of, together
 from isolate._journal import digest
 from isolate._protocol.failures import printable
 from isolate._protocol.messages import StepCall, Stepped
@@ -114,10 +114,10 @@ class Batch:
 
     def each(self, chosen: Iterable[int], call: Callable[[int, Driver], Coroutine[Any, Any, T]]) -> list[T]:
         """Make a call on these environments side by side. One that is listed twice is called twice, in order."""
-        chosen = [range(len(self._drivers))[index] for index in chosen]
-        if len(set(chosen)) < len(chosen):
-            return [result for index in chosen for result in self.each([index], call)]
-        results = together(self.sessions, lambda: [call(index, self._drivers[index]) for index in chosen])
+        chosen = [self._everyone[index] for index in chosen]
+        results = together(
+            lambda driver, index: call(index, driver), [(self._drivers[index], index) for index in chosen]
+        )
         for index, result in zip(chosen, results, strict=True):
             if isinstance(result, IsolateError):
                 raise _link.raisable(self._drivers[index], result)
@@ -143,11 +143,8 @@ class Batch:
         )
 
     def _run(self, chosen: Sequence[int], operations: Callable[[], list[Any]]) -> list[Any]:
-        return with_locks(self.sessions, self._run_locked, chosen, operations)
-
-    def _run_locked(self, chosen: Sequence[int], operations: Callable[[], list[Any]]) -> list[Any]:
         drivers = list(map(self._drivers.__getitem__, chosen))
-        answers = run_all(drivers, operations())
+        answers = together(Driver.run, list(zip(drivers, operations())))
         if _STEPPED.issuperset(map(type, answers)):
             return answers
         # One that was killed stands at its last good step. One that is over ended in a step that was interrupted.
@@ -159,7 +156,7 @@ class Batch:
         for place in again:
             self.finished[chosen[place]] |= isinstance(answers[place], EpisodeOver)
         anew = operations()
-        retried = run_all([drivers[place] for place in again], [anew[place] for place in again])
+        retried = together(Driver.run, [(drivers[place], anew[place]) for place in again])
         for place, answer in zip(again, retried, strict=True):
             answers[place] = answer
         return answers

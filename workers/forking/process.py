@@ -46,7 +46,7 @@ class Message(NamedTuple):
 
 class Process:
     def __init__(self, control: int, lifeline: int, table_fd: int, slot: int, mark: int, folder: str) -> None:
-        self._table = status_table.StatusTable(table_fd)
+        self.table = status_table.StatusTable(table_fd)
         os.close(table_fd)
         self.inbox: collections.deque[Message] = collections.deque()
         self._settle(control, lifeline, ForkProcess(slot, folder, mark))
@@ -160,7 +160,7 @@ class Process:
         self.control.setblocking(True)
         self._frames = Frames()
         self._fds: collections.deque[int] = collections.deque()
-        self.status, self.name = self._table.slot(identity.slot), self._table.name(identity.slot)
+        self.status, self.name = self.table.slot(identity.slot), self.table.name(identity.slot)
 
     def own_output(self) -> None:
         """Print to a file of our own, since a pipe could fill up and block. The supervisor trims it."""
@@ -169,6 +169,12 @@ class Process:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
+
+    def forget_output(self) -> None:
+        """What an earlier session has printed is none of the next one's."""
+        with contextlib.suppress(OSError):  # it has no file of its own
+            if os.stat(path := f"{self.folder}.out").st_size:
+                os.truncate(path, 0)
 
 
 def use_as_temporary(folder: str) -> None:

@@ -6,10 +6,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable
-from os import getpid
 from typing import Any
-
-from msgspec import Raw
 
 from isolate._journal import Outcome, digest
 from isolate._protocol.failures import describe, failure_of
@@ -28,7 +25,7 @@ from isolate._protocol.messages import (
     UnseededReset,
 )
 from isolate._values import exceptions
-from isolate._values.codec import DIRECT, NOT_DIRECT, Codec
+from isolate._values.codec import Codec
 from isolate._values.fingerprint import without_durations
 from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
@@ -64,7 +61,6 @@ class Executor:
         self.last: Stepped | None = None
         self._unseeded_resets = 0
         self._attributes: Attributes | None = None
-        self._invoke: Callable[..., Any] | None = None
         self._step_environment = self._surrounded(adapter.step)
 
     @property
@@ -84,57 +80,44 @@ class Executor:
         self.episode_id = episode_id or None
         self.codec = self.attributes.codec = _CODECS[local]
 
-    def step(self, call: StepCall) -> Result:
-        """Like `argument`, this raises only if nothing has been executed."""
-        if self.over and not (self.last and self.mutated_by_caller):  # a caller may have put an earlier state back
-            raise EpisodeOver("It has ended. Call reset() to start another.")
-        action = self.codec.decode(call.action)
-        self.seq += 1
-        try:
-            return self._stepped(self._step_environment(action), self.index + 1, call.extra_query)
-        except BaseException as error:
-            return self._failed(call, error)
-
-    def invoke(self, call: Invoke) -> Result:
-        """Likewise."""
-        arguments = self.codec.decode(call.arguments)
-        self.seq = seq = self.seq + 1
-        try:
-            value = (self._invoke or self._first_invoke)(call, arguments)
-        except BaseException as error:
-            return self._failed(call, error)
-        if getpid() != own_forks.pid:
-            own_forks.end_here()
-        # The value of such a call may well be a time or an address.
-        for_its_effect = call.compare or call.read or (call.references and call.path.endswith(_SHOWS))
-        return Returned(seq, value), 0 if for_its_effect else digest(value)
-
-    def _first_invoke(self, call: Invoke, arguments: Any) -> Any:
-        self._invoke = self._surrounded(self.attributes.invoke)
-        return self._invoke(call, arguments)
-
     def argument(self, call: Any) -> Any:
-        """Decode what comes with any other call, or raise the reason why it can't be executed."""
+        """Decode what comes with a call, or raise the reason why it can't be executed."""
         kind = type(call)
+        if kind is StepCall:
+            if self.over and not (self.last and self.mutated_by_caller):  # a caller may have put an earlier state back
+                raise EpisodeOver("It has ended. Call reset() to start another.")
+            return self.codec.decode(call.action)
+        if kind is Invoke:
+            return self.codec.decode(call.arguments)
         if kind is Get or kind is Tag:
             return None
         return self.codec.decode(call.value if kind is Set else call.kwargs)
 
     def execute(self, call: Any, argument: Any) -> Result:
+        """Whatever the environment raises is the call's answer, unless it is to end the worker."""
         kind = type(call)
-        self.seq += kind is not Get
+        if kind is not Get:
+            self.seq += 1
         try:
-            if kind is Set:
+            if kind is StepCall:
+                return self._stepped(self._step_environment(argument), self.index + 1, call.extra_query)
+            if kind is Invoke:
+                value = self._surrounded(self.attributes.invoke)(call, argument)
+            elif kind is Set:
                 value = self._surrounded(self.attributes.set)(call, argument)
             elif kind is Get:
                 value = self.attributes.get(call)
             elif kind is Tag:
                 value = NOTHING
+            elif kind is UnseededReset:
+                return self._reset_unseeded(argument)
             else:
-                return self._reset_unseeded(argument) if kind is UnseededReset else self._reset(call, argument)
+                return self._reset(call, argument)
         except BaseException as error:
             return self._failed(call, error)
         own_forks.end_here()
+        if kind is Invoke and (call.compare or call.read or (call.references and call.path.endswith(_SHOWS))):
+            return Returned(self.seq, value), 0  # it is journaled for its effect: its value may be a time or an address
         return Returned(self.seq, value), digest(value)
 
     def _surrounded(self, function: Callable[..., Any], *, ticks: bool = True) -> Callable[..., Any]:
@@ -178,21 +161,14 @@ class Executor:
         return reset(self.adapter, seed, native_seed, self.episode_id or "", kwargs)
 
     def _stepped(self, transition: Transition, index: int, extra_query: str | None) -> tuple[Stepped, Outcome]:
-        if getpid() != own_forks.pid:
-            own_forks.end_here()
+        own_forks.end_here()
         observation, reward, terminated, truncated, info = transition
-        terminated, truncated = not not terminated, not not truncated  # noqa: SIM208 (`bool` is a call)
-        self.index, self.over = index, (over := terminated or truncated)
-        try:
-            seen = Raw(DIRECT[type(observation)](observation))
-        except NOT_DIRECT:
-            seen = self.codec.encode(observation, "observation")
-        try:
-            earned, told = Raw(DIRECT[type(reward)](reward)), Raw(DIRECT[type(info)](info))
-        except NOT_DIRECT:
-            earned, told = self.codec.encode(reward, "reward"), self.codec.encode(info, "info")
+        terminated, truncated = bool(terminated), bool(truncated)
+        self.index, self.over = index, terminated or truncated
+        encode = self.codec.encode
+        seen, earned, told = encode(observation, "observation"), encode(reward, "reward"), encode(info, "info")
         steady = told
-        if over and generators.rules > 1 and (without := without_durations(info)) is not info:
+        if self.over and generators.rules > 1 and (without := without_durations(info)) is not info:
             steady = self.codec.encode(without, "info")
         extra = self.codec.encode(self.adapter.services()[extra_query](), extra_query) if extra_query else NOTHING
         self.last = last = Stepped(self.seq, index, seen, earned, terminated, truncated, told, extra)

@@ -13,11 +13,15 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from isolate._system.worker_environ import stamp_of
+
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _STANDARD = sysconfig.get_path("stdlib")
 _OURS = __name__.partition(".")[0]
 _MOST_LOOKED_AT = 5_000_000
 _NUMBERS = frozenset({int, float, bool, type(None)})
+
+_sources: dict[str, tuple[int, int]] = {}
 
 
 def users_own() -> list[types.ModuleType]:
@@ -53,6 +57,19 @@ def stamps(also: str | None) -> dict[str, tuple[int, int]]:
             status = os.stat(path := str(module.__file__))  # type: ignore[union-attr]
             found[path] = status.st_mtime_ns, status.st_size
     return found
+
+
+def note_sources(also: str | None) -> dict[str, tuple[int, int]]:
+    """Return the `stamps`, and keep them for this template's workers."""
+    found = stamps(also)
+    for path, stamp in found.items():
+        _sources.setdefault(path, stamp)
+    return found
+
+
+def sources_changed() -> bool:
+    """Has a file been edited since this process, or its template, imported it?"""
+    return any(stamp_of(path) != stamp for path, stamp in _sources.items())
 
 
 def remembers(folder: str, env: Any) -> str | None:

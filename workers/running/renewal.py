@@ -7,7 +7,7 @@ import resource
 import sys
 from collections.abc import Callable
 
-from isolate._protocol.messages import Declined, Renew
+from isolate._protocol.messages import Declined
 from isolate.errors import EpisodeOver, IsolateError
 from isolate.plugins import Adapter
 
@@ -20,6 +20,8 @@ _MOST_GROWTH = (128 << 20) // (1 if sys.platform == "darwin" else 1024)  # in th
 
 
 class Renewal:
+    """A renewal is `clear` and then `build`. A warm worker rests between the two."""
+
     def __init__(self, builder: Builder, holds_anything: Callable[[], bool]) -> None:
         """Make this before the first environment is built."""
         self._builder = builder
@@ -31,11 +33,11 @@ class Renewal:
     def note_size(self) -> None:
         self._first_size = _largest_size()
 
-    def renew(self, executor: Executor, call: Renew, seed: int, close: Callable[[], bool]) -> Declined | None:
-        """Put a new environment in the old one's place. `close` closes the old one, and says whether that went well."""
-        builder, unverified = self._builder, self._builder.renewal_unverified
-        if not builder.renewable or type(executor.adapter) is Closed or (executor.mutated_by_caller and not unverified):
-            return Declined(executor.seq, closed=type(executor.adapter) is Closed)
+    def clear(self, executor: Executor, close: Callable[[], bool]) -> Declined | None:
+        """See that the environment leaves nothing behind. `close` closes it, and says whether that went well."""
+        unverified, is_closed = self._builder.renewal_unverified, type(executor.adapter) is Closed
+        if not self._builder.renewable or is_closed or (executor.mutated_by_caller and not unverified):
+            return Declined(executor.seq, closed=is_closed)
         self._count += 1
         if unverified:
             closed_well = close()
@@ -46,8 +48,12 @@ class Renewal:
         is_due = unverified or not self._count % _RENEWALS_PER_CHECK
         if is_due and (self._holds_anything() or _largest_size() - self._first_size > _MOST_GROWTH):
             return Declined(executor.seq, closed=unverified)
+        return None
+
+    def build(self, executor: Executor, seed: int, *, reseeded: bool) -> Declined | None:
+        """Put a new environment in the old one's place. If it is `reseeded`, a seeded reset comes next."""
         try:
-            adapter = builder.build_again(seed, reseeded=call.reseed)
+            adapter = self._builder.build_again(seed, reseeded=reseeded)
         except IsolateError:  # a new worker will run into the same, and say so
             adapter = None
         if adapter is None:

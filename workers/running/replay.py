@@ -8,7 +8,7 @@ from typing import Any
 
 from isolate import _journal as journal
 from isolate._protocol.failures import failure_of
-from isolate._protocol.messages import RESETS, Failed, Invoke, StepCall
+from isolate._protocol.messages import RESETS, Failed, StepCall
 from isolate.errors import IsolateError, NotReplayable
 
 from ..seeding import external
@@ -54,8 +54,6 @@ def replay(reader: journal.Reader, executor: Executor, builder: Builder) -> Iter
 
 def execute(executor: Executor, call: Any) -> Result:
     try:
-        if type(call) in (StepCall, Invoke):
-            return executor.step(call) if type(call) is StepCall else executor.invoke(call)
         return executor.execute(call, executor.argument(call))
     except IsolateError as error:
         return Failed(executor.seq, failure_of(error)), failure_of(error).kind

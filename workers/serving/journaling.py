@@ -1,18 +1,17 @@
-"""A worker's journal: how one is begun, and how it passes to a new worker or holder with never two writers."""
+"""A worker's journal: which file an episode is in, and how it passes to a new worker or holder with never two writers."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Raw
-from msgspec.structs import replace
 
 from isolate import _journal as journal
-from isolate._journal import Executed, Outcome
-from isolate._protocol.messages import Failed, Parent, Stepped
+from isolate._journal import Executed, Outcome, series
+from isolate._protocol.messages import Failed, Parent, Reset, Stepped
 from isolate._protocol.supervisor_messages import Destination, SessionConfig
 from isolate._values import delta
 from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpisode
@@ -21,97 +20,147 @@ from ..seeding import external
 from ..seeding.clock import real_time
 from . import notices
 
-_SEALED = (
-    "A journal has reached its limit of 1 GiB. Until its next seeded reset, that session isn't recorded or replayable."
-)
+MOVED = "It has moved to another node. attach() takes it back."
+_ATTACHED = "Another session has attached to it. attach() takes it back, or reset()."
 _UNRECORDED = "The disk is too full to record what a call gave. The journal has the call itself."
-_MOVED = "Another session has attached to it. attach() takes it back, or reset()."
+_LEAST_OVERHEAD, _MOST_OVERHEAD = 256, 1 << 20
 
 
 class Journal:
-    def __init__(self, config: SessionConfig) -> None:
+    """Its methods that write raise `OSError`."""
+
+    def __init__(self, config: SessionConfig, on_new_file: Callable[[], None]) -> None:
         self.config = config
-        #: For the next file that is begun.
+        #: For the next file or episode that is begun.
         self.header: journal.Header
+        #: May its episodes share a series? Only if the worker has many, and no other machine may take one over.
+        self.uses_series = False
         self.writer: journal.Writer | None = None
-        self._no_file = SimpleNamespace(size=0, room=-1 if config.journals else sys.maxsize)
-        self._started: float | None = None  # of the reset that is under way
+        #: Of the journal as it was when this process let go of it.
+        self.size_left_at = 0
+        self._on_new_file = on_new_file
+        self._series: str | None = None  # the key of the one that `writer` writes
+        self._episode: tuple[str, int] | None = None  # its id and place, while it is in that series
+        self._overhead = _LEAST_OVERHEAD  # what a record is expected to take besides its call
+        self._started: float | None = None  # when the call that is under way did, if it is a reset
         self._latest: dict[int, bytes] = {}  # observation of each player, if it is recorded
 
     @property
-    def file(self) -> Any:
-        """It has the `size` so far, and the `room` for a call that needs no `prepare`."""
-        return self.writer or self._no_file
-
-    @property
-    def size(self) -> int:
-        return self.file.size  # type: ignore[no-any-return]
+    def file_name(self) -> str | None:
+        return self.writer and self.writer.path.rpartition("/")[2]
 
     # Calls
 
-    def prepare(self, length: int, *, is_reset: bool, episode_id: str | None, afresh: bool) -> None:
-        """See that a call has room, and that a reset's file is under its id before it can crash. Raises `OSError`."""
+    def make_room(self, length: int) -> None:
+        """See that a call of so many bytes can be appended, before it is executed."""
+        writer = self.writer
+        if writer is not None and writer.room >= length + self._overhead and (self._episode or not self._series):
+            return
         if not self.config.journals:
             external.unwritten.clear()
             return
-        if (writer := self.writer) is None or afresh:
-            writer = self._begin(episode_id)
-        elif episode_id is not None:  # a continued environment has one journal for all its episodes
-            writer.reserve(length)
-            if (path := self._path(episode_id)) != writer.path:
-                if not self.config.temporary and os.path.exists(path):
-                    self._make_way(path)
-                writer.move(path)
-        if writer.room < length:
-            writer.reserve(length)
-        self._started = real_time() if is_reset else None
-
-    def take_time(self) -> float | None:
-        """Return when the call that has just been executed began, if it is a reset."""
-        started, self._started = self._started, None
-        return started
-
-    def append_recorded(self, player: int, raw: bytes | memoryview, answer: Any, outcome: Outcome) -> None:
-        """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
-        if type(answer) is Stepped:
-            old, self._latest[player] = self._latest.get(player, b""), (new := bytes(answer.observation))
-            recorded = journal.RecordedResult(player, delta.pieces(old, new), answer.reward, answer.info)
-        elif type(answer) is Failed:
-            recorded = journal.RecordedResult(-1, [], error=answer.failure.message)
-        else:
-            recorded = journal.RecordedResult(-1, [bytes(answer.value)])
+        if writer is None or (self._series and not self._episode):  # it is called before its first reset
+            self._begin_file(journal.draft_of(self.config.journals, self.config.session))
+            self._append_unwritten(length)
+        elif self._episode and writer.size + length - self._episode[1] > series.LONGEST_EPISODE:
+            self.leave_series()
+        elif writer.length > journal.MAX_FILE:
+            self._go_on_in_new_file(writer)
         assert self.writer is not None
-        before, record = self.writer.size, Executed(Raw(raw), outcome, self.take_time(), recorded)  # type: ignore[arg-type]
-        try:
-            self.writer.append(record)
-        except OSError:  # it is larger than any so far, and so than the room that was set aside
-            self._latest.clear()
-            self.writer.append(replace(record, recorded=None))
-            self.writer.room = 0
-            notices.pending().advice.append(_UNRECORDED)
-        self.writer.overhead = max(self.writer.overhead, 2 * (self.writer.size - before - len(raw)))
+        self.writer.reserve(length + self._overhead)
+
+    def begin_episode(self, call: Reset, length: int, *, afresh: bool) -> None:
+        """Have the journal under the reset's id, before that can crash. It is `afresh` if it has no earlier call."""
+        if not self.config.journals:
+            external.unwritten.clear()
+            return
+        if afresh:
+            self.end_episode()
+            if not (self.uses_series and call.generated and self._join_series(call.episode_id)):
+                self._begin_file(self._path(call.episode_id))
+            self._append_unwritten(length)
+            return
+        if self.has_moved():
+            raise EpisodeTaken(MOVED)
+        self.leave_series()  # a continued environment has one journal for all its episodes
+        self.make_room(length)  # first, or a reset that is refused would have renamed the episode before it
+        assert self.writer is not None
+        path = self._path(call.episode_id)
+        if path != self.writer.path:
+            if not self.config.temporary and os.path.exists(path):
+                self._make_way(path)
+            self.writer.move(path)
+
+    def note_start(self) -> None:
+        self._started = real_time()
+
+    def append(self, raw: memoryview, answer: Any, outcome: Outcome, player: int) -> None:
+        writer = self.writer
+        if writer is None:
+            return
+        record = Executed(Raw(raw), outcome, self._started)  # type: ignore[arg-type]
+        self._started = None
+        if self.config.record:
+            self._append_recorded(writer, record, answer, player)
+        else:
+            writer.append(record)
+        if self.config.shared and self.has_moved():
+            raise EpisodeTaken(MOVED)
 
     def append_external(self, record: journal.External) -> None:
-        if self.writer is None:
+        if self.writer is None or (self._series and not self._episode):
             external.unwritten.append(record)
         else:
             self.writer.append(record)
 
+    def end_episode(self) -> None:
+        """Nothing more will come of this environment. A temporary journal goes with it."""
+        if self.writer is not None and self._series is None:
+            self._put_away()
+        elif self.writer is not None and self._episode is not None and self.config.temporary:
+            self.writer.mark(self._episode[1], journal.GONE)
+        self._episode = None
+        self._latest.clear()
+
+    def leave_series(self) -> None:
+        """Give the episode a file of its own, which others can begin with or take over."""
+        if self.writer is None or self._series is None:
+            return
+        own = None
+        if self._episode is not None:
+            episode_id, place = self._episode
+            with journal.Reader(f"{self.writer.path}#{place}", fd=self.writer.fd) as reader:
+                own = series.move_out(reader, self._path(episode_id), fsync=self.config.fsync)
+        self._put_away(own)
+
     def has_moved(self) -> bool:
         """Has a worker on another machine taken it over?"""
         return self.config.shared and not self.config.temporary and self.writer is not None and self.writer.replaced()
-
-    def keep(self) -> Parent | None:
-        try:
-            return None if self.writer is None else self.writer.keep()
-        except OSError as error:
-            raise self.unwritable(error) from None
 
     def unwritable(self, error: OSError) -> JournalError:
         return JournalError(
             f"The journal can't be written in {self.config.journals!r}: {error.strerror}. The call had no effect on "
             "the episode; make room and call again."
         )
+
+    # Pausing
+
+    def files(self) -> list[int]:
+        """Return its descriptor, and hold nothing else for now, so that the rest is known to be the environment's."""
+        if self.writer is None:
+            return []
+        self.writer.unmap()
+        return [self.writer.fd]
+
+    def keep(self) -> Parent | None:
+        self.leave_series()
+        return None if self.writer is None else self.writer.keep()
+
+    def let_go(self) -> None:
+        """In a paused copy of the worker."""
+        if self.writer is not None:
+            self.writer.let_go()
+            self.size_left_at, self.writer = self.writer.size, None
 
     # Changing hands
 
@@ -122,65 +171,112 @@ class Journal:
         can't reach, on a node that is cut off, then sees that its file has lost its name.
         """
         assert destination.journal is not None
+        holder = self._holder(episode_id, folder)  # which comes first, or the file could be taken for its source
         with journal.Reader(destination.journal, start=known[1]) as source:
             size = destination.size or _checked_size(source, destination, known[0])
-            self._go_on_from(source, size, episode_id, folder)
+            self._go_on_from(source.file, size, self._path(episode_id), holder)
             if destination.seq is None and (more := source.extent().size) > size:  # acknowledged up to the rename
-                self.close()
-                self._go_on_from(source, more, episode_id, folder)
+                self._go_on_from(source.file, more, self._path(episode_id), holder)
 
     def note_holder(self, episode_id: str | None, folder: str) -> None:
+        self.leave_series()
         if self.writer is not None:
-            config = self.config
-            self.writer.append(journal.NewHolder(config.session, config.local, episode_id or "", real_time(), folder))
+            self.writer.append(self._holder(episode_id, folder))
 
-    def close(self) -> None:
-        if self.writer is not None:
-            self.writer.close()
-            self._no_file.size, self.writer = self.writer.size, None
+    def _holder(self, episode_id: str | None, folder: str) -> journal.NewHolder:
+        return journal.NewHolder(self.config.session, self.config.local, episode_id or "", real_time(), folder)
 
-    def _go_on_from(self, source: journal.Reader, size: int, episode_id: str | None, folder: str) -> None:
-        config = self.config
-        try:
-            draft = journal.draft_of(config.journals, f"{config.session}.{os.getpid()}")
-            self.writer = writer = journal.Writer(draft, fsync=config.fsync, on_seal=_say_sealed)
+    # Files
+
+    def _join_series(self, episode_id: str) -> bool:
+        """Return False if that series isn't ours to write, as when we have left it."""
+        key, header = episode_id[-series.KEY_LENGTH :], self.header
+        if self.writer is None or key != self._series or not os.fstat(self.writer.fd).st_nlink:
             try:
-                writer.start_from(source.file, size)
-                self.note_holder(episode_id, folder)  # first, or it could be taken for the source
-                writer.move(self._path(episode_id))
-            except OSError:
-                writer.discard()
-                raise
-        except OSError as error:
-            raise self.unwritable(error) from None
-
-    def _begin(self, episode_id: str | None) -> journal.Writer:
-        """A renewed worker's old file is finished, and if it is temporary it is used again."""
-        path, config, old = self._path(episode_id), self.config, self.writer
-        if old is not None and config.temporary and not old.is_parent:
-            (writer := old).move(path)
-        else:
-            try:
-                writer = journal.Writer(path, fsync=config.fsync, on_seal=_say_sealed)
+                self._begin(series.series_of(self.config.journals, self.config.owner, episode_id))
             except FileExistsError:
-                self._make_way(path)
-                writer = journal.Writer(path, fsync=config.fsync, on_seal=_say_sealed)
-            writer.sync_folder()
+                return False
+            self._series = key
+        assert self.writer is not None
+        place = self.writer.size
+        self.writer.append(journal.Episode(episode_id, header.seed, header.session, header.local))
+        self._episode = episode_id, place
+        return True
+
+    def _begin_file(self, path: str) -> None:
+        try:
+            self._begin(path)
+        except FileExistsError:
+            self._make_way(path)
+            self._begin(path)
+
+    def _begin(self, path: str) -> None:
+        writer = journal.Writer(path, fsync=self.config.fsync)
         try:
             writer.start(self.header)
-            for record in external.unwritten:
-                writer.append(record)
+            writer.sync_folder()
         except OSError:
-            if writer is not old:
-                writer.discard()
+            writer.discard()
             raise
-        if old is not None and old is not writer:
-            old.discard() if config.temporary and old.path != path else old.close()
-            writer.overhead = old.overhead
+        self._put_away(writer)
+
+    def _go_on_in_new_file(self, old: journal.Writer) -> None:
+        if self.has_moved():
+            raise EpisodeTaken(MOVED)
+        with contextlib.closing(journal.File(old.path, old.fd)) as source:
+            self._go_on_from(source, old.size, old.path, None)
+
+    def _go_on_from(self, source: journal.File, size: int, path: str, holder: journal.NewHolder | None) -> None:
+        draft = journal.draft_of(self.config.journals, f"{self.config.session}.{os.getpid()}")
+        writer = journal.Writer(draft, fsync=self.config.fsync)
+        try:
+            writer.start_from(source, size)
+            if holder is not None:
+                writer.append(holder)
+            writer.move(path)
+        except OSError:
+            writer.discard()
+            raise
+        self._put_away(writer)
+
+    def _put_away(self, successor: journal.Writer | None = None) -> None:
+        """Finish the present file, and go on with another or with none."""
+        old, self.writer, self._series, self._episode = self.writer, successor, None, None
+        self._on_new_file()
+        if old is not None and self.config.temporary and not old.replaced():
+            old.discard()
+        elif old is not None:
+            old.close()
+
+    def _append_unwritten(self, length: int) -> None:
+        """Append what the constructor got from outside, and make room for the first call."""
+        assert self.writer is not None
+        for record in external.unwritten:
+            self.writer.append(record)
+        self.make_room(length)
         external.unwritten.clear()
-        self._latest.clear()
-        self.writer = writer
-        return writer
+
+    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any, player: int) -> None:
+        """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
+        if type(answer) is Stepped:
+            observation = bytes(answer.observation)
+            pieces = delta.pieces(self._latest.get(player, b""), observation)
+            self._latest[player] = observation
+            record.recorded = journal.RecordedResult(player, pieces, answer.reward, answer.info)
+        elif type(answer) is Failed:
+            record.recorded = journal.RecordedResult(-1, [], error=answer.failure.message)
+        else:
+            record.recorded = journal.RecordedResult(-1, [bytes(answer.value)])
+        before = writer.size
+        try:
+            writer.append(record)
+        except OSError:  # it is larger than any so far, and so than the room that was set aside
+            self._latest.clear()
+            record.recorded = None
+            writer.append(record)
+            notices.pending().advice.append(_UNRECORDED)
+        if 2 * (writer.size - before) > self._overhead:
+            self._overhead = min(2 * (writer.size - before), _MOST_OVERHEAD)
 
     def _path(self, episode_id: str | None) -> str:
         if episode_id is None:
@@ -198,7 +294,7 @@ class Journal:
 def _checked_size(source: journal.Reader, destination: Destination, known_calls: int) -> int:
     extent = source.extent(None if destination.seq is None else destination.seq - known_calls)
     if destination.holder is not None and extent.session not in (None, destination.holder):
-        raise EpisodeTaken(_MOVED)
+        raise EpisodeTaken(_ATTACHED)
     if extent.sealed:
         raise NotReplayable("Its journal reached the limit of its size, and stopped. Call reset().")
     if destination.seq not in (None, calls := known_calls + extent.calls):
@@ -209,7 +305,3 @@ def _checked_size(source: journal.Reader, destination: Destination, known_calls:
     if not calls:
         raise UnknownEpisode("Its reset never finished, so there is nothing to go on from.")
     return extent.size
-
-
-def _say_sealed() -> None:
-    notices.pending().advice.append(_SEALED)

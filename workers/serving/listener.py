@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import select
 import socket
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
-from isolate._protocol.framing import Frames
-from isolate._protocol.messages import MAX_PENDING, Call, decode_call
+from isolate._protocol.framing import QUIETLY, Frames, frame
+from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, decode_call
 from isolate.errors import ProtocolError
 
 from ..forking.process import Message, Process
@@ -29,6 +29,7 @@ class Listener:
         self._poll.register(process.control, select.POLLIN)
         self._socket: socket.socket | None = None
         self._client: socket.socket | None = None
+        self._client_fd = -1
         self._frames = Frames()
         if path is not None:
             self._socket = socket.socket(socket.AF_UNIX)
@@ -40,47 +41,27 @@ class Listener:
         return [each.fileno() for each in (self._socket, self._client) if each is not None]
 
     def serve(self, calls: Calls, before_each: Callable[[], None] | None) -> Message:
-        """Pass calls on until the supervisor has an instruction, and return that."""
-        process = self._process
-        wait = self._poll.poll if before_each is None else lambda: (self._poll.poll(), before_each())[0]
+        """Answer calls until the supervisor has an instruction, and return that."""
+        process, executor = self._process, calls.executor
+        control = process.control.fileno()
         while True:
-            ready = self._serve_client(calls, wait, hurry=before_each is None)
-            if self._socket is not None and ready == self._socket.fileno():
-                self._accept(self._socket)
-            elif process.inbox or ready == process.control.fileno():
-                if not isinstance((message := process.receive()).content, Call):
-                    return message
-                calls.take(process.control, message.content, message.raw)
-
-    def _serve_client(self, calls: Calls, wait: Callable[[], list[tuple[int, int]]], *, hurry: bool) -> int | None:
-        """Go on until something else needs seeing to, and return its descriptor if it has one."""
-        client: Any = self._client
-        frames: Any = self._frames
-        inbox, take, executor = self._process.inbox, calls.take, calls.executor
-        client_fd = client and client.fileno()
-        try:
-            while not inbox:
+            if process.inbox:
+                ready = control
+            else:
                 if executor.adapter.loop is not None:
                     self._run_until_readable(executor.adapter.loop)
-                if (ready := wait()[0][0]) != client_fd:
-                    return ready
-                data: bytes | None = client.recv(frames.want)
-                while data:
-                    *earlier, last = frames.feed(data) or [None]
-                    for raw in earlier:
-                        take(client, decode_call(raw), raw)
-                    more = (wait, [(client_fd, select.POLLIN)], frames.want) if hurry and frames.is_empty else None
-                    data = last and take(client, decode_call(last), last, more)
-                if data is not None:
-                    break
+                ready = self._poll.poll()[0][0]
+            if before_each is not None:
+                before_each()
+
+            if ready == self._client_fd:
+                self._answer_client(calls)
+            elif ready != control:
+                self._accept()
+            elif isinstance((message := process.receive()).content, Call):
+                _send(process.control, calls.answer(message.content, message.raw), calls)
             else:
-                return None
-        except _MALFORMED as error:
-            calls.refuse(client, ProtocolError(f"The worker got a malformed call: {error}"))
-        except ConnectionError:
-            pass
-        self._drop_client()
-        return None
+                return message
 
     def close(self) -> None:
         self._drop_client()
@@ -88,25 +69,55 @@ class Listener:
             self._socket.close()
             self._socket = None
 
+    def _answer_client(self, calls: Calls) -> None:
+        client = self._client
+        assert client is not None
+        try:
+            data = client.recv(self._frames.want)
+            for raw in self._frames.feed(data):
+                _send(client, calls.answer(decode_call(raw), raw), calls)
+            if data:
+                return
+        except _MALFORMED as error:
+            _send(client, calls.refusal(ProtocolError(f"The worker got a malformed call: {error}")), calls)
+        except ConnectionError:
+            pass
+        self._drop_client()
+
     def _run_until_readable(self, loop: asyncio.AbstractEventLoop) -> None:
         """An async environment's tasks go on between its calls."""
-        sockets: list[Any] = [self._process.control.fileno(), *self.files()]
+        sockets = [self._process.control.fileno(), *self.files()]
         for each in sockets:
             loop.add_reader(each, loop.stop)
         loop.run_forever()
         for each in sockets:
             loop.remove_reader(each)
 
-    def _accept(self, listening: socket.socket) -> None:
+    def _accept(self) -> None:
+        assert self._socket is not None
         self._drop_client()
-        self._client, _ = listening.accept()
+        self._client, _ = self._socket.accept()
         self._client.setblocking(True)
         self._client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        self._frames = Frames()
+        self._client_fd, self._frames = self._client.fileno(), Frames()
         self._poll.register(self._client, select.POLLIN)
 
     def _drop_client(self) -> None:
         if self._client is not None:
             self._poll.unregister(self._client)
             self._client.close()
-            self._client = None
+            self._client, self._client_fd = None, -1
+
+
+def _send(peer: socket.socket, answer: AnyAnswer | None, calls: Calls) -> None:
+    if answer is None:
+        return
+    try:
+        peer.sendall(frame(answer), QUIETLY)
+    except OSError:
+        pass  # the caller has gone, and will ask again if it comes back
+    else:
+        if answer.notices is not None:
+            calls.after_sending(answer.notices)
+    if type(answer) is Failed and answer.fatal:
+        os._exit(1)

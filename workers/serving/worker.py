@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate._protocol import messages as p
 from isolate._protocol.failures import describe, error_of, failure_of
-from isolate._protocol.status_table import JOURNAL_SIZE, OVER, STEPS
+from isolate._protocol.status_table import CALLS, EVICTED, NAMINGS, OVER, RESTS_UNTIL, STEPS, write_name
 from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Quit, Ready, Reap, Start, Unsafe
 from isolate._system import system
 from isolate._system.shortage import shortage
@@ -29,9 +29,10 @@ from ..forking.blockers import Blocker, Holdings
 from ..forking.folders import Folder
 from ..forking.pausing import Image
 from ..forking.process import Message, Process, looked_up, refusal_of
+from ..running import modules
 from ..running.builder import Builder
 from ..running.executor import Executor
-from ..running.renewal import Renewal
+from ..running.renewal import Closed, Renewal
 from ..running.replay import build_for, replay
 from ..seeding import external, generators
 from ..tools.baseline import Baseline
@@ -65,6 +66,7 @@ class Worker:
         self._renewal: Renewal
         self._capabilities: p.Capabilities
         self._slot = 0
+        self._named: tuple[str | None, int | None] = None, None  # the episode and seed that the broker was told
 
     def serve(self, instruction: object) -> None:
         while isinstance(instruction, Start):
@@ -116,16 +118,17 @@ class Worker:
         executor, status, header = self._executor, process.status, self._journal.header
         header.session, header.local, header.folder = config.session, config.local, self._folder.seen
         status[STEPS], status[OVER] = executor.index, executor.seq and executor.over
-        status[JOURNAL_SIZE] = self._journal.size
+        self.publish(executor.episode_id, executor.seed)
         parent = self._journal.writer.parent if self._journal.writer else None
-        calls = Calls(process, executor, self._journal, self._checkpoints, self._renew)
+        calls = Calls(process, executor, self._journal, self._checkpoints, self)
         process.report(Ready(None, self._capabilities, calls.position(), self._folder.seen, parent))
         return calls
 
     def _start(self, start: Start) -> None:
         """Get to the destination: from the template's import, or from where this process was paused."""
         destination, woken = start.destination, self._image is not None
-        earlier, self._journal = self._journal if woken else None, Journal(start.config)
+        earlier, self._journal = self._journal if woken else None, Journal(start.config, self._publish_file)
+        self._named = start.episode_id, self._executor.seed if woken else None
         self._process.set_deadline(max(start.spec.reset_timeout or 0, PAUSE_TIMEOUT) if woken else None)
         if self._image is not None and earlier is not None:
             self._image.wake(start.config.folder)
@@ -133,12 +136,13 @@ class Worker:
             self._checkpoints.start_again(has_one=start.keeps_checkpoint)
         else:
             self._prepare(start)
-        external.on_result = self._journal_external
+        external.on_result = self._journal.append_external
         if destination.journal is not None:
-            known = (self._executor.seq, earlier.size) if earlier else (0, 0)
+            known = (self._executor.seq, earlier.size_left_at) if earlier else (0, 0)
             self._process.clear_deadline()
-            self._journal.take_over(destination, start.episode_id, self._folder.seen, known)
-            self._replay(start, None if earlier is None else earlier.size)
+            with self._writing():
+                self._journal.take_over(destination, start.episode_id, self._folder.seen, known)
+            self._replay(start, None if earlier is None else earlier.size_left_at)
         elif not woken:
             self._build(start, None)
         if destination.seq not in (None, self._executor.seq):
@@ -146,6 +150,7 @@ class Worker:
                 f"Only {self._executor.seq} of its {destination.seq} calls were recovered. Call reset()."
             )
         self._executor.change_holder(start.episode_id, local=start.config.local)
+        self._journal.uses_series = self._capabilities.renewable and not (start.config.shared or start.spec.checkpoint)
         if start.spec.checkpoint and not (start.reset_follows or self._checkpoints.is_current):
             refusal = self._checkpoints.make()
             if refusal is not None and not (woken or destination.journal):  # a new session is to fail at once
@@ -159,7 +164,7 @@ class Worker:
         self._folder = Folder(start.config.folder, spec, start.destination.folder)
         if builder.slow_because and not builder.prebuilt:
             started = monotonic()
-            builder.load()
+            modules.note_sources(getattr(builder.load(), "__module__", None))
             notices.pending().advice.append(
                 f"{spec.target} {builder.slow_because} as it is imported, so no template can hold it, and each new "
                 f"worker imports it again.\nThat took {monotonic() - started:.2g} s. Move that out of the import, or "
@@ -227,34 +232,82 @@ class Worker:
     def _change_holder(self, instruction: ChangeHolder) -> None:
         self._journal.config = instruction.config
         self._executor.change_holder(instruction.episode_id, local=instruction.config.local)
-        try:
+        with self._writing():
             self._journal.note_holder(instruction.episode_id, self._folder.seen)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise self._journal.unwritable(error) from None
 
-    # Serving
+    # Between one environment and the next
 
-    def _renew(self, call: p.Renew) -> p.Declined | None:
-        header = self._journal.header
-        seed = header.seed if call.seed is None else call.seed
-        external.on_result = external.unwritten.append  # the constructor's are for the next journal
-        declined = self._renewal.renew(self._executor, call, seed, lambda: self._close(replaced=True) is None)
-        external.on_result = self._journal_external
-        if declined is None or declined.closed:
-            header.seed = seed
+    def renew(self, call: p.Renew) -> p.Declined | None:
+        seed = self._journal.header.seed if call.seed is None else call.seed
+        return self._clear(replaced=True) or self._build_again(seed, reseeded=call.reseed)
+
+    def rest(self, call: p.Rest) -> p.Declined | None:
+        process = self._process
+        if process.table.crowded:
+            return p.Declined(self._executor.seq)
+        declined = self._clear(replaced=call.replaced)
+        if self._builder.renewal_unverified:
+            self._flush()
+        if declined is not None:
+            return declined
+        self._executor.start_afresh(Closed(None))
+        self._checkpoints.start_again()
+        self._journal.end_episode()
+        self.publish(None, None)
+        process.status[CALLS] = process.status[STEPS] = process.status[OVER] = 0.0
+        process.status[RESTS_UNTIL] = monotonic() + p.WARM_SECONDS
+        return None
+
+    def reopen(self, call: p.Reopen) -> p.Declined | None:
+        """The broker sets `EVICTED` and then looks whether we rest. So either it leaves us alone, or we see that."""
+        status = self._process.status
+        rested, status[RESTS_UNTIL] = status[RESTS_UNTIL], 0.0
+        if not rested or status[EVICTED] or modules.sources_changed():
+            return p.Declined(self._executor.seq)
+        self._process.forget_output()
+        return self._build_again(call.seed, reseeded=False)
+
+    def publish(self, episode_id: str | None, seed: int | None) -> None:
+        """Most episodes begin with no word to the broker, which reads this when it has to know."""
+        self._named = episode_id, seed
+        write_name(self._process.name, (episode_id, seed, self._journal.file_name))
+        self._process.status[NAMINGS] += 1
+
+    def _publish_file(self) -> None:
+        self.publish(*self._named)
+
+    def _clear(self, *, replaced: bool) -> p.Declined | None:
+        external.on_result = _forget  # what its `close` asks is no part of any episode
+        declined = self._renewal.clear(self._executor, lambda: self._close(replaced=replaced) is None)
+        external.on_result = self._journal.append_external
+        if declined is not None and declined.closed:
             self._checkpoints.start_again()
         return declined
 
-    def _journal_external(self, record: journal.External) -> None:
-        self._journal.append_external(record)
-        self._process.status[JOURNAL_SIZE] = self._journal.size  # so that a crash can be replayed with it
+    def _build_again(self, seed: int, *, reseeded: bool) -> p.Declined | None:
+        external.unwritten.clear()
+        external.on_result = external.unwritten.append  # the constructor's are for the next journal
+        declined = self._renewal.build(self._executor, seed, reseeded=reseeded)
+        external.on_result = self._journal.append_external
+        self._journal.header.seed = seed
+        self._checkpoints.start_again()
+        return declined
+
+    # Serving
 
     def _check_cwd(self) -> None:
         if not os.path.isdir(self._folder.cwd):
             sys.exit("Its private working directory has been removed.")  # a recovery makes its files again
 
     def _own_files(self) -> list[int]:
-        return [*self._listener.files(), *([self._journal.writer.fd] if self._journal.writer else [])]
+        return [*self._listener.files(), *self._journal.files()]
 
     def _holds_anything(self) -> bool:
         return bool(self._holdings.blocker(self._own_files())) or self._folder.has_files()
@@ -262,6 +315,8 @@ class Worker:
     # Pausing
 
     def _take_image(self, patient: bool, *ours: int) -> Image:
+        with self._writing():
+            self._journal.leave_series()  # a paused process knows its place in a file of the episode's own
         files = [*self._own_files(), *ours]
         return Image(self._executor.adapter, self._folder, self._holdings, files, patient=patient)
 
@@ -270,7 +325,8 @@ class Worker:
         self._process.set_deadline(PAUSE_TIMEOUT)
         report = Paused(self._executor.seq)
         try:
-            report.parent = self._journal.keep()
+            with self._writing():
+                report.parent = self._journal.keep()
             image = self._take_image(True, *message.ends)
         except (Blocker, IsolateError) as refusal:
             for fd in message.ends:
@@ -302,7 +358,7 @@ class Worker:
 
     def _let_go(self) -> None:
         self._listener.close()
-        self._journal.close()
+        self._journal.let_go()
 
     # Ending
 
@@ -325,4 +381,11 @@ class Worker:
             if problem := self._close(replaced=replaced):
                 self._process.tell(Unsafe(problem))
         finally:
-            buffers.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))
+            self._flush()
+
+    def _flush(self) -> None:
+        buffers.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))
+
+
+def _forget(result: journal.External) -> None:
+    pass

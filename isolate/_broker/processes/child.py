@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from isolate.errors import ProtocolError
 #: How long a process may take to go, once it has been killed or has closed its socket.
 DYING_TIMEOUT = 5.0
 
+_FENCE = threading.Lock()
 _UNASKED = (b"\x91\x78", b"\x92\x79")  # how those messages start
 _decode_unasked = msgspec.msgpack.Decoder(Unasked).decode
 decode_report: Callable[[Any], Report] = msgspec.msgpack.Decoder(Report).decode
@@ -82,7 +84,7 @@ class Child:
         self.slot = slot
         self.status = table.slot(slot)
         self.name = table.name(slot)
-        self.episodes_seen = 0.0
+        self.episodes_seen = self.namings_seen = 0.0
         self.mark = mark
         self.on_unasked: Callable[[Unasked], None] = lambda message: None
         #: What went wrong as the environment was being closed.
@@ -118,6 +120,22 @@ class Child:
     def backlog(self) -> int:
         return len(self._waiting)
 
+    @property
+    def rests(self) -> bool:
+        """Is it a warm worker, whose session has been closed?"""
+        return bool(self.status[status_table.RESTS_UNTIL])
+
+    def read_name(self) -> status_table.Name | None:
+        return status_table.read_name(self.name) if self.status[status_table.NAMINGS] else None
+
+    def evict(self) -> bool:
+        """Keep a warm worker from being reopened, unless that has just happened. It looks for this as it wakes."""
+        self.status[status_table.EVICTED] = 1.0
+        with _FENCE:  # taking a lock keeps the processor from reading before it has written
+            rests = self.rests
+        self.status[status_table.EVICTED] = rests
+        return rests
+
     def socket_for(self, session: str) -> str:
         """Return where it listens for this session. Only the holder knows the name."""
         return f"{self._sockets}.{session}"
@@ -125,7 +143,7 @@ class Child:
     def leave_table(self) -> None:
         """Keep its last status, as its slot is to be used again."""
         self.status = memoryview(bytearray(self.status)).cast("d")
-        self.name = memoryview(bytes(self.name)) if self.status[status_table.EPISODES] else self.name
+        self.name = memoryview(bytes(self.name)) if self.status[status_table.NAMINGS] else self.name
 
     def last_notices(self) -> Notices | None:
         """Return what it had logged and not yet sent."""

@@ -45,7 +45,7 @@ class Supervisor:
         self._loop = asyncio.get_running_loop()
         self._file_limit = system.raise_file_limit()
         self._table_fd = system.shared_memory(status_table.SIZE)
-        self._table = status_table.StatusTable(self._table_fd)
+        self.table = status_table.StatusTable(self._table_fd)
         self._free: list[int] = []
         self._slots = 0
         self._serial = itertools.count()
@@ -137,7 +137,7 @@ class Supervisor:
             await asyncio.sleep(pause := _TICK if self.children else 10 * _TICK)
             now = time.monotonic()
             stall, then = now - then - pause, now
-            for slot, deadline in self._table.deadlines(self._slots).items():
+            for slot, deadline in self.table.deadlines(self._slots).items():
                 if child := self.children.get(slot):
                     self._enforce(child, deadline, now, stall if stall > _STALL else 0.0)
             if tick % 40 == 0:
@@ -184,7 +184,7 @@ class Supervisor:
         serial = next(self._serial) % (MARKS - 1) + 1
         folder, sockets = os.path.join(self._folder, f"{serial:x}"), f"{self._sockets}.{serial:x}"
         try:
-            child = Child(slot, self._table, folder, sockets, self._run_mark + serial, self._poll)
+            child = Child(slot, self.table, folder, sockets, self._run_mark + serial, self._poll)
         except OSError as error:
             heapq.heappush(self._free, slot)
             raise shortage(error) or AtCapacity(f"The broker can't start another process: {error}.") from None
@@ -251,7 +251,7 @@ class Supervisor:
         child.end(Death("signal", signal.SIGKILL))
         child.leave_table()
         del self.children[child.slot]
-        self._table.clear(child.slot)
+        self.table.clear(child.slot)
         heapq.heappush(self._free, child.slot)
         for path in (child.output_path, f"{child.folder}.log"):
             with contextlib.suppress(OSError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import collections
 import functools
-import os
 import pickletools
 import re
 import sys
@@ -61,7 +60,7 @@ class Template:
 
     def is_outdated(self) -> bool:
         """Has a file that it imported been edited since?"""
-        return any(_stamp(path) != stamp for path, stamp in self.report.sources.items())
+        return any(worker_environ.stamp_of(path) != stamp for path, stamp in self.report.sources.items())
 
     def stop(self) -> None:
         if self.starting is not None:
@@ -269,11 +268,3 @@ def _imports_of(factory: bytes) -> tuple[Any, ...]:
     except (ValueError, IndexError):
         return (factory,)
     return tuple(found)
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
