@@ -58,7 +58,7 @@ class Options:
     extra_query: str | None = None  # a service whose result is to come with each step, as `watched`
 
 
-_NO_OPTIONS = Options()
+NO_OPTIONS = Options()
 
 
 class Driver:
@@ -78,6 +78,7 @@ class Driver:
         self.codec = _CODECS[channel.connection.local]
         self.assigned: p.WorkerAssigned | None = None  # its latest worker
         self._episode_ids = series.new_ids()
+        self._constants: dict[str, Any] = {}
         self._warm_key: Hashable = None  # under which its worker may be kept warm
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
         self._decoded: tuple[p.Stepped | None, Step | None] = None, None
@@ -91,16 +92,14 @@ class Driver:
         return cls(pool, waiter, SessionChannel(waiter, connection), spec, options)
 
     @classmethod
-    async def open(
-        cls, pool: BrokerPool, waiter: Waiter, spec: p.EncodedSpec, options: Options = _NO_OPTIONS
-    ) -> Driver:
+    async def open(cls, pool: BrokerPool, waiter: Waiter, spec: p.EncodedSpec, options: Options = NO_OPTIONS) -> Driver:
         await pool.ready(waiter)
         key = waiter, _encode(spec)  # which has its folder and its variables too
         if (warm := pool.warm.take(key)) is None:
             driver = cls.at(pool, waiter, await pool.place(waiter, spec), spec, options)
         else:
             driver = cls(pool, waiter, warm.channel, spec, options)
-            driver.assigned, driver._episode_ids = warm.assigned, warm.episode_ids
+            driver.assigned, driver._episode_ids, driver._constants = warm.assigned, warm.episode_ids, warm.constants
             driver.machine.take_warm(warm.assigned)
         driver._warm_key = key
         return await driver.opened_by(machine.Open(arguments.fresh_seed() if options.seed is None else options.seed))
@@ -242,6 +241,12 @@ class Driver:
     async def get(self, path: str) -> Any:
         return await self._reach(p.Get(0, None, path))
 
+    async def constant(self, path: str) -> Any:
+        """Get what is the same in every environment that this worker builds. A warm one needn't be asked again."""
+        if path not in self._constants:
+            self._constants[path] = await self.get(path)
+        return self._constants[path]
+
     async def probe(self, path: str, *, journaled: bool = False, references: bool = False) -> Probed:
         """Return what is at `path`, with its value, or with the reason if it is missing."""
         call: p.Call = p.Get(0, None, path, True, references)
@@ -345,7 +350,8 @@ class Driver:
             return
         if type(answer) is p.Returned and self.assigned is not None and self._pool.started:
             self.channel = channel.spent()
-            self._pool.warm.put(self._warm_key, WarmWorker(channel, self.assigned, self._episode_ids, time.monotonic()))
+            warm = WarmWorker(channel, self.assigned, self._episode_ids, self._constants, time.monotonic())
+            self._pool.warm.put(self._warm_key, warm)
         elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
             notices.log.warning("An environment's close() was cut short. %s", printable(answer.failure.message))
         if answer.notices is not None:
@@ -458,6 +464,7 @@ class Driver:
     def _follow(self, assigned: p.WorkerAssigned) -> p.WorkerAssigned:
         self.channel.point_at(assigned.socket)
         self.assigned, self._episode_ids = assigned, series.new_ids()  # a series has one writer
+        self._constants = {}
         return assigned
 
     def _move_to(self, connection: BrokerConnection) -> None:

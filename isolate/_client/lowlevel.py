@@ -17,7 +17,7 @@ from isolate._client.arguments import as_seed, as_timeout, fresh_seed
 from isolate._client.base import BaseClient
 from isolate._client.blocking import Client, Runtime, connect
 from isolate._client.broker_pool import BrokerPool, EmbeddedPool, SinglePool
-from isolate._client.driver import Driver, Options
+from isolate._client.driver import NO_OPTIONS, Driver, Options
 from isolate._client.session import BaseSession, Session, together, wait
 from isolate._client.waiting import ASYNC, BLOCKING, drive, drive_all
 from isolate._files.settings import Settings
@@ -43,6 +43,7 @@ __all__ = [
     "fresh_seed",
     "open_async",
     "open_baseline",
+    "open_blocking",
     "open_many",
     "open_object",
     "open_object_async",
@@ -102,7 +103,13 @@ def open_baseline(
     return Session(drive(Driver.open(client._pool, BLOCKING, spec)))
 
 
-async def open_async(client: Client, spec: Spec, options: Options, family: str = "callable") -> awaited.Session:
+async def open_blocking(client: Client, spec: Spec) -> Session:
+    return Session(await Driver.open(client._pool, BLOCKING, client._pool.encode(spec)))
+
+
+async def open_async(
+    client: Client, spec: Spec, options: Options = NO_OPTIONS, family: str = "callable"
+) -> awaited.Session:
     return awaited.Session(await Driver.open(client._pool, ASYNC, client._pool.encode(spec, family), options))
 
 

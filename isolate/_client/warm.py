@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from isolate._client.channel import SessionChannel
 from isolate._protocol.messages import WARM_SECONDS, WorkerAssigned
@@ -25,6 +26,7 @@ class WarmWorker:
     channel: SessionChannel
     assigned: WorkerAssigned
     episode_ids: Iterator[str]
+    constants: dict[str, Any]
     since: float
 
 

@@ -120,7 +120,7 @@ class External(Struct, tag=5, array_like=True):
 
 
 class Episode(Struct, tag=6, array_like=True):
-    """In a series: the records up to the next of these are of a new environment. Its state is `GONE` once it has left."""
+    """In a series, this begins a new environment's records. Its state is `GONE` once the episode has left."""
 
     episode_id: str
     seed: int  # the one that the environment was built under

@@ -39,6 +39,7 @@ class Proxy(Environment):  # type: ignore[misc]
         """Take no worker yet: most instances are closed without ever needing one."""
         super().__init__()
         self._driver: Driver | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None  # on which the driver was opened
         self._turn = asyncio.Lock()
         self._closed = False
         self._label: str | None = None
@@ -63,7 +64,11 @@ class Proxy(Environment):  # type: ignore[misc]
 
     def close(self) -> None:
         self._closed = True
-        if self._driver is not None:
+        if self._driver is None:
+            return
+        if self._loop is not None and self._loop.is_running():  # only a close that is awaited leaves the worker warm
+            asyncio.run_coroutine_threadsafe(self._driver.close(), self._loop)
+        else:
             self._driver.release()
 
     # What each format defines
@@ -108,7 +113,7 @@ class Proxy(Environment):  # type: ignore[misc]
 
     async def _worker(self, seed: int | None = None) -> Driver:
         if self._driver is None and not self._closed:
-            options = Options(seed, self._extra_query)
+            options, self._loop = Options(seed, self._extra_query), asyncio.get_running_loop()
             self._driver = driver_of(await open_async(client_of(self._runtime), self._spec, options))
         if self._closed or self._driver is None:
             self.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -34,7 +33,7 @@ _MOST_PLAYERS = 16
 _EXAMPLE = re.compile(r"(?<![\n\[])\[[^\[\]\n]{1,40}\]")  # in brackets, but not a speaker's tag
 _LISTED = re.compile(r"(?<=[:,] )\w+(?=[,.])")
 _loosely = msgspec.msgpack.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)).encode
-
+_CODEC = Codec(local=False)
 
 _fewest: dict[str | None, int] = {}  # players, by game
 
@@ -219,9 +218,11 @@ def _layers(env: Any) -> list[Any]:
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    plain, codec = {}, Codec(local=False)
+    """Leave out what no TCP client could get. The rest is encoded already."""
+    plain = {}
     for name, value in values.items():
-        with contextlib.suppress(EncodeError):
-            codec.encode(value)
-            plain[name] = value
+        try:
+            plain[name] = _CODEC.encode(value)
+        except EncodeError:
+            continue
     return plain

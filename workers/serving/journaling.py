@@ -1,4 +1,4 @@
-"""A worker's journal: which file an episode is in, and how it passes to a new worker or holder with never two writers."""
+"""A worker's journal: which file an episode is in, and how it changes hands with never two writers."""
 
 from __future__ import annotations
 

@@ -14,9 +14,10 @@ from isolate._client.waiting import ASYNC
 from isolate._objects.classes import isolated_class
 from isolate._objects.rollouts import Rollouts
 from isolate._spec import EnvLike, Episode, Step, as_spec
+from isolate.aio import textarena
 from isolate.errors import IsolateError
 
-__all__ = ["Client", "Rollouts", "Runtime", "Session", "Snapshot", "connect", "isolated"]
+__all__ = ["Client", "Rollouts", "Runtime", "Session", "Snapshot", "connect", "isolated", "textarena"]
 
 
 class Client(BaseClient):
