@@ -1,4 +1,4 @@
-"""A session's way to its worker: the worker's own socket on one machine, or else a relay through the broker."""
+"""A session's way to its worker: pipes on one machine, or else a relay through the broker."""
 
 from __future__ import annotations
 
@@ -6,22 +6,19 @@ import errno
 import secrets
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from isolate._client.broker_connection import BrokerConnection
+from isolate._client.lanes import AsyncLane, BlockingLane, Lane, Silence, decode_answer
 from isolate._client.notices import levels, pass_on_warning
 from isolate._client.waiting import ASYNC, Waiter, unexpected
-from isolate._client.worker_sockets import AsyncSocket, BlockingSocket, Silence
 from isolate._protocol import messages as p
-from isolate._protocol.framing import frame
 from isolate._system.shortage import shortage
 from isolate.errors import AtCapacity
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_answer: Callable[[Raw | memoryview], p.AnyAnswer] = msgspec.msgpack.Decoder(p.AnyAnswer).decode
 
 Event = p.AnyAnswer | p.Gone
 
@@ -31,12 +28,12 @@ class SessionChannel:
 
     # These stand in for a channel whose constructor Ctrl-C has cut short.
     _held = False
-    _socket: Any = None
+    lane: Lane | None = None
 
     def __init__(self, waiter: Waiter, connection: BrokerConnection, session: str | None = None) -> None:
         self.connection = connection
         self.session = session or secrets.token_hex(12)
-        self._levels: p.Levels | None = None  # as the worker last heard them
+        self.lane = None
         self._waiter = waiter
         self._path: str | None = None
         self._held = True
@@ -55,41 +52,31 @@ class SessionChannel:
         twin._held = False
         return twin
 
-    async def exchange(self, call: p.AnyCall) -> Event:
-        now = levels()
-        changed = None if now is self._levels else now
-        if self._path is None:
-            answer = await self._ask(p.Relay(self.session, Raw(_encode(call)), changed))
-            self._levels = now
-            return answer
-        request = frame(call)
-        if changed is not None:
-            request = frame(p.SetLevels(0, None, changed)) + request
+    def connect(self) -> Lane:
+        lane: Lane = _Relay(self._waiter, self.connection, self.session)
         try:
-            if self._socket is None:
-                self._socket = AsyncSocket(self._path) if self._waiter is ASYNC else BlockingSocket(self._path)
-            self._levels = now
-            return decode_answer(await self._socket.exchange(request, call.timeout))
-        except OSError as error:
-            return await self._explain(call, error)
-        except BaseException:
-            self.hang_up()  # after Ctrl-C too, or the worker could be stuck sending what nobody reads
-            raise
+            if self._path is not None:
+                lane = AsyncLane(self._path) if self._waiter is ASYNC else BlockingLane(self._path)
+        except FileNotFoundError:  # a cleaner may have removed the socket's name, and the worker lives
+            self._path = None
+        self.lane = lane
+        return lane
 
-    async def _explain(self, call: p.AnyCall, error: OSError) -> Event:
+    async def explain(self, call: p.AnyCall, error: OSError) -> Event:
+        """Find out what has become of a worker that its lane doesn't reach."""
         self.hang_up()
-        if error.errno == errno.ENOENT:  # a cleaner may have removed the socket's name, and the worker lives
-            self.point_at(None)
-            return await self.exchange(call)
-        if refusal := AtCapacity(p.TOO_MANY_PENDING) if error.errno == errno.EAGAIN else shortage(error):
+        if error.errno in (errno.EAGAIN, errno.ETOOMANYREFS):
+            raise AtCapacity(p.TOO_MANY_PENDING)
+        if refusal := shortage(error):
             raise refusal
-        return await self._ask(p.ExplainDeath(self.session, Raw(_encode(call)), isinstance(error, Silence)))
+        request = p.ExplainDeath(self.session, Raw(_encode(call)), isinstance(error, Silence))
+        return _event_of(await self._waiter.ask(self.connection, request))
 
     def hang_up(self, *, inherited: bool = False) -> None:
-        """Drop the worker's socket, and with it any half-sent call or unread answer."""
-        worker, self._socket, self._levels = self._socket, None, None
-        if worker is not None:
-            worker.close(inherited=inherited)
+        """Drop the lane, and with it any half-sent call or unread answer."""
+        lane, self.lane = self.lane, None
+        if lane is not None:
+            lane.close(inherited=inherited)
 
     def forget(self, *, inherited: bool = False) -> bool:
         """Let go without telling the broker. Return whether the session was still held."""
@@ -109,10 +96,31 @@ class SessionChannel:
         elif self.forget():
             pass_on_warning(await self._waiter.ask(self.connection, p.Close(self.session, replaced=replaced)))
 
-    async def _ask(self, request: p.Relay | p.ExplainDeath) -> Event:
-        reply = await self._waiter.ask(self.connection, request)
-        if isinstance(reply, p.Relayed):
-            return decode_answer(reply.answer)
-        if reply is None or isinstance(reply, p.Gone):
-            return reply or p.Gone()
-        raise unexpected(reply, None)
+
+class _Relay:
+    """The lane to a worker on another machine."""
+
+    def __init__(self, waiter: Waiter, connection: BrokerConnection, session: str) -> None:
+        self._waiter, self._connection, self._session = waiter, connection, session
+        self._levels: p.Levels | None = None
+        self._event: Event
+
+    async def send(self, call: p.AnyCall) -> None:
+        now = levels()
+        request = p.Relay(self._session, Raw(_encode(call)), None if now is self._levels else now)
+        self._event = _event_of(await self._waiter.ask(self._connection, request))
+        self._levels = now
+
+    def receive(self) -> Event:
+        return self._event
+
+    def close(self, *, inherited: bool = False) -> None:
+        pass
+
+
+def _event_of(reply: p.Reply | None) -> Event:
+    if isinstance(reply, p.Relayed):
+        return decode_answer(reply.answer)
+    if reply is None or isinstance(reply, p.Gone):
+        return reply or p.Gone()
+    raise unexpected(reply, None)

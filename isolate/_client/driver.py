@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import os
 import secrets
 import sys
@@ -12,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from msgspec.structs import replace
 from isolate._client import arguments, machine, notices
 from isolate._client.broker_connection import BrokerConnection
 from isolate._client.broker_pool import BrokerPool
-from isolate._client.channel import SessionChannel
+from isolate._client.channel import Event, SessionChannel
 from isolate._client.machine import ATTEMPTS, Machine, Operation, Refused
 from isolate._client.waiting import ASYNC, BLOCKING, NodeLost, Waiter, drive, unexpected
 from isolate._client.warm import WarmWorker
@@ -28,7 +27,7 @@ from isolate._journal import path_of, series
 from isolate._protocol import messages as p
 from isolate._protocol.failures import about, printable
 from isolate._spec import Step
-from isolate._values.codec import Codec
+from isolate._values.codec import Codec, undecodable
 from isolate.errors import (
     ConfigError,
     EpisodeExists,
@@ -44,10 +43,10 @@ Probed = tuple[Literal["value", "callable", "reference", "missing"], Any]
 
 _CLOSED = "The session has been closed. Open another."
 _CODECS = {local: Codec(local=local) for local in (False, True)}
+_CALLS = frozenset(get_args(p.AnyCall))
 _RESULTS = frozenset({p.Stepped, p.Returned, p.WorkerAssigned, p.WorkersAssigned, p.Point})
 
 _encode = msgspec.msgpack.Encoder().encode
-_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,8 @@ class Driver:
         self._pool = pool
         self._waiter = waiter
         self._options = options
-        #: Whoever makes a call holds this. One who takes several takes them in the order of their `number`.
-        self.turn: Any = asyncio.Lock() if waiter is ASYNC else threading.Lock()
-        self.number = next(_numbers)
+        #: Whoever makes a call holds this.
+        self.turn: Any = _new_turn(waiter)
         self.channel = channel
         self.machine = Machine(channel.session, spec)
         self.codec = _CODECS[channel.connection.local]
@@ -225,8 +223,11 @@ class Driver:
         return p.Invoke(0, timeout, path, self.codec.encode_arguments(args, kwargs), False, False, references)
 
     def step_of(self, answer: p.Stepped) -> Step:
-        decode = self.codec.decode
-        observation, reward, info = decode(answer.observation), decode(answer.reward), decode(answer.info)
+        unpack = self.codec.unpack
+        try:
+            observation, reward, info = unpack(answer.observation), unpack(answer.reward), unpack(answer.info)
+        except Exception as error:
+            raise undecodable(error) from error
         episode_id, seed = self.machine.episode_id or "", self.machine.seed
         step = Step(observation, reward, answer.terminated, answer.truncated, info, episode_id, seed, answer.index)
         self._decoded = answer, step
@@ -335,19 +336,30 @@ class Driver:
         if was_closed:
             return
         try:
-            if self._warm_key and self.machine.may_rest and not self.turn.locked():
+            if self._warm_key and self.machine.may_rest and self._is_unused():
                 await self._rest(replaced)
             await self.channel.close(replaced=replaced)
         finally:
             self.channel.release()
 
+    def _is_unused(self) -> bool:
+        """Is no other thread about to make a call?"""
+        if self._waiter is ASYNC:
+            return True
+        if is_free := self.turn.acquire(blocking=False):
+            self.turn.release()
+        return bool(is_free)
+
     async def _rest(self, replaced: bool) -> None:
         """Leave the worker warm for the next session of this spec, if it agrees to that."""
-        channel, timeout = self.channel, self.machine.spec.close_timeout
-        try:
-            answer = await channel.exchange(p.Rest(0, timeout, replaced))
-        except IsolateError:  # the worker is closed in the usual way, which reports whatever is wrong
-            return
+        channel, call = self.channel, p.Rest(0, self.machine.spec.close_timeout, replaced)
+        answer: Event | Refused
+        try:  # the machine refuses everything by now, and has nothing to decide
+            lane = channel.lane or channel.connect()
+            await lane.send(call)
+            answer = lane.receive()
+        except (OSError, IsolateError) as error:
+            answer = await self._after(call, error)
         if type(answer) is p.Returned and self.assigned is not None and self._pool.started:
             self.channel = channel.spent()
             warm = WarmWorker(channel, self.assigned, self._episode_ids, self._constants, time.monotonic())
@@ -355,7 +367,7 @@ class Driver:
         elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
             notices.log.warning("An environment's close() was cut short. %s", printable(answer.failure.message))
         if answer.notices is not None:
-            self._pool.log_forwarder.read(answer.notices, self.target, self.episode_id, self.seed)
+            self._pass_on((answer.notices,))
 
     def release(self) -> None:
         """Close without waiting."""
@@ -367,7 +379,7 @@ class Driver:
         self.machine.closed = self.machine.closed or reason
         self.channel.forget(inherited=inherited)
         if inherited:  # in a fork of the host, the thread that has the turn doesn't exist
-            self.turn = asyncio.Lock() if self._waiter is ASYNC else threading.Lock()
+            self.turn = _new_turn(self._waiter)
 
     def held_at(self, connection: BrokerConnection) -> tuple[str, str] | None:
         """Return the session and its episode's id, if that broker has them."""
@@ -379,35 +391,53 @@ class Driver:
 
     async def run(self, operation: Operation) -> Any:
         """Carry out the machine's actions until it has a result or an error. Every call goes this way."""
-        machine, heard = self.machine, []
-        if machine.state not in ("idle", "warm"):
+        machine = self.machine
+        if machine.state != "idle" and machine.state != "warm":
             self.channel.hang_up()  # an earlier call's answer may be on its way
         action: Any = machine.start(operation)
         event: Any
+        heard: tuple[p.Notices, ...] = ()
         try:
             while type(action) not in _RESULTS:
-                if isinstance(action, IsolateError):
+                if type(action) in _CALLS:
+                    try:
+                        lane = self.channel.lane or self.channel.connect()
+                        await lane.send(action)
+                        event = lane.receive()
+                    except (OSError, IsolateError) as error:
+                        event = await self._after(action, error)
+                    said = event.notices
+                elif isinstance(action, IsolateError):
                     raise action
-                try:
-                    if isinstance(action, p.Call):
-                        event = await self.channel.exchange(action)  # type: ignore[arg-type]
-                        said = event.notices
-                    else:
-                        event = await self._ask(action)
-                        said = _notices_of(event)
-                except IsolateError as error:
-                    event, said = Refused(error), None
+                else:
+                    event, said = await self._ask(action)
                 if said is not None:
-                    heard.append(said)
+                    heard += (said,)
                 action = machine.handle(event)
-                if machine.warning:
-                    notices.log.warning("Episode %r: %s", machine.episode_id, machine.warning)
-                    machine.warning = None
             return action
-        finally:
+        except BaseException as error:
+            if not isinstance(error, IsolateError):
+                self.channel.hang_up()  # after Ctrl-C too, or the worker could be stuck sending what nobody reads
             action = event = None  # or an error's traceback would hold the error
-            for said in heard:
-                self._pool.log_forwarder.read(said, self.target, machine.episode_id, machine.seed)
+            raise
+        finally:
+            if heard or machine.warning:
+                self._pass_on(heard)
+
+    async def _after(self, call: p.AnyCall, error: OSError | IsolateError) -> Event | Refused:
+        """Return what has come of a call that its lane couldn't make."""
+        try:
+            return Refused(error) if isinstance(error, IsolateError) else await self.channel.explain(call, error)
+        except IsolateError as refusal:
+            return Refused(refusal)
+
+    def _pass_on(self, heard: tuple[p.Notices, ...]) -> None:
+        machine = self.machine
+        if machine.warning:
+            notices.log.warning("Episode %r: %s", machine.episode_id, machine.warning)
+            machine.warning = None
+        for said in heard:
+            self._pool.log_forwarder.read(said, self.target, machine.episode_id, machine.seed)
 
     def keep_environment(self) -> None:
         """Have seeded resets go on with this environment, as they do after a lasting change."""
@@ -417,8 +447,16 @@ class Driver:
         """Log this, once for each client."""
         self._pool.log_forwarder.advise(advice)
 
-    async def _ask(self, request: p.Request) -> p.Reply:
-        """Ask the broker. A request for a worker goes to another node if this one has been lost."""
+    async def _ask(self, request: p.Request) -> tuple[p.Reply | Refused, p.Notices | None]:
+        """Return what came of a request to the broker, and the notices that came with that."""
+        try:
+            reply = await self._ask_anywhere(request)
+        except IsolateError as error:
+            return Refused(error), None
+        return reply, getattr(reply.position if isinstance(reply, p.WorkerAssigned) else reply, "notices", None)
+
+    async def _ask_anywhere(self, request: p.Request) -> p.Reply:
+        """A request for a worker goes to another node if this one has been lost."""
         pool, episode_id = self._pool, getattr(request, "episode_id", self.machine.episode_id)
         for _ in range(ATTEMPTS):
             moved = isinstance(request, p.Begin | p.Restore) and self.channel.connection.lost
@@ -481,8 +519,9 @@ class Driver:
         return self.codec.decode((await self.run(machine.Change(call) if lasting else call)).value)
 
 
-def _notices_of(reply: p.Reply) -> p.Notices | None:
-    return getattr(reply.position if isinstance(reply, p.WorkerAssigned) else reply, "notices", None)
+def _new_turn(waiter: Waiter) -> Any:
+    """An `RLock` knows its owner, so `together` can free whichever it had taken when Ctrl-C came."""
+    return asyncio.Lock() if waiter is ASYNC else threading.RLock()
 
 
 class Position:

@@ -99,6 +99,7 @@ class Refused(Struct):
     """The last action failed, with this error."""
 
     error: IsolateError
+    notices: None = None
 
 
 class Cancel(Struct):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -162,19 +162,30 @@ def together(
 
     Each runs in its session's turn, so a session that is listed twice is called twice, in order.
     """
-    results: list[T | IsolateError] = []
-    calls: list[Coroutine[Any, Any, T]] = []
-    places: dict[int, int] = {}  # among the calls, by the driver's number
+    drivers = [driver for driver, _ in pairs]
+    if len(set(drivers)) < len(drivers):
+        results: list[T | IsolateError] = []
+        for part in _without_repeats(pairs):
+            results += together(call, part)
+        return results
+    drivers.sort(key=id)  # one order of taking turns rules out a deadlock
+    try:
+        for driver in drivers:
+            driver.turn.acquire()
+        return drive_all([call(driver, argument) for driver, argument in pairs])
+    finally:
+        for driver in drivers:
+            try:  # noqa: SIM105 (a context manager costs a tenth of a step)
+                driver.turn.release()
+            except RuntimeError:
+                pass  # Ctrl-C came before we had it
+
+
+def _without_repeats(pairs: Sequence[tuple[Driver, Any]]) -> Iterator[list[tuple[Driver, Any]]]:
+    part: dict[Driver, Any] = {}
     for driver, argument in pairs:
-        if driver.number in places:
-            results += drive_all(calls, [places[number] for number in sorted(places)])
-            calls, places = [], {}
-        places[driver.number] = len(calls)
-        calls.append(_in_turn(call, driver, argument))
-    # Turns are always taken in the same order, which rules out a deadlock.
-    return results + drive_all(calls, [places[number] for number in sorted(places)])
-
-
-async def _in_turn(call: Callable[[Driver, Any], Coroutine[Any, Any, T]], driver: Driver, argument: Any) -> T:
-    with driver.turn:
-        return await call(driver, argument)
+        if driver in part:
+            yield list(part.items())
+            part = {}
+        part[driver] = argument
+    yield list(part.items())

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-import types
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from isolate._client.broker_connection import BrokerConnection
@@ -21,9 +20,13 @@ class NodeLost(BrokerUnavailable):
     """The broker is gone for good, so the session is to look for another."""
 
 
-@types.coroutine
-def pause() -> Generator[None, None, None]:
-    yield
+class _Pause:
+    """Awaiting this hands control back once, to `drive` or `drive_all`."""
+
+    __await__: Any = (None,).__iter__
+
+
+PAUSE = _Pause()
 
 
 class Waiter:
@@ -87,7 +90,7 @@ class _Blocking(Waiter):
 
         number = connection.post(request, on_reply)
         try:
-            await pause()
+            await PAUSE
             connection.flush()
             arrived.acquire(timeout=within or -1)
         finally:
@@ -148,10 +151,10 @@ def drive(call: Coroutine[Any, Any, T]) -> T:
         return result
 
 
-def drive_all(calls: Sequence[Coroutine[Any, Any, T]], order: Sequence[int] | None = None) -> list[T | IsolateError]:
-    """Run such coroutines in turns, each up to its next pause. They are started in this `order` of their places."""
+def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]:
+    """Run such coroutines in turns, each up to its next pause."""
     results: list[Any] = [None] * len(calls)
-    running = range(len(calls)) if order is None else order
+    running: Sequence[int] = range(len(calls))
     try:
         while running:
             paused = []

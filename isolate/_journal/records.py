@@ -172,12 +172,6 @@ def replay_command(path: str, header: Header) -> str:
     return f"isolate replay {shlex.quote(path)}{'' if header.replayable else ' --force'}"
 
 
-def framed(record: Record) -> bytes:
-    """Return all of a record's bytes but its state."""
-    payload = encode(record)
-    length = len(payload)
-    return b"".join((HEAD.pack(length, length ^ ALL_BITS, digest(payload)), payload, END))
-
-
 def pack(record: Record) -> bytes:
-    return bytes([WHOLE]) + framed(record)
+    payload = encode(record)
+    return bytes([WHOLE]) + HEAD.pack(len(payload), len(payload) ^ ALL_BITS, digest(payload)) + payload + END

@@ -11,7 +11,20 @@ import os
 from msgspec.structs import replace
 
 from isolate._journal.reader import File, Reader
-from isolate._journal.records import END, PREAMBLE, VERSION, WHOLE, Header, Record, framed, pack, parents_of
+from isolate._journal.records import (
+    ALL_BITS,
+    END,
+    HEAD,
+    PREAMBLE,
+    VERSION,
+    WHOLE,
+    Header,
+    Record,
+    digest,
+    encode,
+    pack,
+    parents_of,
+)
 from isolate._protocol.messages import Parent
 from isolate._system import system
 
@@ -22,6 +35,7 @@ SHORT = 4096
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _LEAST_SPARE, _MOST_SPARE = 4 << 10, 64 << 10  # that is set aside beyond what is needed
 _PIECE = 1 << 20
+_head = HEAD.pack
 _urandom = functools.partial(os.urandom)  # out of reach of `seed_entropy`, which replaces the function
 
 
@@ -77,7 +91,9 @@ class Writer:
 
     def append(self, record: Record) -> None:
         """A kill at any moment leaves all of it, or what reads as none of it, since its first byte comes last."""
-        data = framed(record)
+        payload = encode(record)
+        length = len(payload)
+        data = b"".join((_head(length, length ^ ALL_BITS, digest(payload)), payload, END))
         taken = 1 + len(data)
         window = self._window
         if window is None or taken > self.room:

@@ -35,6 +35,10 @@ class Frames:
         #: How much to ask of the next `recv`.
         self.want = _FIRST_READ
 
+    @property
+    def has_part(self) -> bool:
+        return bool(self._have)
+
     def feed(self, data: bytes) -> list[memoryview]:
         if not self._have:
             if len(data) > 4 and LENGTH.unpack_from(data)[0] == len(data) - 4:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import enum
 import functools
-import operator
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -31,8 +30,7 @@ DTYPE, ENUM, OBJECT, PICKLE = range(10, 14)
 _AS_IS = frozenset({type(None), bool, int, float})
 _SHORT = 1 << 12
 _SIMPLE = _AS_IS | {str}
-_TEXT = frozenset({str})
-NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
+_NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
 
 
 class _Key:
@@ -65,32 +63,23 @@ class Codec:
     def __init__(self, *, local: bool, in_worker: bool = False) -> None:
         self.local = local
         self._in_worker = in_worker
-        self._unpack = msgspec.msgpack.Decoder(ext_hook=self._raise_ext).decode
+        #: As `decode`, for a caller that has many values. What it raises is for `undecodable`.
+        self.unpack = msgspec.msgpack.Decoder(ext_hook=self._raise_ext).decode
         self._lowered_enums: dict[int, tuple[enum.Enum, Ext]] = {}
         self._raised: dict[bytes, Any] = {}  # enum members and numpy scalars, which recur and never change
 
     def encode(self, value: Any, name: str = "value") -> Raw:
         """Return the bytes of `value`. An error calls it `name`."""
         try:
-            return Raw(DIRECT[type(value)](value))
-        except NOT_DIRECT:
+            data = _DIRECT[type(value)](value)
+        except _NOT_DIRECT:
             return self._encode_any(value, name)
-
-    @staticmethod
-    def encode_each(codecs: Iterable[Codec], values: Sequence[Any]) -> list[Raw]:
-        """Encode each value with its codec. The usual kinds are the same for all, and take no Python."""
-        try:
-            return list(map(Raw, map(operator.call, map(DIRECT.__getitem__, map(type, values)), values)))
-        except NOT_DIRECT:
-            return list(map(Codec.encode, codecs, values))
+        return Raw(data) if len(data) <= MAX_SIZE else self._encode_any(value, name)  # which says what is too large
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Raw:
         """Return the bytes of `[args, kwargs]`."""
-        if _SIMPLE.issuperset(map(type, args)) and _SIMPLE.issuperset(map(type, kwargs.values())):
-            try:
-                return Raw(_within_limit(_pack((Ext(TUPLE, _pack(args)), kwargs))))
-            except NOT_DIRECT:
-                pass
+        if not kwargs:
+            return Raw(_pack((self.encode(args, "arguments[0]"), kwargs)))
         return self._encode_any([args, kwargs], "arguments")
 
     def _encode_any(self, value: Any, name: str) -> Raw:
@@ -108,11 +97,9 @@ class Codec:
 
     def decode(self, data: Raw | bytes) -> Any:
         try:
-            return self._unpack(data)
-        except EncodeError:
-            raise
+            return self.unpack(data)
         except Exception as error:
-            raise EncodeError(f"A value can't be decoded here: {type(error).__name__}: {error}") from error
+            raise undecodable(error) from error
 
     def decode_all(self, each: list[Raw]) -> list[Any]:
         return self.decode(_pack(each))  # type: ignore[no-any-return]
@@ -200,7 +187,7 @@ class Codec:
         if code == SCALAR and (value := self._raised.get(data.tobytes())) is not None:
             return value
         if code == TUPLE:
-            return tuple(self._unpack(data))
+            return tuple(self.unpack(data))
         if code == ARRAY:
             return arrays.view(data).copy()
         if code == TABLE:
@@ -211,22 +198,28 @@ class Codec:
                 if code == SCALAR:
                     value = arrays.view(data)[()]
                 else:
-                    name, label, number = self._unpack(data)
+                    name, label, number = self.unpack(data)
                     value = classes.enum_member(name, label, number, self._may_import(name))
                 if len(self._raised) < 256 and len(key) < 256:
                     self._raised[key] = value
             return value
         if code == OBJECT:
-            name, state = self._unpack(data)
+            name, state = self.unpack(data)
             return classes.put_together(classes.find(name, self._may_import(name)), state)
         if code == PICKLE:
             if not self.local:
                 raise EncodeError("A pickle came over TCP and was not opened. Send plain data.")
             return pickles.load(data)
-        return raise_plain(self._unpack, code, data)
+        return raise_plain(self.unpack, code, data)
 
     def _may_import(self, name: str) -> bool:
         return self.local or classes.is_library(name)
+
+
+def undecodable(error: Exception) -> EncodeError:
+    if isinstance(error, EncodeError):
+        return type(error)(*error.args)
+    return EncodeError(f"A value can't be decoded here: {type(error).__name__}: {error}")
 
 
 def is_plain(data: Raw | bytes) -> bool:
@@ -253,35 +246,29 @@ def _spend(room: list[int], size: int) -> None:
         raise _Unfit(_TOO_BIG)
 
 
-def _within_limit(data: bytes) -> bytes:
-    if len(data) > MAX_SIZE:
-        raise OverflowError
-    return data
-
-
-def _pack_text(value: str) -> bytes:
-    if len(data := _pack(value)) > MAX_SIZE:
-        raise OverflowError
-    return data
-
-
-def _pack_flat(value: dict[Any, Any]) -> bytes:
+def _pack_dict(value: dict[Any, Any]) -> bytes:
     """Pack a dict of named numbers and texts, as most `info` is, with no copy made of it."""
-    if not value:
-        return b"\x80"
-    if not (_SIMPLE.issuperset(map(type, value.values())) and _TEXT.issuperset(map(type, value))):
-        raise TypeError
-    return _within_limit(_pack(value))
+    for key, item in value.items():
+        if type(key) is not str or type(item) not in _SIMPLE:
+            raise TypeError
+    return _pack(value)
 
 
-#: The values of nearly every step need no rewriting. Each function raises one of `NOT_DIRECT` for the rest.
-DIRECT: dict[type, Callable[[Any], bytes]] = {
-    **dict.fromkeys(_AS_IS, _pack),
+def _pack_tuple(value: tuple[Any, ...]) -> bytes:
+    for item in value:
+        if type(item) not in _SIMPLE:
+            raise TypeError
+    return _pack(Ext(TUPLE, _pack(value)))
+
+
+#: The values of nearly every step need no rewriting. Each function raises one of `_NOT_DIRECT` for the rest.
+_DIRECT: dict[type, Callable[[Any], bytes]] = {
+    **dict.fromkeys(_SIMPLE, _pack),
     **dict.fromkeys((np.int64, np.int32, np.bool_), functools.lru_cache(4096, typed=True)(arrays.pack_number)),
     **dict.fromkeys((np.float64, np.float32), arrays.pack_number),
     np.ndarray: arrays.pack_numbers,
-    str: _pack_text,
-    dict: _pack_flat,
+    dict: _pack_dict,
+    tuple: _pack_tuple,
 }
 
 

@@ -129,7 +129,7 @@ class Batch:
     def _steps(self, actions: Sequence[Any]) -> list[Any]:
         drivers, finished = self._drivers, self.finished
         try:
-            encoded = Codec.encode_each(map(_codec, drivers), actions)
+            encoded = list(map(Codec.encode, map(_codec, drivers), actions))
             operations: list[Any] = list(map(StepCall, repeat(0), map(_step_timeout, drivers), encoded))
         except EncodeError:  # this says which, and passes over an action that is never used
             operations = [finished[index] or drivers[index].step_operation(actions[index]) for index in self._everyone]

@@ -113,15 +113,14 @@ class TextArenaAdapter(Adapter):
         return observation, 0.0, False, False, {"player_id": self.player}
 
     def step(self, action: Any) -> Transition:
-        env, mover = self.env, self.player
-        self._logged = len(getattr(self._innermost.state, "logs", ()))
-        done, step_info = env.step(action)
-        observation = self._observe()[1]
-        info: dict[str, Any] = {**step_info, "player_id": self.player} if step_info else {"player_id": self.player}
+        mover = self.player
+        done, step_info = self.env.step(action)
+        player, observation = self._observe()
         if not done:
-            return observation, 0.0, False, False, info
-        info["rewards"], info["game_info"] = env.close()
-        return observation, (info["rewards"] or {}).get(mover, 0.0), True, False, info
+            return observation, 0.0, False, False, {**(step_info or {}), "player_id": player}
+        rewards, game_info = self.env.close()
+        info = {**(step_info or {}), "player_id": player, "rewards": rewards, "game_info": game_info}
+        return observation, (rewards or {}).get(mover, 0.0), True, False, info
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
         return {
@@ -190,7 +189,7 @@ class TextArenaAdapter(Adapter):
         return _plain(found | {f"state.{name}": value for name, value in vars(self.env.state).items()})
 
     def _snapshot(self) -> bytes:
-        """What OpenEnv's format shows of the state, as JSON would have it, with only the new log lines."""
+        """What OpenEnv's format shows of the state, as JSON would have it, with the log lines since the last."""
         state = self.env.state
         try:
             game_state = _loosely(state.game_state)
@@ -207,6 +206,7 @@ class TextArenaAdapter(Adapter):
             "step_info",
         )
         logs = [(sender, as_unicode(str(text))) for sender, text in state.logs[self._logged :]]
+        self._logged = len(state.logs)
         return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
 
 

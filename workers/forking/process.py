@@ -56,16 +56,20 @@ class Process:
     def receive(self) -> Message:
         """Wait for the supervisor's next message."""
         while not self.inbox:
-            data, extras, _, _ = self.control.recvmsg(self._frames.want, _FD_SPACE)
-            if not data:
-                os._exit(0)
-            for _, _, fds in extras:
-                self._fds.extend(array.array("i", fds))
-            for raw in self._frames.feed(data):
-                content = _decode(raw)
-                ends = (self._fds.popleft(), self._fds.popleft()) if isinstance(content, ForkProcess) else ()
-                self.inbox.append(Message(content, raw, ends))
+            self.read()
         return self.inbox.popleft()
+
+    def read(self) -> None:
+        """Put what has come from the supervisor into the inbox."""
+        data, extras, _, _ = self.control.recvmsg(self._frames.want, _FD_SPACE)
+        if not data:
+            os._exit(0)
+        for _, _, fds in extras:
+            self._fds.extend(array.array("i", fds))
+        for raw in self._frames.feed(data):
+            content = _decode(raw)
+            ends = (self._fds.popleft(), self._fds.popleft()) if isinstance(content, ForkProcess) else ()
+            self.inbox.append(Message(content, raw, ends))
 
     def tell(self, message: Report | Unasked) -> None:
         self.control.sendall(frame(message))

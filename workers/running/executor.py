@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable
+from os import getpid
 from typing import Any
 
 from isolate._journal import Outcome, digest
@@ -25,7 +26,7 @@ from isolate._protocol.messages import (
     UnseededReset,
 )
 from isolate._values import exceptions
-from isolate._values.codec import Codec
+from isolate._values.codec import Codec, undecodable
 from isolate._values.fingerprint import without_durations
 from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged
 from isolate.plugins import Adapter, Transition
@@ -80,27 +81,37 @@ class Executor:
         self.episode_id = episode_id or None
         self.codec = self.attributes.codec = _CODECS[local]
 
+    def step(self, call: StepCall) -> Result:
+        """Like `argument`, this raises only if nothing has been executed."""
+        if self.over and not (self.last and self.mutated_by_caller):  # a caller may have put an earlier state back
+            raise EpisodeOver("It has ended. Call reset() to start another.")
+        try:
+            action = self.codec.unpack(call.action)
+        except Exception as error:
+            raise undecodable(error) from error
+        self.seq += 1
+        try:
+            return self._stepped(self._step_environment(action), self.index + 1, call.extra_query)
+        except BaseException as error:
+            return self._failed(call, error)
+
     def argument(self, call: Any) -> Any:
         """Decode what comes with a call, or raise the reason why it can't be executed."""
         kind = type(call)
-        if kind is StepCall:
-            if self.over and not (self.last and self.mutated_by_caller):  # a caller may have put an earlier state back
-                raise EpisodeOver("It has ended. Call reset() to start another.")
-            return self.codec.decode(call.action)
         if kind is Invoke:
             return self.codec.decode(call.arguments)
-        if kind is Get or kind is Tag:
+        if kind is Get or kind is Tag or kind is StepCall:
             return None
         return self.codec.decode(call.value if kind is Set else call.kwargs)
 
     def execute(self, call: Any, argument: Any) -> Result:
         """Whatever the environment raises is the call's answer, unless it is to end the worker."""
         kind = type(call)
+        if kind is StepCall:
+            return self.step(call)
         if kind is not Get:
             self.seq += 1
         try:
-            if kind is StepCall:
-                return self._stepped(self._step_environment(argument), self.index + 1, call.extra_query)
             if kind is Invoke:
                 value = self._surrounded(self.attributes.invoke)(call, argument)
             elif kind is Set:
@@ -161,7 +172,8 @@ class Executor:
         return reset(self.adapter, seed, native_seed, self.episode_id or "", kwargs)
 
     def _stepped(self, transition: Transition, index: int, extra_query: str | None) -> tuple[Stepped, Outcome]:
-        own_forks.end_here()
+        if getpid() != own_forks.pid:
+            own_forks.end_here()
         observation, reward, terminated, truncated, info = transition
         terminated, truncated = bool(terminated), bool(truncated)
         self.index, self.over = index, terminated or truncated

@@ -1,15 +1,24 @@
-"""Takes a call through a worker: its number, its deadline, its execution, the journal, and only then the answer."""
+"""A worker's loop. It takes each call through its deadline, its execution and the journal, and only then answers.
+
+Every call starts on cold caches, where each function on its way costs about a microsecond. So the way of a step is
+written out in `serve`, and the methods below it are for what is rarer.
+"""
 
 from __future__ import annotations
 
 import bisect
+import os
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
+from isolate._protocol.framing import LENGTH, frame
+from isolate._protocol.messages import StepCall, decode_call
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
@@ -27,14 +36,16 @@ from isolate._protocol.status_table import (
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 
 from ..forking.process import Process
-from ..running.executor import Executor
+from ..running.executor import Executor, Result
 from ..running.renewal import give_up
 from . import notices
 from .checkpoints import Checkpoints
 from .journaling import Journal
+from .listener import Listener
 
-_JOURNALED = frozenset({p.StepCall, p.Invoke, p.Reset, p.UnseededReset, p.Set, p.Tag})
-_RESETS = frozenset({p.Reset, p.Renew, p.UnseededReset})
+_NUMBERED = frozenset({p.StepCall, p.Invoke, p.Reset, p.UnseededReset, p.Set, p.Tag})
+_UNNUMBERED = frozenset({p.Renew, p.Get, p.Rest, p.Reopen})
+_MALFORMED = (msgspec.DecodeError, RecursionError, UnicodeError)
 
 
 class Life(Protocol):
@@ -50,111 +61,131 @@ class Calls:
     def __init__(
         self, process: Process, executor: Executor, journal: Journal, checkpoints: Checkpoints, life: Life
     ) -> None:
-        self.executor = executor
         self._process = process
-        self._status = process.status
+        self._executor = executor
         self._journal = journal
         self._checkpoints = checkpoints
         self._life = life
-        self._metered = journal.config.metered
-        self._latest_call: memoryview | None = None  # in the journal
-        self._latest_answer: Any = None
+        self._latest: tuple[bytes | memoryview, Any] = b"", None  # call in the journal, and its answer
 
-    def answer(self, call: Any, raw: memoryview) -> p.AnyAnswer | None:
-        """Return what is to be sent back. After a `Failed` that is `fatal`, the worker must exit."""
-        kind, executor, status = type(call), self.executor, self._status
-        is_next = (kind in _JOURNALED and call.seq == executor.seq + 1) or kind is p.Renew
-        if not is_next and kind not in (p.Get, p.Rest, p.Reopen):
-            return self._answer_at_once(call, raw)
-        started = monotonic()
-        deadline = started + call.timeout if call.timeout else 0.0
-        status[IN_CALL] = 1.0
-        status[LIMIT] = call.timeout or 0.0
-        status[DEADLINE] = deadline
-        try:
-            answer = self._execute(call, raw, started) if is_next else self._execute_unjournaled(call)
-        except IsolateError as error:
-            answer = self.refusal(error)
-        status[DEADLINE] = 0.0
-        if deadline and status[KILL_PENDING] == deadline:
-            self._process.await_death(deadline)
-        status[IN_CALL] = 0.0
-        return answer if notices.waiting is None else replace(answer, notices=notices.take())
+    def serve(self, listener: Listener, before_each: Callable[[], None] | None) -> None:
+        """Answer calls until the supervisor has an instruction."""
+        executor, journal, checkpoints, status = self._executor, self._journal, self._checkpoints, self._process.status
+        encode, length_of, metered = msgspec.msgpack.Encoder().encode, LENGTH.pack, journal.config.metered
+        while (raw := listener.receive(executor.adapter.loop)) is not None:
+            if before_each is not None:
+                before_each()
+            try:
+                call = decode_call(raw)
+            except _MALFORMED as error:
+                self._send(listener, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
+                continue
+            kind = type(call)
+            if not (call.seq == executor.seq + 1 and kind in _NUMBERED) and kind not in _UNNUMBERED:
+                self._answer_at_once(listener, call, raw)
+                continue
 
-    def refusal(self, error: IsolateError) -> p.Failed:
-        return p.Failed(self.executor.seq, failure_of(error))
+            started, timeout = monotonic(), call.timeout or 0.0
+            deadline = timeout and started + timeout
+            status[IN_CALL] = 1.0
+            status[LIMIT] = timeout
+            status[DEADLINE] = deadline
+            answer: Any
+            try:
+                if kind is StepCall and len(raw) < journal.room:
+                    answer, outcome = executor.step(call)  # type: ignore[arg-type]
+                else:
+                    answer, outcome = self._prepare_and_execute(call, len(raw))
+            except IsolateError as error:  # nothing has been executed
+                answer, outcome = self._refusal(error), None
+
+            if outcome is not None:
+                status[CALLS] = executor.seq
+                status[STEPS] = executor.index
+                status[OVER] = executor.over
+                try:
+                    journal.append(raw, answer, outcome, executor)
+                except (OSError, EpisodeTaken) as error:
+                    self._give_up(listener, error)
+                self._latest = raw, answer
+                seconds = monotonic() - started
+                if metered:
+                    self._meter(answer, seconds)
+                checkpoints.due_in -= checkpoints.per_call or seconds
+                if checkpoints.due_in <= 0:
+                    checkpoints.make()
+
+            status[DEADLINE] = 0.0
+            if deadline and status[KILL_PENDING] == deadline:
+                self._process.await_death(deadline)
+            status[IN_CALL] = 0.0
+            if notices.waiting is None:
+                data = encode(answer)
+                listener.send(length_of(len(data)) + data)
+            else:
+                self._send(listener, answer)
 
     def position(self) -> p.Position:
         self._checkpoints.announce()
-        return replace(self.executor.position(), notices=notices.take())
+        return replace(self._executor.position(), notices=notices.take())
 
-    def after_sending(self, said: p.Notices) -> None:
-        if said.checkpoint:
-            self._checkpoints.drop_earlier()
-
-    def _execute(self, call: Any, raw: memoryview, started: float) -> p.AnyAnswer:
-        """Raises only if nothing has been executed."""
-        executor, journal, status = self.executor, self._journal, self._status
+    def _prepare_and_execute(self, call: Any, length: int) -> Result | tuple[p.AnyAnswer, None]:
+        """The outcome is None for a call that isn't to be journaled."""
+        executor, journal, kind = self._executor, self._journal, type(call)
+        if kind is p.Get:
+            return executor.execute(call, None)[0], None
+        if kind is p.Rest or kind is p.Reopen:
+            self._latest = b"", None
+            declined = self._life.rest(call) if kind is p.Rest else self._life.reopen(call)
+            return declined or p.Returned(0, p.NOTHING), None
         argument = executor.argument(call)
-        if type(call) is p.Renew and (declined := self._life.renew(call)):
-            return declined
+        if kind is p.Renew and (declined := self._life.renew(call)):
+            return declined, None
         try:
-            if type(call) in _RESETS:
-                self._prepare_reset(call, len(raw), started)
-            else:
-                journal.make_room(len(raw))
+            if kind is p.Reset or kind is p.Renew:
+                journal.begin_episode(call, length, afresh=not executor.seq)
+                self._process.status[BEGAN] = monotonic()
+                self._process.status[EPISODES] += 1
+                self._life.publish(call.episode_id, call.seed)
+            elif length >= journal.room:
+                journal.make_room(length)
         except OSError as error:
-            if type(call) is not p.Renew:
+            if kind is not p.Renew:
                 raise journal.unwritable(error) from None
             give_up(executor)  # a new worker will run into the same, and say so
-            return p.Declined(executor.seq, closed=True)
+            return p.Declined(executor.seq, closed=True), None
+        if isinstance(call, p.RESETS):
+            journal.note_start()
+        return executor.execute(call, argument)
 
-        answer, outcome = executor.execute(call, argument)
-        status[CALLS] = executor.seq
-        status[STEPS] = executor.index
-        status[OVER] = executor.over
-        try:
-            journal.append(raw, answer, outcome, executor.adapter.player)
-        except (OSError, EpisodeTaken) as error:  # the environment has moved and the journal hasn't
-            cause = journal.unwritable(error) if isinstance(error, OSError) else error
-            return p.Failed(executor.seq - 1, failure_of(cause), fatal=True)
-        self._latest_call, self._latest_answer = raw, answer
-
-        seconds = monotonic() - started
-        if self._metered and type(answer) is p.Stepped:
-            self._meter(STEP_TIMES if answer.index else RESET_TIMES, seconds)
-        self._checkpoints.count(seconds)
-        return answer
-
-    def _prepare_reset(self, call: p.Reset | p.UnseededReset, length: int, started: float) -> None:
-        if isinstance(call, p.Reset):
-            self._journal.begin_episode(call, length, afresh=not self.executor.seq)
-            self._status[BEGAN] = started
-            self._status[EPISODES] += 1
-            self._life.publish(call.episode_id, call.seed)
-        else:
-            self._journal.make_room(length)
-        self._journal.note_start()
-
-    def _execute_unjournaled(self, call: p.Get | p.Rest | p.Reopen) -> p.AnyAnswer:
-        if isinstance(call, p.Get):
-            return self.executor.execute(call, None)[0]
-        self._latest_call = None
-        declined = self._life.rest(call) if isinstance(call, p.Rest) else self._life.reopen(call)
-        return declined or p.Returned(0, p.NOTHING)
-
-    def _answer_at_once(self, call: Any, raw: memoryview) -> p.AnyAnswer | None:
+    def _answer_at_once(self, listener: Listener, call: Any, raw: bytes | memoryview) -> None:
         """Deal with a call that isn't to be executed."""
         if type(call) is p.SetLevels:
             notices.set_levels(call.levels)
-            return None
-        if type(call) is p.GetPosition:
-            return self.position()
-        if raw == self._latest_call:  # it was sent twice
+        elif type(call) is p.GetPosition or raw == self._latest[0]:  # which has then been sent twice
             self._checkpoints.announce()
-            return replace(self._latest_answer, notices=notices.take())  # type: ignore[no-any-return]
-        return self.refusal(ProtocolError(f"Call {call.seq} is out of order: {self.executor.seq + 1} is next."))
+            self._send(listener, self._executor.position() if type(call) is p.GetPosition else self._latest[1])
+        else:
+            error = ProtocolError(f"Call {call.seq} is out of order: {self._executor.seq + 1} is next.")
+            self._send(listener, self._refusal(error))
 
-    def _meter(self, histogram: int, seconds: float) -> None:
-        self._status[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
-        self._status[histogram + len(BUCKETS)] += seconds
+    def _refusal(self, error: IsolateError) -> p.Failed:
+        return p.Failed(self._executor.seq, failure_of(error))
+
+    def _send(self, listener: Listener, answer: Any) -> None:
+        """Send an answer with whatever notices are waiting."""
+        said = notices.take()
+        if listener.send(frame(replace(answer, notices=said))) and said is not None and said.checkpoint:
+            self._checkpoints.drop_earlier()
+
+    def _give_up(self, listener: Listener, error: OSError | IsolateError) -> None:
+        """The environment has moved and the journal hasn't, so this worker can serve no more."""
+        failure = failure_of(self._journal.unwritable(error) if isinstance(error, OSError) else error)
+        self._send(listener, p.Failed(self._executor.seq - 1, failure, fatal=True))
+        os._exit(1)
+
+    def _meter(self, answer: Any, seconds: float) -> None:
+        if type(answer) is p.Stepped:
+            histogram = STEP_TIMES if answer.index else RESET_TIMES
+            self._process.status[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
+            self._process.status[histogram + len(BUCKETS)] += seconds

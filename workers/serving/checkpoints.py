@@ -38,20 +38,15 @@ class Checkpoints:
         self._target = spec.target
         self._image, self._pause = image, pause
         unasked = replayable and spec.checkpoint is None
-        self._per_call = 0 if unasked else 1  # what each call counts for. If 0, that is its time in seconds
-        self._due_in = self._interval = _REPLAY_SECONDS if unasked else spec.checkpoint or math.inf
+        #: What each call counts for. If 0, that is its time in seconds.
+        self.per_call = 0 if unasked else 1
+        self.due_in = self._interval = _REPLAY_SECONDS if unasked else spec.checkpoint or math.inf
         self._latest: int | None = None  # how many calls it has
         self._refusals = 0  # in a row
 
-    def count(self, seconds: float) -> None:
-        """Count a call that took so long, and make one if it is due."""
-        self._due_in -= self._per_call or seconds
-        if self._due_in <= 0:
-            self.make()
-
     def make(self) -> IsolateError | None:
         """Make one now, or return the reason why not. One that the spec has asked for is missed aloud."""
-        process, earlier, self._due_in = self._process, self._latest, self._interval
+        process, earlier, self.due_in = self._process, self._latest, self._interval
         process.clear_deadline()
         process.set_deadline(PAUSE_TIMEOUT)
         try:
@@ -61,11 +56,11 @@ class Checkpoints:
             self._pause(image, self._ask_supervisor())
         except (Blocker, IsolateError) as refusal:
             self._latest, self._refusals = earlier, self._refusals + 1
-            if isinstance(refusal, Unsaved) or not self._per_call:
-                self._due_in *= min(2 ** min(self._refusals, 10), _LONGEST_WAIT)
+            if isinstance(refusal, Unsaved) or not self.per_call:
+                self.due_in *= min(2 ** min(self._refusals, 10), _LONGEST_WAIT)
             text = f"{self._target} can't have a checkpoint: it {refusal}, which a fork can't copy."
             error = refusal if isinstance(refusal, IsolateError) else SpecError(text)
-            if self._per_call and self._refusals == 1:
+            if self.per_call and self._refusals == 1:
                 notices.pending().advice.append(f"No checkpoint was made. {error}")
             return error
         self._refusals = 0
@@ -86,11 +81,11 @@ class Checkpoints:
         if not has_one and self._latest is not None:
             self._latest = None
             self.drop_earlier()
-        self._due_in, self._refusals = self._interval, 0
+        self.due_in, self._refusals = self._interval, 0
 
     def after_replay(self, seconds: float) -> None:
         """Count what the next recovery would have to replay again."""
-        self._due_in -= 0 if self._per_call else seconds
+        self.due_in -= 0 if self.per_call else seconds
 
     @property
     def is_current(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from isolate._protocol.supervisor_messages import Destination, SessionConfig
 from isolate._values import delta
 from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpisode
 
+from ..running.executor import Executor
 from ..seeding import external
 from ..seeding.clock import real_time
 from . import notices
@@ -38,6 +40,11 @@ class Journal:
         self.writer: journal.Writer | None = None
         #: Of the journal as it was when this process let go of it.
         self.size_left_at = 0
+        #: A call that is shorter than this needs no `make_room`.
+        self.room = 0 if config.journals else sys.maxsize
+        #: Of the file that it writes.
+        self.file_name: str | None = None
+        self._is_plain = not (config.record or config.shared)
         self._on_new_file = on_new_file
         self._series: str | None = None  # the key of the one that `writer` writes
         self._episode: tuple[str, int] | None = None  # its id and place, while it is in that series
@@ -45,29 +52,21 @@ class Journal:
         self._started: float | None = None  # when the call that is under way did, if it is a reset
         self._latest: dict[int, bytes] = {}  # observation of each player, if it is recorded
 
-    @property
-    def file_name(self) -> str | None:
-        return self.writer and self.writer.path.rpartition("/")[2]
-
     # Calls
 
     def make_room(self, length: int) -> None:
         """See that a call of so many bytes can be appended, before it is executed."""
         writer = self.writer
-        if writer is not None and writer.room >= length + self._overhead and (self._episode or not self._series):
-            return
-        if not self.config.journals:
-            external.unwritten.clear()
-            return
         if writer is None or (self._series and not self._episode):  # it is called before its first reset
             self._begin_file(journal.draft_of(self.config.journals, self.config.session))
             self._append_unwritten(length)
-        elif self._episode and writer.size + length - self._episode[1] > series.LONGEST_EPISODE:
-            self.leave_series()
-        elif writer.length > journal.MAX_FILE:
-            self._go_on_in_new_file(writer)
-        assert self.writer is not None
-        self.writer.reserve(length + self._overhead)
+        elif writer.room < length + self._overhead:
+            if self._episode and writer.size + length - self._episode[1] > series.LONGEST_EPISODE:
+                self.leave_series()
+            elif writer.length > journal.MAX_FILE:
+                self._go_on_in_new_file(writer)
+            assert self.writer is not None
+            self.writer.reserve(length + self._overhead)
 
     def begin_episode(self, call: Reset, length: int, *, afresh: bool) -> None:
         """Have the journal under the reset's id, before that can crash. It is `afresh` if it has no earlier call."""
@@ -90,28 +89,30 @@ class Journal:
             if not self.config.temporary and os.path.exists(path):
                 self._make_way(path)
             self.writer.move(path)
+            self._note_name()
 
     def note_start(self) -> None:
         self._started = real_time()
 
-    def append(self, raw: memoryview, answer: Any, outcome: Outcome, player: int) -> None:
+    def append(self, raw: bytes | memoryview, answer: Any, outcome: Outcome, executor: Executor) -> None:
         writer = self.writer
         if writer is None:
             return
         record = Executed(Raw(raw), outcome, self._started)  # type: ignore[arg-type]
         self._started = None
-        if self.config.record:
-            self._append_recorded(writer, record, answer, player)
-        else:
+        if self._is_plain:
             writer.append(record)
-        if self.config.shared and self.has_moved():
-            raise EpisodeTaken(MOVED)
+        else:
+            self._append_recorded(writer, record, answer, executor) if self.config.record else writer.append(record)
+            if self.has_moved():
+                raise EpisodeTaken(MOVED)
+        self.room = writer.room - self._overhead
 
     def append_external(self, record: journal.External) -> None:
-        if self.writer is None or (self._series and not self._episode):
-            external.unwritten.append(record)
-        else:
+        if self.writer is not None and (self._episode or not self._series):
             self.writer.append(record)
+        elif self.config.journals:
+            external.unwritten.append(record)
 
     def end_episode(self) -> None:
         """Nothing more will come of this environment. A temporary journal goes with it."""
@@ -121,6 +122,7 @@ class Journal:
             self.writer.mark(self._episode[1], journal.GONE)
         self._episode = None
         self._latest.clear()
+        self._lose_room()
 
     def leave_series(self) -> None:
         """Give the episode a file of its own, which others can begin with or take over."""
@@ -150,6 +152,7 @@ class Journal:
         if self.writer is None:
             return []
         self.writer.unmap()
+        self._lose_room()
         return [self.writer.fd]
 
     def keep(self) -> Parent | None:
@@ -242,11 +245,20 @@ class Journal:
     def _put_away(self, successor: journal.Writer | None = None) -> None:
         """Finish the present file, and go on with another or with none."""
         old, self.writer, self._series, self._episode = self.writer, successor, None, None
-        self._on_new_file()
+        self._lose_room()
+        self._note_name()
         if old is not None and self.config.temporary and not old.replaced():
             old.discard()
         elif old is not None:
             old.close()
+
+    def _lose_room(self) -> None:
+        if self.config.journals:
+            self.room = 0
+
+    def _note_name(self) -> None:
+        self.file_name = self.writer and os.path.basename(self.writer.path)
+        self._on_new_file()
 
     def _append_unwritten(self, length: int) -> None:
         """Append what the constructor got from outside, and make room for the first call."""
@@ -256,10 +268,10 @@ class Journal:
         self.make_room(length)
         external.unwritten.clear()
 
-    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any, player: int) -> None:
+    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any, executor: Executor) -> None:
         """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
         if type(answer) is Stepped:
-            observation = bytes(answer.observation)
+            observation, player = bytes(answer.observation), executor.adapter.player
             pieces = delta.pieces(self._latest.get(player, b""), observation)
             self._latest[player] = observation
             record.recorded = journal.RecordedResult(player, pieces, answer.reward, answer.info)

@@ -1,36 +1,36 @@
-"""A worker's loop. It waits for the supervisor, and on a socket of its own whose name only its session knows."""
+"""Where a worker's calls come from: its client's pipes, or else the supervisor.
+
+The pipes come by way of a socket whose name only the worker's session knows.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
+import contextlib
 import select
 import socket
-from collections.abc import Callable
 
-import msgspec
-
-from isolate._protocol.framing import QUIETLY, Frames, frame
-from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, decode_call
+from isolate._protocol.framing import QUIETLY, frame
+from isolate._protocol.messages import MAX_PENDING, Call, Failed, Failure
+from isolate._protocol.pipes import Pipes
 from isolate.errors import ProtocolError
 
-from ..forking.process import Message, Process
-from .calls import Calls
+from ..forking.process import Process
 
-_SEND_BUFFER = 4 << 20
-_MALFORMED = (msgspec.DecodeError, ProtocolError, RecursionError, UnicodeError)
+_NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Install the broker's release of isolate.")
 
 
 class Listener:
     def __init__(self, process: Process, path: str | None) -> None:
         """With no `path`, calls come only by way of the supervisor."""
         self._process = process
+        self._inbox = process.inbox
         self._poll = select.poll()
         self._poll.register(process.control, select.POLLIN)
         self._socket: socket.socket | None = None
-        self._client: socket.socket | None = None
-        self._client_fd = -1
-        self._frames = Frames()
+        self._greeting: socket.socket | None = None  # of a client that has yet to send its pipes
+        self._pipes: Pipes | None = None
+        self._relayed = False  # was the latest call?
         if path is not None:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.bind(path)
@@ -38,86 +38,82 @@ class Listener:
             self._poll.register(self._socket, select.POLLIN)
 
     def files(self) -> list[int]:
-        return [each.fileno() for each in (self._socket, self._client) if each is not None]
+        sockets = [each.fileno() for each in (self._socket, self._greeting) if each is not None]
+        return [*sockets, *(self._pipes.fds if self._pipes else ())]
 
-    def serve(self, calls: Calls, before_each: Callable[[], None] | None) -> Message:
-        """Answer calls until the supervisor has an instruction, and return that."""
-        process, executor = self._process, calls.executor
-        control = process.control.fileno()
-        while True:
-            if process.inbox:
-                ready = control
-            else:
-                if executor.adapter.loop is not None:
-                    self._run_until_readable(executor.adapter.loop)
-                ready = self._poll.poll()[0][0]
-            if before_each is not None:
-                before_each()
+    def receive(self, loop: asyncio.AbstractEventLoop | None) -> bytes | memoryview | None:
+        """Wait for a call, while the environment's `loop` runs. Return None if the supervisor has an instruction."""
+        self._relayed = False
+        while not self._inbox:
+            pipes = self._pipes
+            if pipes is not None and pipes.unread:
+                return pipes.unread.popleft()
+            if loop is not None:
+                self._run_until_readable(loop)
+            ready = self._poll.poll()[0][0]
+            if pipes is None or ready != pipes.reading:
+                self._see_to(ready)
+                continue
+            try:
+                if (raw := pipes.read()) is not None:
+                    return raw
+            except (ConnectionError, ProtocolError):
+                self.drop_client()
+        self._relayed = isinstance(self._inbox[0].content, Call)
+        return self._inbox.popleft().raw if self._relayed else None
 
-            if ready == self._client_fd:
-                self._answer_client(calls)
-            elif ready != control:
-                self._accept()
-            elif isinstance((message := process.receive()).content, Call):
-                _send(process.control, calls.answer(message.content, message.raw), calls)
-            else:
-                return message
+    def send(self, data: bytes) -> bool:
+        """Send this to whoever made the latest call. Return False if they have gone, as they may ask again."""
+        try:
+            if self._relayed:
+                self._process.control.sendall(data, QUIETLY)
+            elif (pipes := self._pipes) is not None:
+                rest = pipes.write(data)
+                while rest is not None:
+                    pipes.await_room(None)
+                    rest = pipes.write(rest)
+        except OSError:
+            return False
+        return True
+
+    def drop_client(self) -> None:
+        if self._pipes is not None:
+            self._poll.unregister(self._pipes.reading)
+            self._pipes.close()
+        if self._greeting is not None:
+            self._poll.unregister(self._greeting)
+            self._greeting.close()
+        self._pipes = self._greeting = None
 
     def close(self) -> None:
-        self._drop_client()
+        self.drop_client()
         if self._socket is not None:
             self._socket.close()
             self._socket = None
 
-    def _answer_client(self, calls: Calls) -> None:
-        client = self._client
-        assert client is not None
-        try:
-            data = client.recv(self._frames.want)
-            for raw in self._frames.feed(data):
-                _send(client, calls.answer(decode_call(raw), raw), calls)
-            if data:
-                return
-        except _MALFORMED as error:
-            _send(client, calls.refusal(ProtocolError(f"The worker got a malformed call: {error}")), calls)
-        except ConnectionError:
-            pass
-        self._drop_client()
+    def _see_to(self, ready: int) -> None:
+        if ready == self._process.control.fileno():
+            self._process.read()
+        elif self._socket is not None and ready == self._socket.fileno():
+            self.drop_client()
+            self._greeting, _ = self._socket.accept()
+            self._poll.register(self._greeting, select.POLLIN)
+        elif self._greeting is not None:
+            pipes = None
+            with contextlib.suppress(ConnectionError):
+                if (pipes := Pipes.accept(self._greeting)) is None:
+                    self._greeting.sendall(frame(Failed(0, _NO_PIPES)), QUIETLY)
+            self.drop_client()
+            self._pipes = pipes
+            if pipes is not None:
+                self._poll.register(pipes.reading, select.POLLIN)
 
     def _run_until_readable(self, loop: asyncio.AbstractEventLoop) -> None:
         """An async environment's tasks go on between its calls."""
-        sockets = [self._process.control.fileno(), *self.files()]
-        for each in sockets:
-            loop.add_reader(each, loop.stop)
+        fds = [each.fileno() for each in (self._process.control, self._socket, self._greeting) if each is not None]
+        fds += [self._pipes.reading] if self._pipes else []
+        for fd in fds:
+            loop.add_reader(fd, loop.stop)
         loop.run_forever()
-        for each in sockets:
-            loop.remove_reader(each)
-
-    def _accept(self) -> None:
-        assert self._socket is not None
-        self._drop_client()
-        self._client, _ = self._socket.accept()
-        self._client.setblocking(True)
-        self._client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        self._client_fd, self._frames = self._client.fileno(), Frames()
-        self._poll.register(self._client, select.POLLIN)
-
-    def _drop_client(self) -> None:
-        if self._client is not None:
-            self._poll.unregister(self._client)
-            self._client.close()
-            self._client, self._client_fd = None, -1
-
-
-def _send(peer: socket.socket, answer: AnyAnswer | None, calls: Calls) -> None:
-    if answer is None:
-        return
-    try:
-        peer.sendall(frame(answer), QUIETLY)
-    except OSError:
-        pass  # the caller has gone, and will ask again if it comes back
-    else:
-        if answer.notices is not None:
-            calls.after_sending(answer.notices)
-    if type(answer) is Failed and answer.fatal:
-        os._exit(1)
+        for fd in fds:
+            loop.remove_reader(fd)

@@ -84,7 +84,11 @@ class Worker:
         system.let_wakers_run()
         calls = self._ready_after(self._start, start)
         while True:
-            message = self._listener.serve(calls, self._check_cwd if self._folder.private_cwd else None)
+            check = self._check_cwd if self._folder.private_cwd else None
+            calls.serve(self._listener, check)
+            if check is not None:
+                check()
+            message = process.receive()
             if isinstance(instruction := message.content, Quit):
                 self._quit(replaced=instruction.replaced)
                 return

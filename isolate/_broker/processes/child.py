@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from isolate._broker.processes import output
-from isolate._protocol import status_table
+from isolate._protocol import pipes, status_table
 from isolate._protocol.failures import printable
 from isolate._protocol.framing import Frames, frame
 from isolate._protocol.messages import Failure, Logged, Notices
@@ -104,6 +104,7 @@ class Child:
         self.ended: asyncio.Future[Death] = self._loop.create_future()
         self._socket, far_socket = socket.socketpair()
         far_lifeline, self._lifeline = os.pipe()
+        pipes.resize(self._lifeline)  # nothing is ever written to it
         #: The process's own ends. They are closed here only once it has them, or macOS might drop them on the way.
         self.far_ends = (far_socket.detach(), far_lifeline)
         self._socket.setblocking(False)

@@ -1,0 +1,109 @@
+"""The two pipes between a client and its worker: one for calls, and one for answers.
+
+A step over pipes takes an eighth less time than one over a Unix socket. The client makes them, and hands the worker
+its ends over the worker's socket.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import fcntl
+import io
+import os
+import select
+import socket
+
+from isolate._protocol.framing import LENGTH, QUIETLY, Frames
+
+#: A user's pipes share an allowance of the kernel's, so each starts small, and grows only for its own messages.
+_SMALLEST, _LARGEST = 4 << 10, 256 << 10
+_length_of = LENGTH.unpack_from
+
+
+class Pipes:
+    """One side's ends, none of which blocks. Any use after `close` raises `ValueError`."""
+
+    def __init__(self, reading: int, writing: int, spare: int) -> None:
+        """`spare` is the reading end of the pipe that we write to. While we hold it, no write raises SIGPIPE."""
+        self._files = io.FileIO(reading, "r"), io.FileIO(writing, "w"), io.FileIO(spare, "r")
+        self.reading, self.writing, _ = self.fds = reading, writing, spare
+        #: Whole messages that came behind another, so that there is no need to wait for them.
+        self.unread: collections.deque[memoryview] = collections.deque()
+        self._read, self._write = self._files[0].read, self._files[1].write
+        self._frames = Frames()
+        self._has_part = False
+        self._capacity = _SMALLEST
+
+    @classmethod
+    def offer(cls, path: str) -> Pipes:
+        """Make a pair, and hand the other ends to the worker that listens at this path."""
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            greeting = theirs.enter_context(socket.socket(socket.AF_UNIX))
+            greeting.setblocking(False)
+            greeting.connect(path)
+            from_client, to_worker = _small_pipe(ours, ours)
+            from_worker, to_client = _small_pipe(ours, theirs)
+            socket.send_fds(greeting, [b"\0"], [from_client, to_client, from_worker], QUIETLY)
+            ours.pop_all()
+            return cls(from_worker, to_worker, from_client)
+
+    @classmethod
+    def accept(cls, greeting: socket.socket) -> Pipes | None:
+        """Return None if the client has sent anything but its pipes."""
+        _, fds, _, _ = socket.recv_fds(greeting, 1, 3)
+        for fd in fds:
+            os.set_inheritable(fd, False) if len(fds) == 3 else os.close(fd)
+        return cls(*fds) if len(fds) == 3 else None
+
+    def read(self) -> bytes | memoryview | None:
+        """Return the next message, or None if not all of it is here yet."""
+        data = self._read(self._frames.want)
+        if data is None:
+            return None
+        if len(data) > 4 and _length_of(data)[0] == len(data) - 4 and not self._has_part:
+            return data[4:]
+        if not data:
+            raise ConnectionResetError
+        self.unread += self._frames.feed(data)
+        self._has_part = self._frames.has_part
+        return self.unread.popleft() if self.unread else None
+
+    def write(self, data: bytes | memoryview) -> memoryview | None:
+        """Write what the pipe will take, and return the rest."""
+        written = self._write(data) or 0
+        if written == len(data):
+            return None
+        while self._capacity < min(len(data), _LARGEST):
+            self._capacity *= 2
+            resize(self.writing, self._capacity)
+        return memoryview(data)[written:]
+
+    def await_room(self, seconds: float | None) -> bool:
+        """Return whether more can be written, having waited for up to so long. Raise if the other side has gone."""
+        poll = select.poll()
+        poll.register(self.writing, select.POLLOUT)
+        poll.register(self.reading, 0)  # its end is reported unasked
+        ready = dict(poll.poll(seconds and 1000 * seconds))
+        if self.reading in ready:
+            raise ConnectionResetError
+        return bool(ready)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+
+def resize(pipe: int, size: int = _SMALLEST) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # the allowance is used up, or this is not Linux
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+
+
+def _small_pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
+    reading, writing = os.pipe()
+    reader.callback(os.close, reading)
+    writer.callback(os.close, writing)
+    os.set_blocking(reading, False)
+    os.set_blocking(writing, False)
+    resize(writing)
+    return reading, writing
