@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -90,13 +91,21 @@ EnvLike = str | Spec | Callable[[], Any]
 
 
 def as_spec(env: EnvLike) -> Spec:
-    return env if isinstance(env, Spec) else Spec(env)
+    if isinstance(env, Spec):
+        return env
+    return _by_name(env) if type(env) is str else Spec(env)
+
+
+@functools.lru_cache(maxsize=256)
+def _by_name(target: str) -> Spec:
+    """A loop may open the same target for each episode, and checking a spec takes as long as a step."""
+    return Spec(target)
 
 
 def family_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:
     """Return the spec for an integration's `make`, where text is an id of that family."""
     spec = as_spec(f"{family}:{env.removeprefix(f'{family}:')}" if isinstance(env, str) else env)
-    return replace(spec, kwargs={**spec.kwargs, **kwargs})
+    return replace(spec, kwargs={**spec.kwargs, **kwargs}) if kwargs else spec
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
 import reprlib
-import secrets
 from numbers import Integral, Real
 from typing import Any
 
@@ -26,7 +26,7 @@ def as_seed(seed: Any) -> int:
 
 def fresh_seed() -> int:
     """Below 2**31, since environments hand it to numpy and to C."""
-    return secrets.randbelow(2**31)
+    return int.from_bytes(os.urandom(4)) >> 1
 
 
 def as_timeout(timeout: Any) -> float:

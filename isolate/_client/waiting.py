@@ -167,7 +167,9 @@ def drive_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T | IsolateError]
                     results[place] = error
                 else:
                     paused.append(place)
-            running = paused[::-1]  # most answers are in by the time that the last one is, so we are woken once
+            # Half the answers are in by the time that the middle one is, and are read while the rest are worked on.
+            middle = len(paused) // 2
+            running = paused[middle::-1] + paused[middle + 1 :]
     finally:
         for place in running:
             calls[place].close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import importlib
+import pickle
 import random
 import sys
 from collections.abc import Callable, Coroutine, Sequence
@@ -19,7 +20,6 @@ from isolate.errors import ConfigError, EpisodeOver, NotAllowed, SpecError
 
 Open = Callable[[Client, Spec], Coroutine[Any, Any, BaseSession]]
 
-_OURS = ("player_id", "rewards", "game_info")
 _FREED = "close() has freed the game, all but its plain values: use this before it."
 
 
@@ -57,6 +57,7 @@ class Game:
         self._open, self._client, self._spec = opener, client, spec
         #: After `close`, this is still the session that was played, until the game is used again.
         self.session: Any
+        self.driver: Driver
         #: The classes of each wrapper, outermost first.
         self.wrappers: list[list[str]] = []
         self.is_closed = False
@@ -69,18 +70,16 @@ class Game:
         self._episode_id: str | None = None  # in which that was seen
 
     @property
-    def driver(self) -> Driver:
-        return driver_of(self.session)
-
-    @property
     def final(self) -> dict[str, Any]:
         """Few callers look at a closed game, so it is decoded only for them."""
         if isinstance(self._final, Raw):
-            self._final = self.driver.codec.decode(self._final)
+            values = self.driver.codec.decode(self._final)
+            self._final = pickle.loads(values[0]) | values[1] if self.driver.codec.local else values
         return self._final  # type: ignore[return-value]
 
     async def opened(self) -> Game:
         self.session, self.is_closed = await self._open(self._client, self._spec), False
+        self.driver = driver_of(self.session)
         self.wrappers = await self.driver.constant("@wrappers")
         return self
 
@@ -89,8 +88,9 @@ class Game:
         if has_nothing_to_fork:
             memo[id(self.session)] = self.session
         self._notice_restore()
-        self._final = self.final
+        self._final, memo[id(self.driver)] = self.final, None
         twin = copy.deepcopy(self, memo)
+        twin.driver = driver_of(twin.session)
         twin.is_closed = has_nothing_to_fork  # so it is to open a session of its own
         twin._episode_id = twin.session.episode_id
         return twin
@@ -102,12 +102,18 @@ class Game:
     async def step(self, action: str) -> tuple[bool, dict[str, Any]]:
         step = await self.driver.step(action)
         self._show(step)
-        return step.done, {name: value for name, value in step.info.items() if name not in _OURS}
+        info = step.info.copy()
+        del info["player_id"]
+        if done := step.terminated or step.truncated:
+            info.pop("rewards", None)
+            info.pop("game_info", None)
+        return done, info
 
     @property
     def needs_a_look(self) -> bool:
         """Has the caller changed the game since its observation came?"""
-        self._notice_restore()
+        if self._touched:
+            self._notice_restore()
         return self._touched and not self.is_closed and self.driver.running
 
     async def look(self) -> None:
@@ -180,7 +186,8 @@ class Game:
             self._result = (
                 (last.info["rewards"], last.info["game_info"]) if last.done else await driver.invoke("@close")
             )
-            self._final = (await driver.run(Get(0, driver.machine.capabilities.step_timeout, "@attributes"))).value
+            path = "@_pickled_attributes" if driver.codec.local else "@attributes"
+            self._final = (await driver.run(Get(0, driver.machine.capabilities.step_timeout, path))).value
 
     async def close(self) -> Any:
         if not (self.is_closed or self.driver.changed):
@@ -196,7 +203,7 @@ class Game:
 
     def _notice_restore(self) -> None:
         """The caller may have taken the session to a snapshot."""
-        if not self.is_closed and self.session.episode_id != self._episode_id and (last := self.session.last):
+        if self.driver.machine.episode_id != self._episode_id and not self.is_closed and (last := self.driver.last):
             self._show(last)
 
     def _see(self, player: int, observation: Any) -> None:

@@ -15,6 +15,8 @@ from isolate._values import pickles
 from isolate._values.codec import MAX_SIZE, Codec
 from isolate.errors import EncodeError, SpecError
 
+_encode = Codec(local=True).encode
+
 
 def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
     """`family` starts the label of a callable."""
@@ -31,8 +33,7 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
             ) from error
     if not target.isprintable():
         raise SpecError(f"{target!r} is not a target such as 'textarena:Wordle-v0'.")
-    encode = Codec(local=True).encode
-    kwargs = {name: bytes(encode(value, f"kwargs[{name!r}]")) for name, value in spec.kwargs.items()}
+    kwargs = {name: bytes(_encode(value, f"kwargs[{name!r}]")) for name, value in spec.kwargs.items()}
     if len(factory or b"") + sum(map(len, kwargs.values())) > MAX_SIZE:
         raise EncodeError(f"The spec of {target} is past the size limit of {MAX_SIZE >> 20} MiB.")
     python = None if spec.python is None else os.fspath(spec.python)

@@ -29,6 +29,7 @@ DTYPE, ENUM, OBJECT, PICKLE = range(10, 14)
 
 _AS_IS = frozenset({type(None), bool, int, float})
 _SHORT = 1 << 12
+_DIRECT_DEPTH = 2
 _SIMPLE = _AS_IS | {str}
 _NOT_DIRECT = (KeyError, OverflowError, TypeError, ValueError)
 
@@ -246,11 +247,15 @@ def _spend(room: list[int], size: int) -> None:
         raise _Unfit(_TOO_BIG)
 
 
-def _pack_dict(value: dict[Any, Any]) -> bytes:
-    """Pack a dict of named numbers and texts, as most `info` is, with no copy made of it."""
+def _pack_dict(value: dict[Any, Any], depth: int = _DIRECT_DEPTH) -> bytes:
+    """Pack a dict of numbers, texts and such dicts, as most `info` is, with no copy made of it."""
     for key, item in value.items():
-        if type(key) is not str or type(item) not in _SIMPLE:
+        if type(key) not in _SIMPLE:
             raise TypeError
+        if type(item) not in _SIMPLE:
+            if type(item) is not dict or not depth:
+                raise TypeError
+            _pack_dict(item, depth - 1)
     return _pack(value)
 
 

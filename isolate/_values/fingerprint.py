@@ -14,16 +14,11 @@ _encode = Codec(local=True, in_worker=True).encode
 
 def without_durations(info: Any) -> Any:
     """Leave out the seconds that `RecordEpisodeStatistics` and `Monitor` report, which are no part of an episode."""
-    if type(info) is not dict or not any(map(_is_statistics, info.values())):
-        return info
-    return {
-        key: {name: part for name, part in item.items() if name != "t"} if _is_statistics(item) else item
-        for key, item in info.items()
-    }
-
-
-def _is_statistics(item: Any) -> bool:
-    return type(item) is dict and item.keys() >= {"r", "l", "t"}
+    steady = info
+    for key, item in info.items() if type(info) is dict else ():
+        if type(item) is dict and "t" in item and "r" in item and "l" in item:
+            steady = {**steady, key: {name: part for name, part in item.items() if name != "t"}}
+    return steady
 
 
 def fingerprint(observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Fingerprint:

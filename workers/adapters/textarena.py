@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 import importlib.metadata
+import io
+import pickle
 import random
 import re
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +36,7 @@ _MOST_PLAYERS = 16
 _EXAMPLE = re.compile(r"(?<![\n\[])\[[^\[\]\n]{1,40}\]")  # in brackets, but not a speaker's tag
 _LISTED = re.compile(r"(?<=[:,] )\w+(?=[,.])")
 _loosely = msgspec.msgpack.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)).encode
+_BUILT_IN = frozenset({type(None), bool, int, float, str, dict, list, tuple, set})
 _CODEC = Codec(local=False)
 
 _fewest: dict[str | None, int] = {}  # players, by game
@@ -55,7 +59,7 @@ _is_tested()  # once, in the family's template
 class TextArenaAdapter(Adapter):
     prebuild = True
     needs_close = False  # TextArena's `close` only reports the rewards
-    queries = ("attributes", "registered", "taken", "wrappers")
+    queries = ("attributes", "_pickled_attributes", "registered", "taken", "wrappers")
     _logged = 0
     _taken: Any = ()  # the messages that our latest look took from the game's state
 
@@ -128,7 +132,8 @@ class TextArenaAdapter(Adapter):
             "observe": self._observe,
             "state": self._plain_state,
             "snapshot": self._snapshot,
-            "attributes": self._plain_attributes,
+            "attributes": lambda: _plain(self._attributes()),
+            "_pickled_attributes": self._pickled_attributes,
             "registered": lambda: repr(ENV_REGISTRY.get(getattr(self.env, "env_id", None))),
             "taken": lambda: list(self._taken),
             "wrappers": lambda: [list(map(short_name, type(layer).__mro__)) for layer in _layers(self.env)[:-1]],
@@ -180,13 +185,29 @@ class TextArenaAdapter(Adapter):
     def _plain_state(self) -> dict[str, Any]:
         return _plain(vars(self.env.state))
 
-    def _plain_attributes(self) -> dict[str, Any]:
-        """Return what can be read of the game once it is closed, by path. A word list is read from a new game."""
-        found = {"@taken": list(self._taken)}
+    def _attributes(self) -> dict[str, Any]:
+        """Return what may be read of the game once it is closed, by path. A word list is read from a new game."""
+        found: dict[str, Any] = {}
         for layer in reversed(_layers(self.env)):
-            small = (item for item in vars(layer).items() if not isinstance(item[1], Sized) or len(item[1]) < TABLE)
-            found |= {name: value for name, value in small if name not in ("env", "state")}
-        return _plain(found | {f"state.{name}": value for name, value in vars(self.env.state).items()})
+            found |= vars(layer)
+        for name, value in list(found.items()):
+            if name in ("env", "state") or (hasattr(value, "__len__") and len(value) >= TABLE):
+                del found[name]
+        for name, value in vars(self.env.state).items():
+            found[f"state.{name}"] = value
+        found["@taken"] = list(self._taken)
+        return found
+
+    def _pickled_attributes(self) -> tuple[bytes, dict[str, Any]]:
+        """Return the plain ones in two parts. Most are built-in values, of which a pickle takes a tenth of the time."""
+        built_in, others = {}, {}
+        for path, value in self._attributes().items():
+            (built_in if type(value) in _BUILT_IN else others)[path] = value
+        try:
+            _PlainPickler(buffer := io.BytesIO()).dump(built_in)
+        except (TypeError, RecursionError, pickle.PicklingError):
+            return pickle.dumps({}), _plain(built_in | others)
+        return buffer.getvalue(), _plain(others)
 
     def _snapshot(self) -> bytes:
         """What OpenEnv's format shows of the state, as JSON would have it, with the log lines since the last."""
@@ -208,6 +229,16 @@ class TextArenaAdapter(Adapter):
         logs = [(sender, as_unicode(str(text))) for sender, text in state.logs[self._logged :]]
         self._logged = len(state.logs)
         return _loosely({**{name: getattr(state, name) for name in names}, "logs": logs, "game_state": game_state})
+
+
+class _PlainPickler(pickle.Pickler):
+    """Refuses all but built-in values and the members of TextArena's own enums."""
+
+    def reducer_override(self, part: Any) -> Any:
+        kind = part if isinstance(part, type) else type(part)
+        if part is getattr or (issubclass(kind, enum.Enum) and kind.__module__.startswith("textarena.")):
+            return NotImplemented
+        raise TypeError
 
 
 def _layers(env: Any) -> list[Any]:

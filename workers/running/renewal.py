@@ -29,14 +29,17 @@ class Renewal:
         self._state = ProcessState() if builder.spec.renew and builder.prebuilt is None else None
         self._count = 0
         self._first_size = 0
+        self._renewable = self._unverified = False
 
-    def note_size(self) -> None:
+    def note_first(self) -> None:
+        """The first environment has been built."""
         self._first_size = _largest_size()
+        self._renewable, self._unverified = self._builder.renewable, self._builder.renewal_unverified
 
     def clear(self, executor: Executor, close: Callable[[], bool]) -> Declined | None:
         """See that the environment leaves nothing behind. `close` closes it, and says whether that went well."""
-        unverified, is_closed = self._builder.renewal_unverified, type(executor.adapter) is Closed
-        if not self._builder.renewable or is_closed or (executor.mutated_by_caller and not unverified):
+        unverified, is_closed = self._unverified, type(executor.adapter) is Closed
+        if not self._renewable or is_closed or (executor.mutated_by_caller and not unverified):
             return Declined(executor.seq, closed=is_closed)
         self._count += 1
         if unverified:

@@ -8,6 +8,7 @@ methods in one task.
 from __future__ import annotations
 
 import ctypes
+import platform
 import random
 import sys
 from typing import Any
@@ -20,6 +21,7 @@ from . import entropy
 
 _seed_python = random.seed  # as it is before `entropy` has wrapped it
 _C_STATE = ctypes.create_string_buffer(128)  # of the size that C's own has, so the streams are the usual ones
+_HAS_TWO_IN_C = platform.libc_ver()[0] != "glibc"  # where `rand` is `random` by another name
 _ZERO_IN_C = 0x9E3779B9  # C takes the seed 0 for 1
 
 rules = 1
@@ -49,7 +51,8 @@ def seed_each(python_seed: int, numpy_seed: int, other_seed: int, phase: entropy
     if rules > 1:
         _seed = other_seed
         libc.srandom(in_c := other_seed % 2**32 or _ZERO_IN_C)
-        libc.srand(in_c)
+        if _HAS_TWO_IN_C:
+            libc.srand(in_c)
         if "torch" in sys.modules:
             seed_torch()
         entropy.follow(other_seed, phase)

@@ -194,7 +194,7 @@ class Journal:
     def _join_series(self, episode_id: str) -> bool:
         """Return False if that series isn't ours to write, as when we have left it."""
         key, header = episode_id[-series.KEY_LENGTH :], self.header
-        if self.writer is None or key != self._series or not os.fstat(self.writer.fd).st_nlink:
+        if self.writer is None or key != self._series or not os.access(self.writer.path, os.F_OK):
             try:
                 self._begin(series.series_of(self.config.journals, self.config.owner, episode_id))
             except FileExistsError:
@@ -265,7 +265,8 @@ class Journal:
         assert self.writer is not None
         for record in external.unwritten:
             self.writer.append(record)
-        self.make_room(length)
+        if self.writer.room < length + self._overhead:
+            self.make_room(length)
         external.unwritten.clear()
 
     def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any, executor: Executor) -> None:

@@ -218,7 +218,7 @@ class Worker:
         self._checkpoints = Checkpoints(
             self._process, executor, spec, self._take_image, self._pause, replayable=replayable
         )
-        self._renewal.note_size()
+        self._renewal.note_first()
 
     def _replay(self, start: Start, known_size: int | None) -> None:
         assert self._journal.writer is not None
