@@ -7,6 +7,8 @@ import fcntl
 import functools
 import mmap
 import os
+import struct
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -35,7 +37,7 @@ SHORT = 4096
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _LEAST_SPARE, _MOST_SPARE = 4 << 10, 64 << 10  # that is set aside beyond what is needed
 _PIECE = 1 << 20
-_head = HEAD.pack
+_head = struct.Struct(f"<B{HEAD.format[1:]}").pack  # with the state before it
 _urandom = functools.partial(os.urandom)  # out of reach of `seed_entropy`, which replaces the function
 
 
@@ -47,8 +49,6 @@ class Writer:
 
     def __init__(self, path: str, *, fsync: bool = False) -> None:
         self.path = path
-        #: Of the whole journal, with what it has of its parent.
-        self.size = 0
         #: How many more bytes the mapping has.
         self.room = 0
         #: The journal that this one begins with.
@@ -56,15 +56,20 @@ class Writer:
         self._kept: str | None = None  # its own name among the parents
         self._shift = 0  # how much larger a size is than its offset in this file
         self._zeros_end = 0  # as an offset
-        self._window: mmap.mmap | None = None
-        self._window_start = 0  # as a size
+        self._window: Any = None  # a mapping of the file's end, whose position is that of the next record
+        self._window_start = 0  # as an offset. With no window, it is the length
         self._fsync = fsync
         self.fd = _create(path)
 
     @property
     def length(self) -> int:
         """Of this file's own records."""
-        return self.size - self._shift
+        return self._window_start + (0 if self._window is None else self._window.tell())  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        """Of the whole journal, with what it has of its parent."""
+        return self.length + self._shift
 
     def start(self, header: Header) -> None:
         self.parent = header.parent
@@ -79,7 +84,7 @@ class Writer:
         else:
             name = _keep(source.path, source.fd, size - source.shift, fsync=self._fsync)
             self.start(replace(source.header, parent=Parent(name, size)))
-        self.size, self._shift = size, size - self.size
+        self._shift = size - self.length
 
     def start_as_copy(self, reader: Reader, size: int | None = None) -> None:
         """Begin with another journal's records themselves, so that this file needs no other."""
@@ -93,16 +98,11 @@ class Writer:
         """A kill at any moment leaves all of it, or what reads as none of it, since its first byte comes last."""
         payload = encode(record)
         length = len(payload)
-        data = b"".join((_head(length, length ^ ALL_BITS, digest(payload)), payload, END))
-        taken = 1 + len(data)
-        window = self._window
-        if window is None or taken > self.room:
-            window = self.reserve(taken)
-        at = self.size - self._window_start
-        window[at + 1 : at + taken] = data
+        data = _head(0, length, length ^ ALL_BITS, digest(payload)) + payload + END
+        window = self._window if len(data) <= self.room else self.reserve(len(data))
+        at = window.tell()
+        self.room -= window.write(data)
         window[at] = WHOLE
-        self.size += taken
-        self.room -= taken
         if self._fsync:
             window.flush()
             system.sync(self.fd)
@@ -116,21 +116,24 @@ class Writer:
         self.unmap()
         start = length // _PAGE * _PAGE
         self._window = mmap.mmap(self.fd, self._zeros_end - start, offset=start)
-        self._window_start, self.room = start + self._shift, self._zeros_end - length
-        return self._window
+        self._window.seek(length - start)
+        self._window_start, self.room = start, self._zeros_end - length
+        return self._window  # type: ignore[no-any-return]
 
     def unmap(self) -> None:
         """Hold no mapping until the next record, so that none is taken for the environment's, or goes into a fork."""
         if self._window is not None:
+            self._window_start = self.length
             self._window.close()
         self._window, self.room = None, 0
 
     def mark(self, place: int, state: int) -> None:
         """Change the first byte of the record at this place."""
-        if self._window is not None and place >= self._window_start:
-            self._window[place - self._window_start] = state
+        offset = place - self._shift
+        if self._window is not None and offset >= self._window_start:
+            self._window[offset - self._window_start] = state
         else:
-            os.pwrite(self.fd, bytes([state]), place - self._shift)
+            os.pwrite(self.fd, bytes([state]), offset)
 
     def keep(self) -> Parent:
         """Keep this journal as far as it goes now, whatever becomes of its name."""
@@ -146,7 +149,7 @@ class Writer:
             if os.path.isdir(os.path.dirname(path)):  # or else the next reset tries again
                 self.unmap()
                 old, length, self.fd = self.fd, self.length, _create(path)
-                self.size = self._shift
+                self._window_start = 0
                 self._copy(old, length)
                 os.close(old)
         self.path = path
@@ -182,7 +185,7 @@ class Writer:
         rest = memoryview(data)
         while rest:
             written = os.pwrite(self.fd, rest, self.length)
-            self.size += written
+            self._window_start += written
             rest = rest[written:]
         self._zeros_end = self.length
         if self._fsync:

@@ -176,11 +176,12 @@ class Executor:
             own_forks.end_here()
         observation, reward, terminated, truncated, info = transition
         terminated, truncated = bool(terminated), bool(truncated)
-        self.index, self.over = index, terminated or truncated
+        self.index = index
+        self.over = over = terminated or truncated
         encode = self.codec.encode
         seen, earned, told = encode(observation, "observation"), encode(reward, "reward"), encode(info, "info")
         steady = told
-        if self.over and generators.rules > 1 and (without := without_durations(info)) is not info:
+        if over and generators.rules > 1 and (without := without_durations(info)) is not info:
             steady = self.codec.encode(without, "info")
         extra = self.codec.encode(self.adapter.services()[extra_query](), extra_query) if extra_query else NOTHING
         self.last = last = Stepped(self.seq, index, seen, earned, terminated, truncated, told, extra)

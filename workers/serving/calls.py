@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import os
-from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
@@ -66,57 +65,54 @@ class Calls:
         self._journal = journal
         self._checkpoints = checkpoints
         self._life = life
-        self._latest: tuple[bytes | memoryview, Any] = b"", None  # call in the journal, and its answer
+        self._latest_call: bytes | memoryview = b""  # in the journal
+        self._latest_answer: Any = None
 
-    def serve(self, listener: Listener, before_each: Callable[[], None] | None) -> None:
+    def serve(self, listener: Listener) -> None:
         """Answer calls until the supervisor has an instruction."""
         executor, journal, checkpoints, status = self._executor, self._journal, self._checkpoints, self._process.status
-        encode, length_of, metered = msgspec.msgpack.Encoder().encode, LENGTH.pack, journal.config.metered
-        while (raw := listener.receive(executor.adapter.loop)) is not None:
-            if before_each is not None:
-                before_each()
+        encode, length_of = msgspec.msgpack.Encoder().encode, LENGTH.pack
+        call: Any
+        answer: Any
+        while True:
+            raw = listener.receive(executor.adapter.loop)
+            if raw is None:
+                return
             try:
                 call = decode_call(raw)
             except _MALFORMED as error:
                 self._send(listener, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
                 continue
-            kind = type(call)
-            if not (call.seq == executor.seq + 1 and kind in _NUMBERED) and kind not in _UNNUMBERED:
-                self._answer_at_once(listener, call, raw)
+            is_usual = type(call) is StepCall and call.seq == executor.seq + 1 and len(raw) < journal.room
+            if not is_usual and self._answered_at_once(listener, call, raw):
                 continue
 
-            started, timeout = monotonic(), call.timeout or 0.0
-            deadline = timeout and started + timeout
+            started = monotonic()
             status[IN_CALL] = 1.0
-            status[LIMIT] = timeout
-            status[DEADLINE] = deadline
-            answer: Any
+            status[LIMIT] = timeout = call.timeout or 0.0
+            status[DEADLINE] = deadline = timeout and started + timeout
             try:
-                if kind is StepCall and len(raw) < journal.room:
-                    answer, outcome = executor.step(call)  # type: ignore[arg-type]
-                else:
-                    answer, outcome = self._prepare_and_execute(call, len(raw))
+                answer, outcome = executor.step(call) if is_usual else self._prepare_and_execute(call, len(raw))
             except IsolateError as error:  # nothing has been executed
                 answer, outcome = self._refusal(error), None
 
             if outcome is not None:
-                status[CALLS] = executor.seq
+                status[CALLS] = call.seq
                 status[STEPS] = executor.index
                 status[OVER] = executor.over
                 try:
-                    journal.append(raw, answer, outcome, executor)
+                    journal.append(raw, answer, outcome)
                 except (OSError, EpisodeTaken) as error:
                     self._give_up(listener, error)
-                self._latest = raw, answer
-                seconds = monotonic() - started
-                if metered:
-                    self._meter(answer, seconds)
-                checkpoints.due_in -= checkpoints.per_call or seconds
+                self._latest_call, self._latest_answer = raw, answer
+                if journal.config.metered:
+                    self._meter(answer, monotonic() - started)
+                checkpoints.due_in -= checkpoints.per_call or monotonic() - started
                 if checkpoints.due_in <= 0:
                     checkpoints.make()
 
             status[DEADLINE] = 0.0
-            if deadline and status[KILL_PENDING] == deadline:
+            if status[KILL_PENDING] == deadline and deadline:
                 self._process.await_death(deadline)
             status[IN_CALL] = 0.0
             if notices.waiting is None:
@@ -135,7 +131,7 @@ class Calls:
         if kind is p.Get:
             return executor.execute(call, None)[0], None
         if kind is p.Rest or kind is p.Reopen:
-            self._latest = b"", None
+            self._latest_call = b""
             declined = self._life.rest(call) if kind is p.Rest else self._life.reopen(call)
             return declined or p.Returned(0, p.NOTHING), None
         argument = executor.argument(call)
@@ -158,16 +154,19 @@ class Calls:
             journal.note_start()
         return executor.execute(call, argument)
 
-    def _answer_at_once(self, listener: Listener, call: Any, raw: bytes | memoryview) -> None:
-        """Deal with a call that isn't to be executed."""
-        if type(call) is p.SetLevels:
+    def _answered_at_once(self, listener: Listener, call: Any, raw: bytes | memoryview) -> bool:
+        """Deal with a call that isn't to be executed, and return whether this is one."""
+        kind, expected = type(call), self._executor.seq + 1
+        if kind in _UNNUMBERED or (kind in _NUMBERED and call.seq == expected):
+            return False
+        if kind is p.SetLevels:
             notices.set_levels(call.levels)
-        elif type(call) is p.GetPosition or raw == self._latest[0]:  # which has then been sent twice
+        elif kind is p.GetPosition or raw == self._latest_call:  # which has then been sent twice
             self._checkpoints.announce()
-            self._send(listener, self._executor.position() if type(call) is p.GetPosition else self._latest[1])
+            self._send(listener, self._executor.position() if kind is p.GetPosition else self._latest_answer)
         else:
-            error = ProtocolError(f"Call {call.seq} is out of order: {self._executor.seq + 1} is next.")
-            self._send(listener, self._refusal(error))
+            self._send(listener, self._refusal(ProtocolError(f"Call {call.seq} is out of order: {expected} is next.")))
+        return True
 
     def _refusal(self, error: IsolateError) -> p.Failed:
         return p.Failed(self._executor.seq, failure_of(error))

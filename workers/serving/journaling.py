@@ -17,7 +17,6 @@ from isolate._protocol.supervisor_messages import Destination, SessionConfig
 from isolate._values import delta
 from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpisode
 
-from ..running.executor import Executor
 from ..seeding import external
 from ..seeding.clock import real_time
 from . import notices
@@ -31,7 +30,7 @@ _LEAST_OVERHEAD, _MOST_OVERHEAD = 256, 1 << 20
 class Journal:
     """Its methods that write raise `OSError`."""
 
-    def __init__(self, config: SessionConfig, on_new_file: Callable[[], None]) -> None:
+    def __init__(self, config: SessionConfig, on_new_file: Callable[[], None], player: Callable[[], int]) -> None:
         self.config = config
         #: For the next file or episode that is begun.
         self.header: journal.Header
@@ -44,7 +43,7 @@ class Journal:
         self.room = 0 if config.journals else sys.maxsize
         #: Of the file that it writes.
         self.file_name: str | None = None
-        self._is_plain = not (config.record or config.shared)
+        self._player = player
         self._on_new_file = on_new_file
         self._series: str | None = None  # the key of the one that `writer` writes
         self._episode: tuple[str, int] | None = None  # its id and place, while it is in that series
@@ -94,19 +93,19 @@ class Journal:
     def note_start(self) -> None:
         self._started = real_time()
 
-    def append(self, raw: bytes | memoryview, answer: Any, outcome: Outcome, executor: Executor) -> None:
-        writer = self.writer
+    def append(self, raw: bytes | memoryview, answer: Any, outcome: Outcome) -> None:
+        writer, config = self.writer, self.config
         if writer is None:
             return
         record = Executed(Raw(raw), outcome, self._started)  # type: ignore[arg-type]
         self._started = None
-        if self._is_plain:
-            writer.append(record)
+        if config.record:
+            self._append_recorded(writer, record, answer)
         else:
-            self._append_recorded(writer, record, answer, executor) if self.config.record else writer.append(record)
-            if self.has_moved():
-                raise EpisodeTaken(MOVED)
+            writer.append(record)
         self.room = writer.room - self._overhead
+        if config.shared and self.has_moved():
+            raise EpisodeTaken(MOVED)
 
     def append_external(self, record: journal.External) -> None:
         if self.writer is not None and (self._episode or not self._series):
@@ -269,10 +268,10 @@ class Journal:
             self.make_room(length)
         external.unwritten.clear()
 
-    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any, executor: Executor) -> None:
+    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any) -> None:
         """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
         if type(answer) is Stepped:
-            observation, player = bytes(answer.observation), executor.adapter.player
+            observation, player = bytes(answer.observation), self._player()
             pieces = delta.pieces(self._latest.get(player, b""), observation)
             self._latest[player] = observation
             record.recorded = journal.RecordedResult(player, pieces, answer.reward, answer.info)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import select
 import socket
+from collections.abc import Callable
 
 from isolate._protocol.framing import QUIETLY, frame
 from isolate._protocol.messages import MAX_PENDING, Call, Failed, Failure
@@ -21,11 +23,12 @@ _NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Instal
 
 
 class Listener:
-    def __init__(self, process: Process, path: str | None) -> None:
+    def __init__(self, process: Process, path: str | None, on_wake: Callable[[], None] | None) -> None:
         """With no `path`, calls come only by way of the supervisor."""
         self._process = process
         self._inbox = process.inbox
         self._poll = select.poll()
+        self._wait = self._poll.poll if on_wake is None else functools.partial(_wait_and, self._poll, on_wake)
         self._poll.register(process.control, select.POLLIN)
         self._socket: socket.socket | None = None
         self._greeting: socket.socket | None = None  # of a client that has yet to send its pipes
@@ -50,7 +53,7 @@ class Listener:
                 return pipes.unread.popleft()
             if loop is not None:
                 self._run_until_readable(loop)
-            ready = self._poll.poll()[0][0]
+            ready = self._wait()[0][0]
             if pipes is None or ready != pipes.reading:
                 self._see_to(ready)
                 continue
@@ -117,3 +120,9 @@ class Listener:
         loop.run_forever()
         for fd in fds:
             loop.remove_reader(fd)
+
+
+def _wait_and(poll: select.poll, then: Callable[[], None]) -> list[tuple[int, int]]:
+    ready = poll.poll()
+    then()
+    return ready

@@ -58,7 +58,7 @@ class Worker:
         self._builder = builder
         self._holdings = holdings
         self._image: Image | None = None  # from being paused until it is woken
-        self._listener = Listener(process, None)
+        self._listener = Listener(process, None, None)
         self._folder: Folder
         self._journal: Journal
         self._executor: Executor
@@ -84,10 +84,7 @@ class Worker:
         system.let_wakers_run()
         calls = self._ready_after(self._start, start)
         while True:
-            check = self._check_cwd if self._folder.private_cwd else None
-            calls.serve(self._listener, check)
-            if check is not None:
-                check()
+            calls.serve(self._listener)
             message = process.receive()
             if isinstance(instruction := message.content, Quit):
                 self._quit(replaced=instruction.replaced)
@@ -114,7 +111,8 @@ class Worker:
         try:
             obey(instruction)
             self._listener.close()
-            self._listener = Listener(process, config.socket if config.local else None)
+            on_wake = self._check_cwd if self._folder.private_cwd else None
+            self._listener = Listener(process, config.socket if config.local else None, on_wake)
         except (IsolateError, OSError) as error:
             known = error if isinstance(error, IsolateError) else shortage(error)
             process.report(failure_of(known or IsolateError(f"The worker can't start: {error}.")))
@@ -131,7 +129,7 @@ class Worker:
     def _start(self, start: Start) -> None:
         """Get to the destination: from the template's import, or from where this process was paused."""
         destination, woken = start.destination, self._image is not None
-        earlier, self._journal = self._journal if woken else None, Journal(start.config, self._publish_file)
+        earlier, self._journal = self._journal if woken else None, Journal(start.config, self._publish_file, self._player)
         self._named = start.episode_id, self._executor.seed if woken else None
         self._process.set_deadline(max(start.spec.reset_timeout or 0, PAUSE_TIMEOUT) if woken else None)
         if self._image is not None and earlier is not None:
@@ -305,6 +303,9 @@ class Worker:
         return declined
 
     # Serving
+
+    def _player(self) -> int:
+        return self._executor.adapter.player
 
     def _check_cwd(self) -> None:
         if not os.path.isdir(self._folder.cwd):
