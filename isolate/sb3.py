@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import gt, setitem
 from typing import Any
 
 import numpy as np
@@ -48,6 +46,7 @@ class VecEnv(vec_env.VecEnv):
                 raise SpecError(f"The environments of a VecEnv must agree in the shape of their {name}.")
         super().__init__(len(self.sessions), first["observation_space"], first["action_space"])
         self.metadata = first["metadata"]
+        self._batch.share_observations(self.observation_space)
 
     def reset(self) -> VecEnvObs:
         self.reset_infos = self._batch.reset(
@@ -64,9 +63,10 @@ class VecEnv(vec_env.VecEnv):
         batch, nothing = self._batch, [None] * self.num_envs
         batch.catch_up()
         rewards, terminated, truncated, infos = batch.step(list(self._actions))
-        any(map(setitem, infos, repeat("TimeLimit.truncated"), map(gt, truncated, terminated)))
+        for info, was_terminated, was_truncated in zip(infos, terminated, truncated, strict=True):
+            info["TimeLimit.truncated"] = was_truncated and not was_terminated
         dones = np.array(batch.finished)
-        if ended := list(compress(range(self.num_envs), batch.finished)):
+        if ended := [index for index, finished in enumerate(batch.finished) if finished]:
             for index in ended:
                 infos[index]["terminal_observation"] = batch.observation(index)
             for index, info in zip(ended, batch.reset(ended, nothing, nothing, auto=True), strict=True):

@@ -111,17 +111,20 @@ class Draws(Base):
         return [child.pid for child in self.children]
 
     def die_at(self, moment, marker):
-        """Once only, be killed just before or just after the journal's next write."""
+        """Once only, be killed just before, in or just after the journal's next append."""
         if not os.path.exists(marker):
             Path(marker).touch()
-            write = os.write
+            writer = sys.modules["isolate._journal.writer"]
+            append = writer.Writer.append
 
-            def write_and_die(fd, data):
-                if moment == "after append":
-                    write(fd, data)
+            def append_and_die(self, record):
+                if moment == "in the append":
+                    writer.WHOLE = 0  # so all of it is stored, but for the byte that comes last
+                if moment != "before append":
+                    append(self, record)
                 os.kill(os.getpid(), signal.SIGKILL)
 
-            os.write = write_and_die
+            writer.Writer.append = append_and_die
 
 
 class Echo(Base):

@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isolate
+from isolate import _journal as journal
 from isolate._values import delta
 from tests.envs import Base, Repl
-from tests.support import ROOT, command, evaluates, kill, play, script, tiny
+from tests.support import ROOT, command, evaluates, kill, play, seen, script, tiny
 
 COLUMNS = [f"[col {column}]" for column in (0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3, 4)]
 MARKUP = "[red]\x1b[2J\x07"
@@ -263,12 +264,23 @@ def test_episodes_that_share_a_journal_are_read_in_one_pass_or_in_any_order(tmp_
     assert [[turn.observation for turn in each.transcript()] for each in isolate.read_run(tmp_path)] == seen[:3]
 
 
-def test_a_journal_that_reaches_its_limit_says_so_to_the_trainer_and_the_reader(tmp_path, caplog):
-    spec = evaluates(setup="import isolate._journal.writer as writer; writer.MAX_SIZE = 5000")
-    with isolate.Runtime(tmp_path, record=True) as runtime:
-        play(runtime.open(spec), 1, ["go"] * 100)
+def test_a_large_journal_goes_on_in_a_new_file_and_is_read_and_recovered_whole(tmp_path):
+    spec = evaluates("random.random()", "import isolate._journal as j; j.MAX_FILE = 5000", replayable=True)
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(spec) as session:
+        played = play(session, 1, ["go"] * 400)
+        kill(session.pid)
+        played.append(seen(session.step("go")))
     (episode,) = isolate.read_run(tmp_path)
-    assert episode.steps < 100 and ["limit" in message for message in caplog.messages] == [True, True]
+    assert [turn.observation for turn in episode.transcript()] == [step[1] for step in played]
+    assert len(os.listdir(tmp_path / "parents")) > 3 and os.path.getsize(episode.journal) < 15_000
+
+
+def test_a_journal_that_an_earlier_release_sealed_says_so_to_the_reader(tmp_path, caplog):
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(evaluates()) as session:
+        play(session, 1, ["go"])
+    with open(session.journal, "ab") as file:
+        file.write(journal.pack(journal.Sealed()))
+    assert [episode.steps for episode in isolate.read_run(tmp_path)] == [1] and "limit of its size" in caplog.text
 
 
 def test_ls_matches_tags_as_typed_and_counts_errors_and_rewards_that_are_no_numbers(tmp_path):

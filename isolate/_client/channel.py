@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from isolate._client.broker_connection import BrokerConnection
-from isolate._client.lanes import AsyncLane, BlockingLane, Lane, Silence, decode_answer
+from isolate._client.lanes import AsyncLane, BlockingLane, Lane, ShelvedLane, Silence, decode_answer
 from isolate._client.notices import levels, pass_on_warning
 from isolate._client.waiting import ASYNC, Waiter, unexpected
 from isolate._protocol import messages as p
@@ -34,6 +34,8 @@ class SessionChannel:
         self.connection = connection
         self.session = session or secrets.token_hex(12)
         self.lane = None
+        #: The most bytes that a vector's observation is expected to take, or else 0.
+        self.observation_size = 0
         self._waiter = waiter
         self._path: str | None = None
         self._held = True
@@ -53,14 +55,21 @@ class SessionChannel:
         return twin
 
     def connect(self) -> Lane:
-        lane: Lane = _Relay(self._waiter, self.connection, self.session)
         try:
-            if self._path is not None:
-                lane = AsyncLane(self._path) if self._waiter is ASYNC else BlockingLane(self._path)
+            self.lane = lane = self._new_lane()
         except FileNotFoundError:  # a cleaner may have removed the socket's name, and the worker lives
             self._path = None
-        self.lane = lane
+            return self.connect()
         return lane
+
+    def _new_lane(self) -> Lane:
+        if self._path is None:
+            return _Relay(self._waiter, self.connection, self.session)
+        if self._waiter is ASYNC:
+            return AsyncLane(self._path)
+        if self.observation_size:
+            return ShelvedLane(self._path, self.observation_size)
+        return BlockingLane(self._path)
 
     async def explain(self, call: p.AnyCall, error: OSError) -> Event:
         """Find out what has become of a worker that its lane doesn't reach."""

@@ -25,6 +25,7 @@ from isolate._client.waiting import ASYNC, BLOCKING, NodeLost, Waiter, drive, un
 from isolate._client.warm import WarmWorker
 from isolate._journal import path_of, series
 from isolate._protocol import messages as p
+from isolate._protocol import shelves
 from isolate._protocol.failures import about, printable
 from isolate._spec import Step
 from isolate._values.codec import Codec, undecodable
@@ -362,6 +363,9 @@ class Driver:
             answer = await self._after(call, error)
         if type(answer) is p.Returned and self.assigned is not None and self._pool.started:
             self.channel = channel.spent()
+            if channel.observation_size:  # our last observation lies there, and is to stay as it is
+                channel.observation_size = 0
+                channel.hang_up()
             warm = WarmWorker(channel, self.assigned, self._episode_ids, self._constants, time.monotonic())
             self._pool.warm.put(self._warm_key, warm)
         elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
@@ -438,6 +442,12 @@ class Driver:
             machine.warning = None
         for said in heard:
             self._pool.log_forwarder.read(said, self.target, machine.episode_id, machine.seed)
+
+    def share_observations(self, size: int) -> None:
+        """Have observations of up to so many bytes come through shared memory, if that is worth it."""
+        if size >= shelves.WORTH_IT and size != self.channel.observation_size:
+            self.channel.observation_size = size
+            self.channel.hang_up()
 
     def keep_environment(self) -> None:
         """Have seeded resets go on with this environment, as they do after a lasting change."""

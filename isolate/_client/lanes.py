@@ -19,12 +19,14 @@ from isolate._client.waiting import PAUSE
 from isolate._protocol import messages as p
 from isolate._protocol.framing import LENGTH, frame
 from isolate._protocol.pipes import Pipes
+from isolate._protocol.shelves import Shelf
+from isolate._system import system
 
 _GRACE = 1.0
 _TICK = 0.25
 
 _encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
-decode_answer: Callable[[Any], p.AnyAnswer] = msgspec.msgpack.Decoder(p.AnyAnswer).decode
+decode_answer: Callable[[Any], p.AnyAnswer] = msgspec.msgpack.Decoder(p.AnyAnswer | p.Shelved).decode
 
 
 class Silence(OSError):
@@ -40,8 +42,8 @@ class Lane(Protocol):
 
 
 class BlockingLane:
-    def __init__(self, path: str) -> None:
-        self._pipes = Pipes.offer(path)
+    def __init__(self, path: str, shelf: int | None = None) -> None:
+        self._pipes = Pipes.offer(path, shelf)
         self._poll = select.poll()
         self._poll.register(self._pipes.reading, select.POLLIN)
         self._levels: p.Levels | None = None  # as the worker last heard them
@@ -82,6 +84,26 @@ class BlockingLane:
         if self._timeout is not None and waited + _TICK >= self._timeout + _GRACE:
             raise Silence
         return waited + _TICK
+
+
+class ShelvedLane(BlockingLane):
+    """For a vector whose observations are large."""
+
+    def __init__(self, path: str, observation_size: int) -> None:
+        self._shelf = Shelf(system.shared_memory(2 * observation_size))
+        try:
+            super().__init__(path, self._shelf.fd)
+        except BaseException:
+            self._shelf.close()
+            raise
+
+    def receive(self) -> p.AnyAnswer:
+        answer: p.AnyAnswer | p.Shelved = super().receive()
+        return self._shelf.take(answer) if isinstance(answer, p.Shelved) else answer
+
+    def close(self, *, inherited: bool = False) -> None:
+        super().close()
+        self._shelf.close()
 
 
 class AsyncLane:

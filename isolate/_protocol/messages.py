@@ -297,6 +297,14 @@ class Declined(Answer, tag=5):
     closed: bool = False  # that showed only once the environment had been closed, so its episode is over
 
 
+class Shelved(Answer, tag=6):
+    """A `Stepped` whose observation lies in the shared memory that came with the client's pipes."""
+
+    answer: Stepped
+    start: int
+    end: int
+
+
 AnyAnswer = Stepped | Returned | Failed | Position | Declined
 
 

@@ -36,25 +36,30 @@ class Pipes:
         self._capacity = _SMALLEST
 
     @classmethod
-    def offer(cls, path: str) -> Pipes:
-        """Make a pair, and hand the other ends to the worker that listens at this path."""
+    def offer(cls, path: str, shelf: int | None = None) -> Pipes:
+        """Make a pair, and hand the other ends to the worker that listens at this path, with any `Shelf`."""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             greeting = theirs.enter_context(socket.socket(socket.AF_UNIX))
             greeting.setblocking(False)
             greeting.connect(path)
             from_client, to_worker = _small_pipe(ours, ours)
             from_worker, to_client = _small_pipe(ours, theirs)
-            socket.send_fds(greeting, [b"\0"], [from_client, to_client, from_worker], QUIETLY)
+            fds = [from_client, to_client, from_worker]
+            socket.send_fds(greeting, [b"\0"], fds if shelf is None else [*fds, shelf], QUIETLY)
             ours.pop_all()
             return cls(from_worker, to_worker, from_client)
 
     @classmethod
-    def accept(cls, greeting: socket.socket) -> Pipes | None:
-        """Return None if the client has sent anything but its pipes."""
-        _, fds, _, _ = socket.recv_fds(greeting, 1, 3)
+    def accept(cls, greeting: socket.socket) -> tuple[Pipes | None, int | None]:
+        """Return the client's pipes, unless it has sent something else, and the descriptor of its shelf."""
+        _, fds, _, _ = socket.recv_fds(greeting, 1, 4)
+        if len(fds) < 3:
+            for fd in fds:
+                os.close(fd)
+            return None, None
         for fd in fds:
-            os.set_inheritable(fd, False) if len(fds) == 3 else os.close(fd)
-        return cls(*fds) if len(fds) == 3 else None
+            os.set_inheritable(fd, False)
+        return cls(*fds[:3]), fds[3] if len(fds) == 4 else None
 
     def read(self) -> bytes | memoryview | None:
         """Return the next message, or None if not all of it is here yet."""

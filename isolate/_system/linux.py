@@ -137,7 +137,9 @@ class Linux(Posix):
         return self._mapped[1]
 
     def shared_memory(self, size: int) -> int:
-        fd: int = libc.memfd_create(b"isolate-status", 1)
+        fd: int = libc.memfd_create(b"isolate", 1)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(fd, size)
         return fd
 

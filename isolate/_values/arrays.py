@@ -23,6 +23,7 @@ Form = tuple[np.dtype[Any], tuple[int, ...]]
 ARRAY, SCALAR, TABLE = 8, 9, 14
 KINDS = "biufcSUMm"  # dtypes that a short string describes, with no pointers in their data
 _NUMBERS = "biufc"
+_LARGE = 16 << 10
 _MODERATE = 1 << 24
 _MOST_COLUMNS = 64
 _LONGEST_KEY = 255
@@ -59,10 +60,18 @@ def view(data: memoryview) -> Array:
 
 
 def stack(encoded: list[Raw], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array | None:
-    """Return these arrays as the rows of a new one, with no Python run for each. None unless all have that form."""
-    prefix = _prefix(ARRAY, dtype, shape)
-    rows = None if prefix is None else _rows(encoded, prefix, dtype, shape)
-    return None if rows is None else rows.copy()
+    """Return these arrays as the rows of a new one. None unless all have that form."""
+    if (prefix := _prefix(ARRAY, dtype, shape)) is None:
+        return None
+    if len(encoded[0]) < _LARGE:  # joining them costs a copy, and saves a loop
+        rows = _rows(encoded, prefix, dtype, shape)
+        return None if rows is None else rows.copy()
+    stacked = np.empty((len(encoded), *shape), dtype)
+    for row, each in zip(stacked, encoded, strict=True):
+        if memoryview(each)[: len(prefix)] != prefix:
+            return None
+        row[...] = np.ndarray(shape, dtype, each, len(prefix))  # type: ignore[arg-type]
+    return stacked
 
 
 def stack_tables(encoded: list[Raw], forms: dict[str, Form]) -> dict[str, Array] | None:

@@ -54,6 +54,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         try:
             descriptions = [_link.describe(session) for session in sessions]
             self._take_spaces(descriptions, observation_mode)
+            self._batch.share_observations(self.single_observation_space)
         except BaseException:
             self._batch.close()
             raise

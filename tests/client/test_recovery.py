@@ -6,8 +6,11 @@ import gc
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -23,7 +26,7 @@ from tests.support import ROOT, ended, evaluates, family, kill, needs_namespaces
 DRAWS = tiny("Draws", replayable=True)
 
 
-@pytest.mark.parametrize("moment", ["before append", "after append"])
+@pytest.mark.parametrize("moment", ["before append", "in the append", "after append"])
 def test_a_kill_around_the_append_neither_loses_nor_doubles_a_step(client, tmp_path, moment):
     action = ("die_at", moment, str(tmp_path / "died"))
     with client.open(DRAWS) as session:
@@ -43,7 +46,7 @@ def test_a_divergence_names_the_step_the_field_and_changed_versions(client, tmp_
         with journal.Reader(session.journal) as reader:
             header, records = reader.header, list(reader)
         header.versions["numpy"] = "0.1"
-        session.journal.write_bytes(b"isolate journal 1\n" + b"".join(map(journal.pack, [header, *records])))
+        session.journal.write_bytes(b"isolate journal 4\n" + b"".join(map(journal.pack, [header, *records])))
         file.write_text("after")
         with pytest.raises(isolate.ReplayDiverged, match=r"step 2.*info.*numpy was 0\.1") as raised:
             session.step("go")
@@ -127,7 +130,7 @@ def test_a_failed_write_leaves_the_episode_at_its_last_good_step(client):
         play(session, 1, ["go"])
         resource.prlimit(session.pid, resource.RLIMIT_FSIZE, (session.journal.stat().st_size + 5,) * 2)
         with pytest.raises(isolate.JournalError, match="too large"):
-            session.step("go")
+            session.step("x" * 100_000)
         assert seen(session.step("go")) == undisturbed[2]
 
 
@@ -263,9 +266,10 @@ def test_in_a_batch_a_kill_a_deadline_and_a_full_disk_each_cost_one_call(tmp_pat
         runtime.reset_many((session, 1) for session in sessions), runtime.step_many((each, "go") for each in sessions)
         kill(sessions[1].pid)
         psutil.Process(sessions[4].pid).rlimit(resource.RLIMIT_FSIZE, (os.path.getsize(sessions[4].journal) + 9, -1))
-        results = runtime.step_many(zip(sessions, ["go", "go", "hang", "segfault", "go", "go"], strict=True))
+        results = runtime.step_many(zip(sessions, ["go", "go", "hang", "segfault", "x" * 100_000, "go"], strict=True))
         errors = [isolate.StepTimeout, isolate.WorkerDied, isolate.JournalError]
         assert list(map(type, results)) == [isolate.Step, isolate.Step, *errors, isolate.Step]
+        psutil.Process(sessions[4].pid).rlimit(resource.RLIMIT_FSIZE, (-1, -1))
         runtime.step_many((session, "go") for session in sessions[2:5])
         for step in expected[3:]:
             assert list(map(seen, runtime.step_many((session, "go") for session in sessions))) == [step] * 6
@@ -274,7 +278,7 @@ def test_in_a_batch_a_kill_a_deadline_and_a_full_disk_each_cost_one_call(tmp_pat
 def test_calls_that_come_in_parts_are_understood_between_whole_ones(runtime):
     with runtime.open(tiny("Echo")) as session:
         session.reset(1)
-        for size in (1, 440, 1, 5000, 1, 3 << 20, 400, 1):
+        for size in (1, 440, 1, 4070, 4080, 5000, 1, 3 << 20, 400, 1):
             assert session.step("x" * size).observation == "x" * size
 
 
@@ -284,3 +288,39 @@ def test_fsync_needs_no_call_that_macos_lacks(tmp_path):
     with isolate.Runtime(tmp_path, fsync=True) as runtime:
         spec = evaluates("hasattr(os, 'fdatasync'), os.environ['VECLIB_MAXIMUM_THREADS']", environ=environ)
         assert runtime.open(spec).reset(1).observation == (False, "1")
+
+
+def test_ctrl_c_in_the_middle_of_a_batch_loses_no_answered_step_and_holds_no_turn(runtime, tmp_path):
+    sessions = [runtime.open(DRAWS) for _ in range(4)]
+    expected = play(sessions[0], 1, ["go"] * 3)
+    runtime.reset_many((session, 1) for session in sessions), runtime.step_many((each, "go") for each in sessions)
+
+    def interrupt():
+        wait_until((tmp_path / "begun").exists)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                runtime.step_many(zip(sessions, ["go", "go", ("hold", str(tmp_path)), "go"], strict=True))
+            (tmp_path / "go").touch()
+            steps = other_thread.submit(runtime.step_many, [(session, "go") for session in sessions]).result(60)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert [seen(step) == expected[step.index] for step in steps] == [True] * 4 and steps[2].index == 3
+
+
+def test_a_host_that_takes_sigpipe_survives_a_dead_worker(runtime):
+    source = """
+        import isolate, os, signal, sys
+        from tests.support import kill
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        session = isolate.connect(sys.argv[1]).open(isolate.Spec("python:tests.envs:Echo", replayable=True))
+        session.reset(1)
+        kill(session.pid)
+        print(len(session.step("x" * 1_000_000).observation))
+    """
+    with script(source, runtime.address) as host:
+        assert host.stdout.read() == "1000000\n"

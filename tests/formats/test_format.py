@@ -95,6 +95,10 @@ RECORDS = [
         journal.Header(p.EncodedSpec("a:b"), 1, True, {}, "", "", True, 3, "f", p.Parent("0" * 24, 9)),
         f"9b0081a6746172676574a3613a6201c380a0a0c303a16692b8{'30' * 24}09",
     ),
+    # What format 4 adds
+    (p.Renew(1, None, "id", 3, NIL, None, True, True), "990801c0a2696403c0c0c3c3"),
+    (journal.Episode("id", 3, "s", True), "9506a2696403a173c3"),
+    (journal.Tagged(NIL), "9207c0"),
 ]
 
 
@@ -112,11 +116,16 @@ def test_these_bytes_are_read_as_this_call_or_record(record, data):
 
 def test_a_journal_has_this_name():
     assert journal.path_of("", "owner", "id") == "9fffa08ac222bdb1a9790a0ac33ee8eb.journal"
+    assert journal.series.series_of("", "owner", "label/00" + "a" * 18) == "a2530632db23ee0a6ab1a5e206016439.series"
+
+
+def test_a_record_has_these_bytes_around_it():
+    assert journal.pack(journal.Tagged(NIL)).hex() == "0103000000fcffffffa16ea8630cef9a529207c00a"
 
 
 def test_a_new_journal_says_its_format_and_its_seeding_rules(runtime):
     with runtime.open("python:tests.envs:Draws") as session:
         session.reset()
-        assert session.journal.read_bytes().startswith(b"isolate journal 3\n")
+        assert session.journal.read_bytes().startswith(b"isolate journal 4\n")
         with journal.Reader(session.journal) as reader:
             assert reader.header.seeding == 3

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import os
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -120,3 +122,38 @@ def test_a_write_into_mujocos_model_says_that_it_cant_and_an_assignment_works(ru
     assert "no effect" in caplog.text
     env.session.set("unwrapped.model.opt.gravity", [0, 0, -1.0])
     assert env.session.get("unwrapped.model.opt.gravity")[2] == -1.0
+
+
+class Camera(gym.Env):
+    """Its observations are large enough to come through shared memory, but for the one at step 4."""
+
+    observation_space = spaces.Box(0, 255, (100, 100, 3), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.np_random.integers(256, size=(100, 100, 3), dtype=np.uint8), {}
+
+    def step(self, action):
+        if action == 2:
+            os._exit(1)
+        self.steps += 1
+        picture = self.np_random.integers(256, size=(100, 100, 3), dtype=np.uint8)
+        return picture.astype(np.uint16 if self.steps == 4 else np.uint8), 1.0, self.steps == 6, False, {}
+
+
+def test_large_observations_come_through_shared_memory_and_are_never_overwritten(runtime):
+    ours = isolate.gym.make_vec(Camera, 3, runtime=runtime, on_fault="truncate")
+    theirs = gym.vector.SyncVectorEnv([Camera] * 3)
+    seen, expected = [ours.reset(seed=1)[0]], [theirs.reset(seed=1)[0]]
+    for number in range(16):
+        if number == 2:
+            assert Path(f"/proc/{ours.sessions[0].pid}/maps").read_text().count("memfd:isolate") == 2  # with the table
+            kill(ours.sessions[1].pid)
+        if number == 9:
+            ours = copy.deepcopy(ours)
+        seen.append(ours.step(np.zeros(3, int))[0]), expected.append(theirs.step(np.zeros(3, int))[0])
+    assert np.array_equal(seen, expected) and np.array_equal(ours.sessions[2].last.observation, expected[-1][2])
+    observations, _, _, truncated, _ = ours.step(np.array([0, 2, 0]))
+    assert truncated.tolist() == [False, True, False] and np.array_equal(observations[1], expected[-1][1])

@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import random
 
@@ -6,7 +7,7 @@ import textarena
 
 import isolate
 from bench.work import Game, Locked
-from tests.support import ended, play
+from tests.support import ended, play, script
 
 
 def loop(env, actions):
@@ -210,3 +211,77 @@ def test_a_game_shows_the_position_of_a_snapshot_that_its_session_went_to(runtim
     point, seen = game.session.snapshot(), game.get_observation()
     game.step("[0]"), game.session.restore(point)
     assert game.get_observation() == seen
+
+
+def test_the_loop_of_make_and_close_keeps_one_process_and_each_closed_game_its_values(tmp_path):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        closed = []
+        for moves in (["[0]", "[3]", "[1]", "[4]", "[2]"], ["[8]", "[3]", "[1]", "[4]", "[2]", "[5]"], ["[4]"]):
+            env, stock = isolate.textarena.make("TicTacToe-v0", runtime=runtime), textarena.make("TicTacToe-v0")
+            for each in (env, stock):
+                each.reset(num_players=2, seed=1)
+                for move in moves:
+                    each.get_observation(), each.step(move)
+            rewards, _ = result = env.close()
+            assert result == stock.close()
+            env.session.tag(winner=rewards and max(rewards, key=rewards.get))
+            closed.append((env, stock))
+        assert len({env.session.pid for env, _ in closed}) == 1
+        for env, stock in closed:
+            assert (env.state.logs, env.state.game_state) == (stock.state.logs, stock.state.game_state)
+            assert env.state.observations == stock.state.observations
+    assert [episode.tags["winner"] for episode in isolate.read_run(tmp_path)] == [0, 1, None]
+
+
+def test_an_awaited_game_plays_as_a_stock_one(client):
+    async def play(seed):
+        env = await isolate.aio.textarena.make("2048-v0", runtime=client)
+        await env.reset(num_players=1, seed=seed)
+        await env.state.add_observation(message="Hello.", observation_type=textarena.ObservationType.GAME_MESSAGE)
+        turns = [(env.get_observation(), await env.step(move)) for move in ("[up]", "[left]")]
+        with pytest.raises(TypeError, match=r"session\.set"):
+            env.state.turn = 0
+        turn, result = await env.state.turn, await env.close()
+        await env.session.tag(seed=seed)
+        with pytest.raises(isolate.EpisodeOver, match="freed"):
+            await env.state.add_observation(message="Too late.")
+        return turns, turn, result, await env.state.game_state
+
+    def stock(seed):
+        env = textarena.make("2048-v0")
+        env.reset(num_players=1, seed=seed)
+        env.state.add_observation(message="Hello.", observation_type=textarena.ObservationType.GAME_MESSAGE)
+        turns = [(env.get_observation(), env.step(move)) for move in ("[up]", "[left]")]
+        return turns, env.state.turn, env.close(), env.state.game_state
+
+    async def main():
+        return await asyncio.gather(*map(play, range(4)))
+
+    assert asyncio.run(main()) == list(map(stock, range(4)))
+
+
+def test_an_awaited_game_leaves_the_loop_free_and_textarena_unimported(tmp_path):
+    source = """
+        import asyncio, sys, isolate.aio.textarena
+        from pathlib import Path
+
+        def slow_game(folder):
+            import textarena, time
+            Path(folder, "begun").touch()
+            while not Path(folder, "go").exists():
+                time.sleep(0.005)
+            return textarena.make("TicTacToe-v0")
+
+        async def main():
+            making = asyncio.create_task(isolate.aio.textarena.make(slow_game, folder=sys.argv[1]))
+            while not Path(sys.argv[1], "begun").exists():
+                await asyncio.sleep(0.005)
+            Path(sys.argv[1], "go").touch()
+            env = await making
+            await env.reset(2, 1)
+            print(await env.step("[4]"), env.get_observation()[0], "textarena" in sys.modules)
+
+        asyncio.run(main())
+    """
+    with script(source, tmp_path) as host:
+        assert host.stdout.read() == "(False, {}) 1 False\n"

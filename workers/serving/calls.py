@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
-from isolate._protocol.framing import LENGTH, frame
 from isolate._protocol.messages import StepCall, decode_call
 from isolate._protocol.status_table import (
     BEGAN,
@@ -71,7 +70,6 @@ class Calls:
     def serve(self, listener: Listener) -> None:
         """Answer calls until the supervisor has an instruction."""
         executor, journal, checkpoints, status = self._executor, self._journal, self._checkpoints, self._process.status
-        encode, length_of = msgspec.msgpack.Encoder().encode, LENGTH.pack
         call: Any
         answer: Any
         while True:
@@ -116,8 +114,7 @@ class Calls:
                 self._process.await_death(deadline)
             status[IN_CALL] = 0.0
             if notices.waiting is None:
-                data = encode(answer)
-                listener.send(length_of(len(data)) + data)
+                listener.send(answer)
             else:
                 self._send(listener, answer)
 
@@ -174,7 +171,7 @@ class Calls:
     def _send(self, listener: Listener, answer: Any) -> None:
         """Send an answer with whatever notices are waiting."""
         said = notices.take()
-        if listener.send(frame(replace(answer, notices=said))) and said is not None and said.checkpoint:
+        if listener.send(replace(answer, notices=said)) and said is not None and said.checkpoint:
             self._checkpoints.drop_earlier()
 
     def _give_up(self, listener: Listener, error: OSError | IsolateError) -> None:

@@ -12,13 +12,17 @@ import select
 import socket
 from collections.abc import Callable
 
-from isolate._protocol.framing import QUIETLY, frame
-from isolate._protocol.messages import MAX_PENDING, Call, Failed, Failure
+import msgspec
+
+from isolate._protocol.framing import LENGTH, QUIETLY, frame
+from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, Failure
 from isolate._protocol.pipes import Pipes
+from isolate._protocol.shelves import Shelf
 from isolate.errors import ProtocolError
 
 from ..forking.process import Process
 
+_encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
 _NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Install the broker's release of isolate.")
 
 
@@ -33,6 +37,7 @@ class Listener:
         self._socket: socket.socket | None = None
         self._greeting: socket.socket | None = None  # of a client that has yet to send its pipes
         self._pipes: Pipes | None = None
+        self._shelf: Shelf | None = None
         self._relayed = False  # was the latest call?
         if path is not None:
             self._socket = socket.socket(socket.AF_UNIX)
@@ -41,8 +46,14 @@ class Listener:
             self._poll.register(self._socket, select.POLLIN)
 
     def files(self) -> list[int]:
-        sockets = [each.fileno() for each in (self._socket, self._greeting) if each is not None]
-        return [*sockets, *(self._pipes.fds if self._pipes else ())]
+        """Return its descriptors, and map nothing for now, so that the rest is known to be the environment's."""
+        fds = [each.fileno() for each in (self._socket, self._greeting) if each is not None]
+        if self._pipes is not None:
+            fds += self._pipes.fds
+        if self._shelf is not None:
+            self._shelf.unmap()
+            fds.append(self._shelf.fd)
+        return fds
 
     def receive(self, loop: asyncio.AbstractEventLoop | None) -> bytes | memoryview | None:
         """Wait for a call, while the environment's `loop` runs. Return None if the supervisor has an instruction."""
@@ -65,16 +76,18 @@ class Listener:
         self._relayed = isinstance(self._inbox[0].content, Call)
         return self._inbox.popleft().raw if self._relayed else None
 
-    def send(self, data: bytes) -> bool:
-        """Send this to whoever made the latest call. Return False if they have gone, as they may ask again."""
+    def send(self, answer: AnyAnswer) -> bool:
+        """Answer whoever made the latest call. Return False if they have gone, as they may ask again."""
+        pipes = self._pipes
         try:
-            if self._relayed:
-                self._process.control.sendall(data, QUIETLY)
-            elif (pipes := self._pipes) is not None:
-                rest = pipes.write(data)
-                while rest is not None:
-                    pipes.await_room(None)
-                    rest = pipes.write(rest)
+            if self._relayed or pipes is None:
+                self._process.control.sendall(frame(answer), QUIETLY)
+                return True
+            data = _encode(answer if self._shelf is None else self._shelf.put(answer))
+            rest = pipes.write(_length(len(data)) + data)
+            while rest is not None:
+                pipes.await_room(None)
+                rest = pipes.write(rest)
         except OSError:
             return False
         return True
@@ -86,7 +99,9 @@ class Listener:
         if self._greeting is not None:
             self._poll.unregister(self._greeting)
             self._greeting.close()
-        self._pipes = self._greeting = None
+        if self._shelf is not None:
+            self._shelf.close()
+        self._pipes = self._greeting = self._shelf = None
 
     def close(self) -> None:
         self.drop_client()
@@ -102,12 +117,13 @@ class Listener:
             self._greeting, _ = self._socket.accept()
             self._poll.register(self._greeting, select.POLLIN)
         elif self._greeting is not None:
-            pipes = None
+            pipes = shelf = None
             with contextlib.suppress(ConnectionError):
-                if (pipes := Pipes.accept(self._greeting)) is None:
+                pipes, shelf = Pipes.accept(self._greeting)
+                if pipes is None:
                     self._greeting.sendall(frame(Failed(0, _NO_PIPES)), QUIETLY)
             self.drop_client()
-            self._pipes = pipes
+            self._pipes, self._shelf = pipes, None if shelf is None else Shelf(shelf)
             if pipes is not None:
                 self._poll.register(pipes.reading, select.POLLIN)
 

@@ -129,7 +129,10 @@ class Worker:
     def _start(self, start: Start) -> None:
         """Get to the destination: from the template's import, or from where this process was paused."""
         destination, woken = start.destination, self._image is not None
-        earlier, self._journal = self._journal if woken else None, Journal(start.config, self._publish_file, self._player)
+        earlier, self._journal = (
+            self._journal if woken else None,
+            Journal(start.config, self._publish_file, self._player),
+        )
         self._named = start.episode_id, self._executor.seed if woken else None
         self._process.set_deadline(max(start.spec.reset_timeout or 0, PAUSE_TIMEOUT) if woken else None)
         if self._image is not None and earlier is not None:
