@@ -16,7 +16,7 @@ from bench.machine import machine
 from bench.offline import offline
 
 # Ray comes last and apart, since an idle cluster takes a share of the processors.
-PARTS = ("local", "ray")
+PARTS = ("loops", "local", "ray")
 ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a little of everything, to show that it works")
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
-    parser.add_argument("--part", choices=PARTS, help="measure only this, and keep the other's figures in --out")
+    parser.add_argument("--part", choices=PARTS, help="measure only this, and keep the others' figures in --out")
     parser.add_argument("--work", nargs="+", help="measure only the throughput of these, and write nothing")
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
     parser.add_argument("--repeats", type=int, default=15, help="at 16 sessions, where the targets are set")
@@ -40,8 +40,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
+    measure = {"loops": _in_loops, "local": _on_one_machine, "ray": _on_ray}
     for part in parts:
-        results = {"machine": machine(), **(_on_ray if part == "ray" else _on_one_machine)(options)}
+        results = {"machine": machine(), **measure[part](options)}
         if not options.work:
             options.out.mkdir(parents=True, exist_ok=True)
             (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -51,8 +52,14 @@ def main() -> None:
         print(report.write(options.out))
 
 
+def _in_loops(options: argparse.Namespace) -> dict[str, Any]:
+    from bench import loops
+
+    return {"loops": [] if options.work else loops.figures(_scale(options))}
+
+
 def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
-    from bench import bytecodes, costs, features, snapshots
+    from bench import costs, features, snapshots
     from bench.rig import Rig
 
     scale, results = _scale(options), {}
@@ -60,7 +67,7 @@ def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         results["floors"] = json.loads(floors.stdout)
         results["features"] = features.renewal(scale) | features.objects(scale) | features.runs(scale)
-        results["features"] |= features.opening_objects(scale) | bytecodes.figures()
+        results["features"] |= features.opening_objects(scale)
         results["snapshots"] = snapshots.figures(scale)
         results["lifecycle"] = costs.lifecycle(scale)
     with Rig() as rig:

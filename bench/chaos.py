@@ -33,23 +33,23 @@ GAMES = {
 }
 
 
-def episode(session: isolate.Session, target: str, seed: int, deaths: collections.Counter[str]) -> list[Any]:
-    def insist(call: Any, argument: Any) -> isolate.Step:
-        for _ in range(100):
-            try:
-                step: isolate.Step = call(argument)
-                return step
-            except isolate.WorkerDied:
-                deaths["reported"] += 1
-            except isolate.AtCapacity:
-                deaths["refused"] += 1
-                time.sleep(0.05)
-        raise RuntimeError("a call never got through")
+def insist(call: Any, argument: Any, deaths: collections.Counter[str]) -> Any:
+    for _ in range(100):
+        try:
+            return call(argument)
+        except isolate.WorkerDied:
+            deaths["reported"] += 1
+        except isolate.AtCapacity:
+            deaths["refused"] += 1
+            time.sleep(0.05)
+    raise RuntimeError("a call never got through")
 
-    steps = [insist(session.reset, seed)]
+
+def episode(session: isolate.Session, target: str, seed: int, deaths: collections.Counter[str]) -> list[Any]:
+    steps = [insist(session.reset, seed, deaths)]
     for action in GAMES[target]:
         if not steps[-1].done:
-            steps.append(insist(session.step, action))
+            steps.append(insist(session.step, action, deaths))
     return [(step.index, step.observation, step.reward, step.done, step.info) for step in steps]
 
 
@@ -64,16 +64,17 @@ def chaos(kills: int, seed: int) -> dict[str, Any]:
         isolate.Runtime(state, keep_bytes=1 << 20) as runtime,
         ThreadPoolExecutor(SESSIONS) as pool,
     ):
-        # The games are renewed. A third of the sessions have checkpoints.
-        sessions = [
-            runtime.open(isolate.Spec(target, replayable=True, checkpoint=None if number % 3 else 7))
-            for target, number in work
-        ]
+        # The games are renewed. A third of the sessions have checkpoints, and half are opened for each episode.
+        specs = [isolate.Spec(target, replayable=True, checkpoint=None if number % 3 else 7) for target, number in work]
+        sessions = list(map(runtime.open, specs))
         undisturbed = [episode(session, *job, deaths) for session, job in zip(sessions, work, strict=True)]
 
         def keep_playing(number: int) -> list[bool]:
             verdicts: list[bool] = []
             while not (verdicts and finished.is_set()):
+                if number % 2:
+                    sessions[number].close()
+                    sessions[number] = insist(runtime.open, specs[number], deaths)
                 verdicts.append(episode(sessions[number], *work[number], deaths) == undisturbed[number])
             return verdicts
 

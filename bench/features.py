@@ -137,14 +137,14 @@ def runs(scale: float) -> dict[str, float]:
                 rows[f"a Wordle episode {name} recording"] = seconds / 16
         with isolate.Runtime(run := f"{folder}/run", record=True) as runtime:
             _play(runtime, [runtime.open(WORKS["wordle"].spec) for _ in range(10)], int(1000 * scale))
-        played = list(Path(run, "journals").glob("*.journal"))
+        played, episodes = list(Path(run, "journals").iterdir()), 10 * int(1000 * scale)
         for copies in (0, 9):  # the larger run is ten copies of the smaller
             for copy, path in itertools.product(range(copies), played):
                 shutil.copyfile(path, path.with_stem(f"{path.stem}-{copy}"))
-            size, out = len(played) * (1 + copies), Path(folder, "run.jsonl")
+            size, out = episodes * (1 + copies), Path(folder, "run.jsonl")
             commands = {
                 f"ls of {size:,} episodes": lambda: _run("-m", "isolate", "ls", run),
-                f"a bare read of {size:,} journals": lambda: _run("-c", _BARE_READ, f"{run}/journals"),
+                f"a bare read of the journals of {size:,} episodes": lambda: _run("-c", _BARE_READ, f"{run}/journals"),
             }
             rows |= interleaved(commands, 1, 3 if scale == 1 else 1)
             rows[f"peak memory to export {size:,} episodes (bytes)"] = _run(

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 _COLOURS = {
     "isolate": "#1b6ca8",
     "isolate on Ray": "#5fb4e5",
-    "bare floor": "#b9d6ea",
+    "lean floor": "#b9d6ea",
     "SubprocVecEnv": "#edae49",
     "lock": "#d1495b",
     "AsyncVectorEnv": "#edae49",

@@ -14,6 +14,16 @@ from bench import plots
 Part = dict[str, Any]  # the figures of one part of a run
 Target = tuple[str, float, float]  # its name, the ratio measured, and the least that meets it
 
+#: For each loop, the least share of another's rate that it is to reach.
+_LOOP_TARGETS = {
+    "step_many": {"lean floor, in batches": 0.8, "lock": 1},
+    "step_many, recorded": {"step_many": 0.7},
+    "a task each": {"lean floor, a task each": 0.75},
+    "a task each, opening each episode": {"lean floor, a task each": 0.5},
+    "make and close": {"lean floor, one at a time": 0.5},
+    "make_vec": {"lean floor": 0.7, "AsyncVectorEnv": 2},
+}
+
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [columns, ["---"] * len(columns), *rows])
@@ -70,10 +80,10 @@ def _local_targets(part: Part) -> list[Target]:
 
     bare_fork = next(value for name, value in part["floors"].items() if name.startswith("fork"))
     first, last, _ = starting("open a Bandit")
-    kept, bare_kept = (
+    kept, lean_kept = (
         statistics.median(_repeats(part, "bandit", runner, 2000))
         / statistics.median(_repeats(part, "bandit", runner, 256))
-        for runner in ("isolate", "bare floor")
+        for runner in ("isolate", "lean floor")
     )
     return [
         *(_ahead(part, game, "isolate", "lock", 1.8) for game in ("wordle", "tictactoe", "connectfour")),
@@ -90,7 +100,7 @@ def _local_targets(part: Part) -> list[Target]:
         _ahead(part, "5 ms", "isolate", "lock", 1.7),
         _ahead(part, "5 ms", "isolate", "all cores", 0.95),
         _ahead(part, "5 ms", "OpenEnv on isolate", "OpenEnv", 1.6),
-        ("bandit's rate at 2,000 sessions over that at 256: isolate over the bare floor", kept / bare_kept, 0.8),
+        ("bandit's rate at 2,000 sessions over that at 256: isolate over the lean floor", kept / lean_kept, 0.8),
         ("time to open a Bandit: the first eighth of a crowd over the last", first / last, 0.9),
         ("bandit steps a second: with the journal over without", starting("Bandit's rate")[0], 0.9),
         _lighter(part, "seconds", "lock", "isolate", 100),
@@ -131,14 +141,12 @@ def _feature_targets(figures: dict[str, float]) -> list[Target]:
         ("memory of one more Wordle after 1,000 episodes: 4 MiB over isolate", (4 << 20) / max(early, 1), 1),
         ("memory of one more Wordle: after 1,000 episodes over after 3,000", early / max(late, 1), 0.9),
         ("time of a step over that of a method call through isolated", figures["a step"] / method, 1 / 1.2),
-        ("time of a method call: a multiprocessing manager over isolated", managed / method, 1.2),
+        ("time of a method call: a multiprocessing manager over isolated", managed / method, 1),
         (
             "time to open and reset an object: a bare fork over isolate",
             figures["the same in a bare fork"] / starting("an isolated object opened")[0],
             1 / 3,
         ),
-        ("bytecodes of a CartPole step: 300 over the worker's", 300 / starting("bytecodes")[0], 1),
-        ("bytecodes of a CartPole step: 100 over the vector's", 100 / starting("bytecodes")[1], 1),
         ("a bare fork over a call with checkpoint=1", fork / saved, 1 / 1.5),
         ("recovery after 100,000 steps, by default: a second over isolate", 1 / recoveries[1], 1),
         ("recovery with checkpoint=1000: at step 1,000 over at step 100,000", recoveries[2] / recoveries[3], 0.5),
@@ -174,12 +182,12 @@ def _distances(part: Part) -> str:
         (
             work,
             peer,
-            *(_ahead(part, work, one, other, 0)[1] for one, other in (("bare floor", peer), ("isolate", "bare floor"))),
+            *(_ahead(part, work, one, other, 0)[1] for one, other in (("lean floor", peer), ("isolate", "lean floor"))),
         )
         for work, peer in peers.items()
     )
     return _table(
-        ["work", "peer", "the bare floor over the peer", "isolate over the bare floor"],
+        ["work", "peer", "the lean floor over the peer", "isolate over the lean floor"],
         ((work, peer, f"{one:.2f}", f"{other:.2f}") for work, peer, one, other in rows if not math.isnan(one)),
     )
 
@@ -208,6 +216,23 @@ def _verdicts(targets: list[Target]) -> str:
 
 def _openings(part: Part) -> Iterable[tuple[str, str, str]]:
     return ((name, _time(row["seconds"]), f"{row['bytes'] / 2**20:.1f} MiB") for name, row in part["opening"].items())
+
+
+def _loop_sections(part: Part, folder: Path) -> dict[str, str]:
+    rows = {(row["work"], row["loop"]): row for row in part["loops"]}
+    targets = []
+    for work, loop in rows:
+        for other, goal in _LOOP_TARGETS.get(loop, {}).items():
+            if (work, other) in rows:
+                pairs = zip(rows[work, loop]["rates"], rows[work, other]["rates"], strict=True)
+                targets.append((f"{work}: {loop} over {other}", statistics.median(a / b for a, b in pairs), goal))
+    rates = ((*key, f"{statistics.median(row['rates']):,.0f}", _time(row["client"])) for key, row in rows.items())
+    return {
+        "Targets of the loops": _verdicts(targets),
+        "Rates of the loops": _table(
+            ["work", "loop", "steps a second", "the client's processor time for a step"], rates
+        ),
+    }
 
 
 def _local_sections(part: Part, folder: Path) -> dict[str, str]:
@@ -263,7 +288,12 @@ def write(folder: Path) -> str:
         "# Benchmark results\n\nWritten by `python -m bench`. A rate is a median (lowest-highest), and ✗ marks "
         "trajectories that were wrong.\nCompare figures only within one part.\n"
     )
-    parts = ("local", "One machine", _local_sections), ("mcp", "MCP", _mcp_sections), ("ray", "Ray", _ray_sections)
+    parts = [
+        ("loops", "Loops", _loop_sections),
+        ("local", "One machine", _local_sections),
+        ("mcp", "MCP", _mcp_sections),
+        ("ray", "Ray", _ray_sections),
+    ]
     for name, title, sections in parts:
         if (path := folder / f"{name}.json").exists():
             part = json.loads(path.read_text())

@@ -17,7 +17,7 @@ import gymnasium
 from openenv.core.generic_client import GenericEnvClient
 
 import isolate
-from bench.bare import forks_of
+from bench import lean
 from bench.rig import Rig, Server
 from bench.work import WORKS, Actor, Locked, Op
 
@@ -114,9 +114,14 @@ def async_vector(rig: Rig, name: str, count: int) -> Iterator[Play]:
     )
 
 
-def bare(rig: Rig, name: str, count: int) -> Iterator[Play]:
-    with forks_of(WORKS[name].plain(), count, arrays=bool(WORKS[name].gym_id)) as floor:
-        yield lockstep(name, floor.reset, floor.step)
+def lean_floor(rig: Rig, name: str, count: int) -> Iterator[Play]:
+    work = WORKS[name]
+    if work.gym_id:
+        with lean.vector(work.gym_id, count, **work.spec.kwargs) as envs:
+            yield lockstep(name, lambda seed: envs.reset(seed)[0], lambda action: envs.step(action)[0])
+    else:
+        with lean.games(str(work.spec.target).partition(":")[2], count, work.players, **work.spec.kwargs) as games:
+            yield lockstep(name, games.reset, games.step)
 
 
 def stable_baselines(make: Callable[[list[Any]], Any], name: str, count: int) -> Iterator[Play]:
@@ -221,7 +226,7 @@ RUNNERS: dict[str, Callable[[Rig, str, int], Iterator[Play]]] = {
         functools.partial(isolate.sb3.VecEnv, runtime=rig.runtime), *cell
     ),
     "SubprocVecEnv": lambda rig, *cell: stable_baselines(subproc_vec_env, *cell),
-    "bare floor": bare,
+    "lean floor": lean_floor,
     "lock": lock,
     "AsyncVectorEnv": async_vector,
     "SyncVectorEnv": sync_vector,

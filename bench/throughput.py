@@ -20,12 +20,12 @@ _CHECKED = 4  # sessions whose trajectories are compared with the reference's
 def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     """A peer is left out where its sessions would take minutes to open, or more memory than there is."""
     if WORKS[name].players > 1:
-        return ["isolate", "bare floor", "lock", "AsyncVectorEnv"] if count == 16 and not ray else []
+        return ["isolate", "lean floor", "lock", "AsyncVectorEnv"] if count == 16 and not ray else []
     if ray:
         return ["isolate", "Ray actors", *(["isolate on Ray"] if name == "bandit" else [])] if count == 16 else []
     chosen = ["isolate"]
-    if (name == "bandit" and 16 <= count <= 256) or (name in ("cartpole", "wordle") and count == 16):
-        chosen += ["bare floor"]
+    if (name == "bandit" and count >= 16) or (name in ("cartpole", "wordle") and count == 16):
+        chosen += ["lean floor"]
     if count <= 16 or (count <= 256 and name != "wordle"):
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
     if count > 256 and name not in ("bandit", "cartpole"):

@@ -19,13 +19,14 @@ def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tm
     )
     assert done.returncode == 0, done.stderr[-4000:]
     parts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    rows = [row for part in parts for row in part["throughput"]]
+    rows = [row for part in parts for row in part.get("throughput", ())]
     assert {"lock", "AsyncVectorEnv", "OpenEnv", "Ray actors", "isolate on Ray"} < {row["runner"] for row in rows}
     assert all(row["right"] for row in rows if row["runner"].startswith("isolate"))
     assert not any(row["right"] for row in rows if (row["work"], row["runner"]) == ("nethack", "AsyncVectorEnv"))
+    assert "make and close over lean floor" in (tmp_path / "results.md").read_text()
     assert "Ray actors over isolate on Ray" in (tmp_path / "results.md").read_text()
     written = {path.name for path in tmp_path.iterdir()}
-    assert written == {"local.json", "ray.json", "results.md", "throughput.png", "costs.png", "ray.png"}
+    assert written == {"loops.json", "local.json", "ray.json", "results.md", "throughput.png", "costs.png", "ray.png"}
 
 
 def test_a_ray_actor_isnt_charged_for_importing_the_other_peers():

@@ -129,7 +129,7 @@ def test_the_signatures_are_these(signatures):
 def test_only_the_client_reaches_into_the_client():
     outside = [path for path in Path(isolate.__file__).parent.rglob("*.py") if not {"_client", "ray"} & set(path.parts)]
     reaching = re.compile(r"(?<!self)(?<!_proxy)\._(pool|machine|channel)\b|session\._(driver|lock)\b")
-    assert [path.name for path in outside if reaching.search(path.read_text())] == ["aio.py"]
+    assert [path.parent.name for path in outside if reaching.search(path.read_text())] == ["aio"]
 
 
 def test_the_hooks_of_plug_ins_are_these():

@@ -17,7 +17,7 @@ import isolate
 from isolate import _journal as journal
 from isolate._values import delta
 from tests.envs import Base, Repl
-from tests.support import ROOT, command, evaluates, kill, play, seen, script, tiny
+from tests.support import ROOT, command, evaluates, kill, play, script, seen, tiny
 
 COLUMNS = [f"[col {column}]" for column in (0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3, 4)]
 MARKUP = "[red]\x1b[2J\x07"

@@ -197,6 +197,8 @@ class Broker:
             if spec.stored and self._access.admit(request.spec, peer, entry.owner) is None:
                 return p.Missing()  # retention has removed an argument while this waited for room
             self._sessions.claim(entry, request.episode_id, search=request.chosen)
+            if request.episode_id is None:  # an `open` gets today's source, even in place of a warm worker
+                self._provisioning.assign(entry, None)
             self._provisioning.assign(entry, spec)
 
             def commit() -> None:

@@ -44,7 +44,7 @@ class Reach:
 
     def check(self, call: p.AnyCall, spec: p.EncodedSpec, capabilities: p.Capabilities) -> None:
         """Refuse a call that reaches too far, or would run for longer than the operator allows."""
-        if isinstance(call, p.RESETS):
+        if isinstance(call, (*p.RESETS, p.Rest, p.Reopen)):
             limit = max(capabilities.reset_timeout or 0, self._settings.reset_timeout)
         else:
             limit = max(capabilities.step_timeout or 0, self._settings.step_timeout)

@@ -76,7 +76,7 @@ class Driver:
         self.machine = Machine(channel.session, spec)
         self.codec = _CODECS[channel.connection.local]
         self.assigned: p.WorkerAssigned | None = None  # its latest worker
-        self._episode_ids = series.new_ids()
+        self._episode_ids = series.Ids()
         self._constants: dict[str, Any] = {}
         self._warm_key: Hashable = None  # under which its worker may be kept warm
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
@@ -211,7 +211,7 @@ class Driver:
             seed = capabilities.built_under if self._seed_is_unused and self.machine.episode_id is None else None
             seed = arguments.fresh_seed() if seed is None else seed
         if episode_id is None:
-            name = arguments.labelled(next(self._episode_ids), label)
+            name = arguments.labelled(self._episode_ids.new(), label)
         else:
             name = arguments.check_episode_id(episode_id)
         encoded, extra_query = self.codec.encode(kwargs, "kwargs"), self._options.extra_query
@@ -291,7 +291,7 @@ class Driver:
             raise self.machine.refusal()
         place = self._pool, self._waiter, self.channel.connection
         forks = [Driver.at(*place, self.machine.spec, self._options) for _ in range(n)]
-        children = [(fork.channel.session, next(series.new_ids())) for fork in forks]
+        children = [(fork.channel.session, series.Ids().new()) for fork in forks]
         try:
             for fork, assigned in zip(
                 forks, (await self.run(machine.Fork(children))).workers if n else (), strict=True
@@ -511,7 +511,7 @@ class Driver:
 
     def _follow(self, assigned: p.WorkerAssigned) -> p.WorkerAssigned:
         self.channel.point_at(assigned.socket)
-        self.assigned, self._episode_ids = assigned, series.new_ids()  # a series has one writer
+        self.assigned, self._episode_ids = assigned, series.Ids()  # a series has one writer
         self._constants = {}
         return assigned
 
@@ -555,7 +555,7 @@ class Position:
     def rewind(self) -> machine.Rewind:
         if not self._open or self.point is None or self._pid != os.getpid():
             raise EpisodeOver("The snapshot has been closed, or belongs to the parent of this process.")
-        return machine.Rewind(self.point, next(series.new_ids()) if self.history.was_reset else None, self.history)
+        return machine.Rewind(self.point, series.Ids().new() if self.history.was_reset else None, self.history)
 
     async def open(self) -> Driver:
         rewind = self.rewind()

@@ -8,11 +8,12 @@ from __future__ import annotations
 import collections
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from isolate._client.channel import SessionChannel
+from isolate._journal.series import Ids
 from isolate._protocol.messages import WARM_SECONDS, WorkerAssigned
 
 #: So many specs may have warm workers. A program that gives each session arguments of its own gains nothing by them.
@@ -25,7 +26,7 @@ class WarmWorker:
 
     channel: SessionChannel
     assigned: WorkerAssigned
-    episode_ids: Iterator[str]
+    episode_ids: Ids
     constants: dict[str, Any]
     since: float
 

@@ -249,7 +249,7 @@ class File:
 
     def _decode(self, payload: bytes, offset: int) -> Record:
         try:
-            return decode(payload)  # type: ignore[no-any-return]
+            return decode(payload)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise JournalError(
                 f"The journal {self.path!r} has a whole record at byte {offset} that this release can't read "

@@ -21,12 +21,17 @@ LONGEST_EPISODE = 64 << 10
 KEY_LENGTH = 18
 
 
-def new_ids() -> Iterator[str]:
-    """Yield ids that no other episode has, for one worker."""
-    while True:
-        key = os.urandom(KEY_LENGTH // 2).hex()
-        for count in range(MOST_EPISODES):
-            yield f"{count:02x}{key}"
+class Ids:
+    """Makes ids that no other episode has, for one worker."""
+
+    def __init__(self) -> None:
+        self._key, self._count = "", MOST_EPISODES
+
+    def new(self) -> str:
+        if self._count >= MOST_EPISODES:
+            self._key, self._count = os.urandom(KEY_LENGTH // 2).hex(), 0
+        self._count += 1
+        return f"{self._count - 1:02x}{self._key}"
 
 
 def series_of(folder: str, owner: str, episode_id: str) -> str:

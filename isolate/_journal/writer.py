@@ -64,7 +64,7 @@ class Writer:
     @property
     def length(self) -> int:
         """Of this file's own records."""
-        return self._window_start + (0 if self._window is None else self._window.tell())  # type: ignore[no-any-return]
+        return self._window_start + (0 if self._window is None else self._window.tell())
 
     @property
     def size(self) -> int:

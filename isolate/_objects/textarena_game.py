@@ -75,7 +75,7 @@ class Game:
         if isinstance(self._final, Raw):
             values = self.driver.codec.decode(self._final)
             self._final = pickle.loads(values[0]) | values[1] if self.driver.codec.local else values
-        return self._final  # type: ignore[return-value]
+        return self._final
 
     async def opened(self) -> Game:
         self.session, self.is_closed = await self._open(self._client, self._spec), False

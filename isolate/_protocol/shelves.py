@@ -41,7 +41,7 @@ class Shelf:
         """In the client: return the whole answer. Its observation is good until the next step but one."""
         if self._memory is None:
             self._memory = mmap.mmap(self.fd, 0, prot=mmap.PROT_READ)
-        shelved.answer.observation = Raw(memoryview(self._memory)[shelved.start : shelved.end])  # type: ignore[arg-type]
+        shelved.answer.observation = Raw(memoryview(self._memory)[shelved.start : shelved.end])
         return shelved.answer
 
     def unmap(self) -> None:

@@ -70,7 +70,7 @@ def stack(encoded: list[Raw], dtype: np.dtype[Any], shape: tuple[int, ...]) -> A
     for row, each in zip(stacked, encoded, strict=True):
         if memoryview(each)[: len(prefix)] != prefix:
             return None
-        row[...] = np.ndarray(shape, dtype, each, len(prefix))  # type: ignore[arg-type]
+        row[...] = np.ndarray(shape, dtype, each, len(prefix))
     return stacked
 
 

@@ -23,13 +23,14 @@ def encoded_size(space: Any) -> int:
         return sum(map(encoded_size, space.spaces.values()))
     if isinstance(space, gymnasium.spaces.Tuple):
         return sum(map(encoded_size, space.spaces))
-    return _HEAD + (int(np.prod(space.shape)) * space.dtype.itemsize if isinstance(space, OF_ARRAYS) else 0)
+    return _HEAD + (int(np.prod(space.shape)) * space.dtype.itemsize if type(space) in OF_ARRAYS else 0)
 
 
 def as_they_lie(space: Any, encoded: list[Raw]) -> Any:
     """Stack observations without decoding them. None unless each is just what its space says."""
     if type(space) is gymnasium.spaces.Dict:
-        return arrays.stack_tables(encoded, {key: (part.dtype, part.shape) for key, part in space.spaces.items()})
+        forms: Any = {key: (part.dtype, part.shape) for key, part in space.spaces.items()}
+        return arrays.stack_tables(encoded, forms)
     return arrays.stack(encoded, space.dtype, space.shape) if type(space) in OF_ARRAYS else None
 
 

@@ -159,14 +159,14 @@ def test_a_client_tells_a_new_broker_what_is_live_for_when_the_first_lease_is_ov
 def test_keep_bytes_counts_the_blocks_on_disk(tmp_path):
     with isolate.Runtime(tmp_path, keep_bytes=50_000) as runtime, runtime.open(tiny("Draws", renew=True)) as session:
         for seed in range(100):
-            play(session, seed, ["go"])
+            session.reset(seed, f"named, so in a file of its own: {seed}")
         session.close()
     assert 25_000 < sum(path.stat().st_blocks * 512 for path in (tmp_path / "journals").iterdir()) <= 50_000
 
 
 def test_journals_of_one_moment_go_only_as_far_as_they_must(tmp_path):
     with isolate.Runtime(tmp_path) as runtime, runtime.open(tiny("Draws", renew=True)) as session:
-        journals = [session.reset(seed) and session.journal for seed in range(10)]
+        journals = [session.reset(seed, str(seed)) and session.journal for seed in range(10)]
     for path in journals:
         os.utime(path, (moment := journals[0].stat().st_mtime // 1, moment))
     with isolate.Runtime(tmp_path, keep_bytes=4 * 512 * journals[0].stat().st_blocks):

@@ -235,3 +235,19 @@ def test_every_state_that_waits_can_be_refused_and_cancelled():
     for state, moves in MOVES.items():
         assert state in AT_REST or {Refused, machine.Cancel} <= moves.keys()
         assert state not in AT_REST or {machine.Reset, p.StepCall, machine.Fork} <= moves.keys()
+
+
+@pytest.mark.parametrize(
+    "event",
+    [p.Returned(0, NIL), p.Declined(0), p.Failed(0, DEATH), p.Gone(), Refused(isolate.BrokerUnavailable("Silence."))],
+    ids=lambda event: type(event).__name__,
+)
+def test_a_warm_worker_that_isnt_reopened_gives_way_to_a_new_one(event):
+    session = Machine("0" * 24, p.EncodedSpec("a:b"))
+    session.take_warm(p.WorkerAssigned(7, capabilities=capabilities(renewable=True)))
+    assert session.start(machine.Open(5)) == p.Reopen(0, 1, 5)
+    action = session.handle(event)
+    if isinstance(event, p.Returned):
+        assert (session.pid, session.capabilities.built_under, session.state) == (7, 5, "idle")
+    else:
+        assert (type(action), action.seed) == (p.Begin, 5)

@@ -7,7 +7,7 @@ import textarena
 
 import isolate
 from bench.work import Game, Locked
-from tests.support import ended, play, script
+from tests.support import play, script
 
 
 def loop(env, actions):
@@ -32,9 +32,8 @@ def test_an_existing_loop_runs_unchanged(runtime, name):
     expected = loop(textarena.make(name), actions)
     assert expected[1][0] == {0: 1, 1: -1}
     for _ in range(2):
-        session = env.session
         assert loop(env, actions) == expected
-        assert ended(session.pid)
+        assert env.session.episode_id not in [row.episode_id for row in runtime.episodes()]
 
 
 @pytest.mark.parametrize("name", ["TicTacToe-v0", "TicTacToe-v0-raw"])

@@ -200,7 +200,8 @@ class TextArenaAdapter(Adapter):
 
     def _pickled_attributes(self) -> tuple[bytes, dict[str, Any]]:
         """Return the plain ones in two parts. Most are built-in values, of which a pickle takes a tenth of the time."""
-        built_in, others = {}, {}
+        built_in: dict[str, Any] = {}
+        others: dict[str, Any] = {}
         for path, value in self._attributes().items():
             (built_in if type(value) in _BUILT_IN else others)[path] = value
         try:

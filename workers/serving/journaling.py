@@ -256,7 +256,7 @@ class Journal:
             self.room = 0
 
     def _note_name(self) -> None:
-        self.file_name = self.writer and os.path.basename(self.writer.path)
+        self.file_name = None if self.writer is None else os.path.basename(self.writer.path)
         self._on_new_file()
 
     def _append_unwritten(self, length: int) -> None:
