@@ -61,6 +61,8 @@ def check_episode_id(episode_id: Any) -> str:
 
 
 def check_path(path: Any) -> str:
+    if type(path) is str and path.isascii() and 0 < len(path) <= 1024:
+        return path
     return _text(path, "A path such as 'state.game_state'", 1024)
 
 

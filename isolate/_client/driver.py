@@ -219,10 +219,6 @@ class Driver:
             seed if capabilities.seedable else None, seed, name, episode_id is not None, encoded, extra_query, reseed
         )
 
-    def invocation(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, references: bool) -> p.Invoke:
-        timeout = self.machine.capabilities.step_timeout
-        return p.Invoke(0, timeout, path, self.codec.encode_arguments(args, kwargs), False, False, references)
-
     def step_of(self, answer: p.Stepped) -> Step:
         unpack = self.codec.unpack
         try:
@@ -272,9 +268,10 @@ class Driver:
         references: bool = False,
     ) -> Any:
         """With `lasting`, whatever the call changes outlasts resets."""
-        call = self.invocation(path, args, kwargs or {}, references=references)
-        call.timeout, call.compare = timeout, lasting and not self.changed
-        return await self._reach(call, lasting)
+        timeout = timeout or self.machine.capabilities.step_timeout
+        encoded, compare = self.codec.encode_arguments(args, kwargs or {}), lasting and not self.changed
+        call = p.Invoke(0, timeout, arguments.check_path(path), encoded, compare, False, references)
+        return self.codec.decode((await self.run(machine.Change(call) if lasting else call)).value)
 
     async def tag(self, tags: dict[str, Any]) -> None:
         encoded, episode_id = self.codec.encode(arguments.as_tags(tags)), self.episode_id

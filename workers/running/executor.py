@@ -13,6 +13,7 @@ from isolate._journal import Outcome, digest
 from isolate._protocol.failures import describe, failure_of
 from isolate._protocol.messages import (
     NOTHING,
+    RESETS,
     Failed,
     Get,
     Invoke,
@@ -95,40 +96,44 @@ class Executor:
         except BaseException as error:
             return self._failed(call, error)
 
+    def invoke(self, call: Invoke) -> Result:
+        """Likewise."""
+        arguments = self.codec.decode(call.arguments)
+        self.seq += 1
+        try:
+            value = self._surrounded(self.attributes.invoke)(call, arguments)
+        except BaseException as error:
+            return self._failed(call, error)
+        own_forks.end_here()
+        if call.compare or call.read or (call.references and call.path.endswith(_SHOWS)):
+            return Returned(self.seq, value), 0  # it is journaled for its effect: its value may be a time or an address
+        return Returned(self.seq, value), digest(value)
+
     def argument(self, call: Any) -> Any:
-        """Decode what comes with a call, or raise the reason why it can't be executed."""
-        kind = type(call)
-        if kind is Invoke:
-            return self.codec.decode(call.arguments)
-        if kind is Get or kind is Tag or kind is StepCall:
-            return None
-        return self.codec.decode(call.value if kind is Set else call.kwargs)
+        """Decode what comes with a reset or an assignment, ahead of whatever has to be prepared for it."""
+        if isinstance(call, RESETS):
+            return self.codec.decode(call.kwargs)
+        return self.codec.decode(call.value) if type(call) is Set else None
 
     def execute(self, call: Any, argument: Any) -> Result:
-        """Whatever the environment raises is the call's answer, unless it is to end the worker."""
+        """Execute a call of any kind. What the environment raises is its answer, unless that is to end the worker."""
         kind = type(call)
-        if kind is StepCall:
-            return self.step(call)
+        if kind is StepCall or kind is Invoke:
+            return self.step(call) if kind is StepCall else self.invoke(call)
         if kind is not Get:
             self.seq += 1
         try:
-            if kind is Invoke:
-                value = self._surrounded(self.attributes.invoke)(call, argument)
-            elif kind is Set:
+            if kind is Set:
                 value = self._surrounded(self.attributes.set)(call, argument)
             elif kind is Get:
                 value = self.attributes.get(call)
             elif kind is Tag:
                 value = NOTHING
-            elif kind is UnseededReset:
-                return self._reset_unseeded(argument)
             else:
-                return self._reset(call, argument)
+                return self._reset_unseeded(argument) if kind is UnseededReset else self._reset(call, argument)
         except BaseException as error:
             return self._failed(call, error)
         own_forks.end_here()
-        if kind is Invoke and (call.compare or call.read or (call.references and call.path.endswith(_SHOWS))):
-            return Returned(self.seq, value), 0  # it is journaled for its effect: its value may be a time or an address
         return Returned(self.seq, value), digest(value)
 
     def _surrounded(self, function: Callable[..., Any], *, ticks: bool = True) -> Callable[..., Any]:

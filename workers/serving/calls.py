@@ -1,13 +1,14 @@
 """A worker's loop. It takes each call through its deadline, its execution and the journal, and only then answers.
 
-Every call starts on cold caches, where each function on its way costs about a microsecond. So the way of a step is
-written out in `serve`, and the methods below it are for what is rarer.
+Every call starts on cold caches, where each function on its way costs about a microsecond. So the way of a step or a
+method is written out in `serve`, and the methods below it are for what is rarer.
 """
 
 from __future__ import annotations
 
 import bisect
 import os
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
-from isolate._protocol.messages import StepCall, decode_call
+from isolate._protocol.messages import decode_call
 from isolate._protocol.status_table import (
     BEGAN,
     BUCKETS,
@@ -70,6 +71,7 @@ class Calls:
     def serve(self, listener: Listener) -> None:
         """Answer calls until the supervisor has an instruction."""
         executor, journal, checkpoints, status = self._executor, self._journal, self._checkpoints, self._process.status
+        usual: dict[type, Callable[[Any], Result]] = {p.StepCall: executor.step, p.Invoke: executor.invoke}
         call: Any
         answer: Any
         while True:
@@ -81,8 +83,8 @@ class Calls:
             except _MALFORMED as error:
                 self._send(listener, self._refusal(ProtocolError(f"The worker got a malformed call: {error}")))
                 continue
-            is_usual = type(call) is StepCall and call.seq == executor.seq + 1 and len(raw) < journal.room
-            if not is_usual and self._answered_at_once(listener, call, raw):
+            execute = usual.get(type(call)) if call.seq == executor.seq + 1 and len(raw) < journal.room else None
+            if execute is None and self._answered_at_once(listener, call, raw):
                 continue
 
             started = monotonic()
@@ -90,7 +92,7 @@ class Calls:
             status[LIMIT] = timeout = call.timeout or 0.0
             status[DEADLINE] = deadline = timeout and started + timeout
             try:
-                answer, outcome = executor.step(call) if is_usual else self._prepare_and_execute(call, len(raw))
+                answer, outcome = execute(call) if execute else self._prepare_and_execute(call, len(raw))
             except IsolateError as error:  # nothing has been executed
                 answer, outcome = self._refusal(error), None
 
