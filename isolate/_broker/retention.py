@@ -61,7 +61,9 @@ class Retention:
             await self.prune()
             await asyncio.sleep(max(0.5, 50 * (time.monotonic() - started)))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._store.changed.wait(), min(_SELDOM, self._settings.keep_seconds / 2))
+                # In Python 3.11 `wait_for` can swallow a cancellation, and the broker would then never stop.
+                async with asyncio.timeout(min(_SELDOM, self._settings.keep_seconds / 2)):
+                    await self._store.changed.wait()
 
     async def prune(self) -> None:
         """No failure of this may end the broker."""
