@@ -182,6 +182,8 @@ class SessionTable:
             return
         begun, claimed = worker.status[status_table.EPISODES], entry.claimed
         episode_id, seed, entry.journal_file = name
+        if (rests := worker.status[status_table.RESTS]) != worker.rests_seen:
+            worker.rests_seen, claimed = rests, None  # the session that claimed it has been closed
         if begun != worker.episodes_seen:
             self.episodes_begun += int(begun - worker.episodes_seen)
             entry.began, entry.seed = worker.status[status_table.BEGAN], seed

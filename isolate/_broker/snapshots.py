@@ -7,6 +7,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from isolate._broker.folders import Folder
 from isolate._broker.processes.paused import PausedProcess
 from isolate._broker.processes.templates import Template
@@ -131,6 +133,7 @@ class Snapshots:
             return None
         if report.seq != destination.seq:
             raise EpisodeOver("It went on while it was being copied.")
+        snapshot.capabilities = replace(snapshot.capabilities, built_under=report.built_under)
         if report.parent is not None:
             snapshot.parent = report.parent
             destination.journal, destination.size = self._store.parent(report.parent), report.parent.size

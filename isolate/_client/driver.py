@@ -79,6 +79,7 @@ class Driver:
         self._episode_ids = series.Ids()
         self._constants: dict[str, Any] = {}
         self._warm_key: Hashable = None  # under which its worker may be kept warm
+        self._id_was_taken = False  # by another session, since this one was closed
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
         self._decoded: tuple[p.Stepped | None, Step | None] = None, None
         pool.sessions.add(self)
@@ -214,6 +215,8 @@ class Driver:
             name = arguments.labelled(self._episode_ids.new(), label)
         else:
             name = arguments.check_episode_id(episode_id)
+            if (earlier := self._pool.warm.closed.pop(name, None)) is not None:
+                earlier._id_was_taken = True
         encoded, extra_query = self.codec.encode(kwargs, "kwargs"), self._options.extra_query
         return machine.Reset(
             seed if capabilities.seedable else None, seed, name, episode_id is not None, encoded, extra_query, reseed
@@ -278,6 +281,8 @@ class Driver:
         if self.machine.closed is not _CLOSED or episode_id is None:
             await self.run(p.Tag(0, self.machine.capabilities.step_timeout, encoded))
             return
+        if self._id_was_taken:
+            raise about(EpisodeTaken("Another session has taken its id."), episode_id)
         await self._pool.ready(self._waiter)  # how an episode has gone is often known only once it has been closed
         request = p.TagClosed(self.channel.session, episode_id, self.machine.history.calls, encoded)
         await self._waiter.expect(await self._pool.place(self._waiter, None), request, p.Done, episode_id)
@@ -334,7 +339,7 @@ class Driver:
         if was_closed:
             return
         try:
-            if self._warm_key and self.machine.may_rest and self._is_unused():
+            if self._warm_key and self.machine.may_rest and self.channel.connection.connected and self._is_unused():
                 await self._rest(replaced)
             await self.channel.close(replaced=replaced)
         finally:
@@ -364,6 +369,8 @@ class Driver:
                 channel.observation_size = 0
                 channel.hang_up()
             warm = WarmWorker(channel, self.assigned, self._episode_ids, self._constants, time.monotonic())
+            if self.episode_id is not None:
+                self._pool.warm.closed[self.episode_id] = self
             self._pool.warm.put(self._warm_key, warm)
         elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
             notices.log.warning("An environment's close() was cut short. %s", printable(answer.failure.message))

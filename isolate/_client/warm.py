@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import threading
 import time
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,9 @@ class WarmWorkers:
     def __init__(self) -> None:
         self._by_spec: dict[Hashable, collections.deque[WarmWorker]] = {}  # the spec that was used last comes last
         self._lock = threading.Lock()
+        #: The closed sessions, by their last episode's id. All of one warm worker have the same name at the broker, so
+        #: only the client can tell whether that id still means that episode.
+        self.closed: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def put(self, key: Hashable, worker: WarmWorker) -> None:
         with self._lock:

@@ -31,10 +31,11 @@ BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.
     EPISODES,  # how many it has begun
     BEGAN,  # when the latest did, on the monotonic clock
     NAMINGS,  # how often it has written its name
+    RESTS,  # how many of its sessions have been closed
     RESTS_UNTIL,  # on the monotonic clock, while it is warm and has no session
     EVICTED,  # the broker is about to end it, if it still rests
     STEP_TIMES,
-) = range(14)
+) = range(15)
 RESET_TIMES = STEP_TIMES + len(BUCKETS) + 1
 WIDTH = RESET_TIMES + len(BUCKETS) + 1
 

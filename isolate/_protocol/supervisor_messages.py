@@ -129,6 +129,7 @@ class Paused(Struct, tag="paused"):
     """Where the worker stands. Each blocker completes "the environment ..."."""
 
     seq: int
+    built_under: int  # which changes, with no word to the broker, when a warm worker is reopened
     parent: Parent | None = None
     pid: int | None = None
     blocker: str | None = None  # why there is no paused process

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import isolate
-from tests.support import ended, evaluates, kill, module, play, tiny, wait_until
+from tests.support import ended, evaluates, kill, module, play, started, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
 DRAWS = tiny("DrawingConstructor", renew=True, replayable=True)
@@ -154,3 +154,53 @@ def test_rollouts_of_a_game_use_warm_workers(runtime):
     pids, played = set(), set()
     asyncio.run(main())
     assert len(pids) == len(played) == 1
+
+
+def test_a_copy_of_a_reopened_session_has_the_environment_of_that_opening():
+    with isolate.Runtime() as runtime:
+        with runtime.open(DRAWS) as earlier:
+            first = earlier.reset()
+        with runtime.open(DRAWS) as session:
+            assert session.pid == earlier.pid and session.fork()[0].reset(first.seed).observation == first.observation
+    with isolate.Runtime(max_sessions=1) as full:  # which has no room for a snapshot's paused process
+        pid_and_episode(full, DRAWS, None)
+        with full.open(DRAWS) as session:
+            level = session.get("level")
+            session.restore(session.snapshot())
+            assert session.get("level") == level
+
+
+def test_a_chosen_id_is_free_once_its_warm_worker_serves_another_session(tmp_path):
+    with isolate.Runtime(state_dir=tmp_path) as runtime:
+        with runtime.open(DRAWS) as first:
+            first.reset(1, episode_id="task")
+        with runtime.open(DRAWS) as second, runtime.open(DRAWS) as third:
+            second.reset(2)
+            assert second.pid == first.pid and third.reset(1, episode_id="task").episode_id == "task"
+
+
+def test_a_late_tag_never_lands_on_the_next_episode_with_that_id(tmp_path):
+    with isolate.Runtime(state_dir=tmp_path) as runtime:
+        sessions = []
+        for seed in (1, 2):
+            with runtime.open(DRAWS) as session:
+                session.reset(seed, episode_id="task")
+            sessions.append(session)
+        with pytest.raises(isolate.EpisodeTaken):
+            sessions[0].tag(of_seed=1)
+        sessions[1].tag(of_seed=2)
+    assert {episode.seed: episode.tags for episode in Run(tmp_path)} == {1: {}, 2: {"of_seed": 2}}
+
+
+def test_closing_asks_nothing_of_a_broker_that_has_stopped(short_tmp, monkeypatch):
+    address = f"ipc://{short_tmp}/broker"
+    with started("-m", "isolate", "serve", "--bind", address) as broker, isolate.connect(address) as client:
+        session = client.open(GAME)
+        session.reset(1)
+        broker.terminate(), broker.wait(30)
+        connection = session._driver.channel.connection
+        wait_until(lambda: not connection.connected)
+        asked = []
+        monkeypatch.setattr(type(session._driver._waiter), "ask", lambda *args, **kwargs: asked.append(args))
+        session.close()
+        assert not asked

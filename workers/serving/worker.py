@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate._protocol import messages as p
 from isolate._protocol.failures import describe, error_of, failure_of
-from isolate._protocol.status_table import CALLS, EVICTED, NAMINGS, OVER, RESTS_UNTIL, STEPS, write_name
+from isolate._protocol.status_table import CALLS, EVICTED, NAMINGS, OVER, RESTS, RESTS_UNTIL, STEPS, write_name
 from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Quit, Ready, Reap, Start, Unsafe
 from isolate._system import system
 from isolate._system.shortage import shortage
@@ -265,6 +265,7 @@ class Worker:
         self._executor.start_afresh(Closed(None))
         self._checkpoints.start_again()
         self._journal.end_episode()
+        process.status[RESTS] += 1
         self.publish(None, None)
         process.status[CALLS] = process.status[STEPS] = process.status[OVER] = 0.0
         process.status[RESTS_UNTIL] = monotonic() + p.WARM_SECONDS
@@ -277,6 +278,7 @@ class Worker:
         if not rested or status[EVICTED] or modules.sources_changed():
             return p.Declined(self._executor.seq)
         self._process.forget_output()
+        self._capabilities = replace(self._capabilities, built_under=call.seed)
         return self._build_again(call.seed, reseeded=False)
 
     def publish(self, episode_id: str | None, seed: int | None) -> None:
@@ -331,7 +333,7 @@ class Worker:
     def _pause_for_supervisor(self, message: Message) -> None:
         """For a snapshot or a fork. If there can be no paused process, the journal's start will have to do."""
         self._process.set_deadline(PAUSE_TIMEOUT)
-        report = Paused(self._executor.seq)
+        report = Paused(self._executor.seq, self._capabilities.built_under)
         try:
             with self._writing():
                 report.parent = self._journal.keep()
@@ -347,7 +349,8 @@ class Worker:
 
     def _pause(self, image: Image, message: Message, parent: p.Parent | None = None) -> None:
         """Leave a paused copy, and report on it. Raise whatever was in the way."""
-        process, report = self._process, Paused(self._executor.seq, parent, copy_blocker=image.copy_blocker)
+        process = self._process
+        report = Paused(self._executor.seq, self._capabilities.built_under, parent, copy_blocker=image.copy_blocker)
         try:
             report.pid = image.pause(process, message, self._let_go)
         except Blocker as blocker:

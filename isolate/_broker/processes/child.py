@@ -84,7 +84,7 @@ class Child:
         self.slot = slot
         self.status = table.slot(slot)
         self.name = table.name(slot)
-        self.episodes_seen = self.namings_seen = 0.0
+        self.episodes_seen = self.rests_seen = self.namings_seen = 0.0
         self.mark = mark
         self.on_unasked: Callable[[Unasked], None] = lambda message: None
         #: What went wrong as the environment was being closed.
