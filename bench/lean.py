@@ -136,6 +136,7 @@ def _workers(count: int, family: str, env_id: str, kwargs: Any) -> Iterator[tupl
         stack.enter_context(subprocess.Popen(words, pass_fds=fds))  # it ends when its workers have
         for end in ours:
             stack.enter_context(end)
+            stack.callback(end.shutdown, socket.SHUT_RDWR)  # another runner's forks may hold a copy of it
         for end in theirs:
             end.close()
         for end in ours:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import isolate
+from isolate._runs.episodes import Run
 from tests.support import ended, evaluates, kill, module, play, started, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
