@@ -16,7 +16,7 @@ from isolate.errors import SpecError
 
 STEP_TIMEOUT = 60.0
 RESET_TIMEOUT = 300.0
-CLOSE_TIMEOUT = 5.0
+CLOSE_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ class UnknownEpisode(IsolateError):
 class NotReplayable(IsolateError):
     """The call needs the episode's actions executed again, which its spec forbids."""
 
+    #: The effect that a replay would have repeated, if one was tried.
+    reason: str | None = None
+
 
 class NotAllowed(IsolateError):
     """The broker's operator doesn't permit this to a TCP client."""

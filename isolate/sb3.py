@@ -12,11 +12,11 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from stable_baselines3.common.vec_env.util import dict_to_obs, obs_space_info
 
 from isolate._client.lowlevel import BaseClient, Driver, client_of, open_many
-from isolate._spec import EnvLike
+from isolate._spec import EnvLike, as_spec
 from isolate._values.classes import short_name
 from isolate.errors import ConfigError, SpecError
 from isolate.gym import _link
-from isolate.gym._batch import Batch, OnFault, check_on_fault, specs_of
+from isolate.gym._batch import Batch, OnFault, check_on_fault
 
 __all__ = ["VecEnv"]
 
@@ -36,7 +36,7 @@ class VecEnv(vec_env.VecEnv):
         if not env_fns:
             raise ConfigError("A VecEnv needs one function or more.")
         #: The sessions underneath, one for each environment.
-        self.sessions = open_many(client_of(runtime), specs_of(env_fns))
+        self.sessions = open_many(client_of(runtime), list(map(as_spec, env_fns)))
         self._batch = Batch(self.sessions, on_fault)
         self._actions: Any = None
         first, *others = map(_link.describe, self.sessions)

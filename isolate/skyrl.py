@@ -85,7 +85,7 @@ class _Rollout(BaseTextEnv):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._linked().get(self, name, journaled=hasattr(self._isolate_original, name))
+        return self._linked().get(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "spec" or name.startswith("_"):  # `make` sets the former

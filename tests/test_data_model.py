@@ -218,7 +218,7 @@ def test_objects_of_different_sessions_are_compared_by_value(runtime):
     assert cls([1]) == cls([1]) != cls() and cls([1]) < cls([2]) and Pair([1]) == cls([1]) == Pair([1])
 
 
-def test_what_cant_work_is_refused_with_its_reason(runtime, caplog):
+def test_what_cant_work_is_refused_with_its_reason(runtime):
     bag, other = (isolate.isolated(bag_of, runtime=runtime)(1, 2) for _ in "12")
     assert isinstance(bag, Bag) and list(bag) == [1, 2]
     with pytest.raises(TypeError, match="another process"):
@@ -226,7 +226,13 @@ def test_what_cant_work_is_refused_with_its_reason(runtime, caplog):
     with pytest.raises(isolate.EncodeError, match="another session"):
         bag.is_mine(other.counter)
     bag.items.append(3)
-    assert len(bag) == 2 and "`items`" in caplog.text and "no effect" in caplog.text
+    with pytest.raises(isolate.ConfigError, match=r"`items`.*no effect"):
+        len(bag)
+    bag.items.append(3)
+    with pytest.raises(isolate.ConfigError, match=r"`items`.*no effect"):
+        _ = bag.items
+    bag.items += [3]
+    assert len(bag) == 3
 
 
 def test_a_reference_survives_a_recovery_is_released_and_ends_with_its_episode(runtime):
@@ -301,7 +307,7 @@ def test_a_close_that_raises_or_is_cut_short_is_reported(tmp_path, caplog, closi
     (ledger := tmp_path / "ledger").touch()
     with isolate.Runtime() as runtime:
         lease = isolate.isolated(Lease, runtime=runtime, close_timeout=close_timeout)(str(ledger), closing)
-        caplog.clear(), lease.reset(), lease.reset()
+        caplog.clear(), lease.reset(seed=1), lease.reset(seed=2)
     assert said in caplog.text and bool(said) == bool(caplog.text) == ("-" not in ledger.read_text())
 
 

@@ -154,7 +154,7 @@ def test_an_instance_is_seeded_forked_recovered_and_closed_when_dropped(client):
     twin = copy.deepcopy(tools)
     kill(isolate.session_of(tools).pid)
     assert [twin.run("x += 2"), tools.run("pass"), twin.greeting, tools.greeting] == ["7", "5", "changed", "changed"]
-    assert not hasattr(tools, "nothing") and tools.reset() == "hello"
+    assert not hasattr(tools, "nothing") and tools.reset(seed=1) == "changed"
     pid = isolate.session_of(tools).pid
     del tools
     gc.collect()

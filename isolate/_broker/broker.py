@@ -518,4 +518,5 @@ async def _ended(workers: list[Child | None]) -> list[Child]:
 
 
 def _done(closed: list[Child]) -> p.Done:
-    return p.Done(next((worker.close_problem for worker in closed if worker.close_problem), None))
+    troubled = next((worker for worker in closed if worker.close_problem), None)
+    return p.Done() if troubled is None else p.Done(troubled.close_problem, troubled.timed_out)

@@ -111,6 +111,8 @@ def _named_by(call: p.AnyCall, spec: p.EncodedSpec) -> Iterator[tuple[str, str]]
     """Yield each path that the worker would follow for this call, with what it would do there."""
     if query := getattr(call, "extra_query", None):
         yield "get", f"@{query}"
+    for setting in getattr(call, "settings", ()):
+        yield from _named_by(setting, spec)
     if isinstance(call, p.Get):
         yield "get", call.path
     elif isinstance(call, p.Set):

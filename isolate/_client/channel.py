@@ -16,7 +16,7 @@ from isolate._client.notices import levels, pass_on_warning
 from isolate._client.waiting import ASYNC, Waiter, unexpected
 from isolate._protocol import messages as p
 from isolate._system.shortage import shortage
-from isolate.errors import AtCapacity
+from isolate.errors import AtCapacity, StepTimeout
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -103,7 +103,10 @@ class SessionChannel:
         if self._held and not self.connection.connected:
             self.release()
         elif self.forget():
-            pass_on_warning(await self._waiter.ask(self.connection, p.Close(self.session, replaced=replaced)))
+            reply = await self._waiter.ask(self.connection, p.Close(self.session, replaced=replaced))
+            if isinstance(reply, p.Done) and reply.cut_short:
+                raise StepTimeout(reply.warning)
+            pass_on_warning(reply)
 
 
 class _Relay:

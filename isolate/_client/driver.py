@@ -26,11 +26,12 @@ from isolate._client.warm import WarmWorker
 from isolate._journal import path_of, series
 from isolate._protocol import messages as p
 from isolate._protocol import shelves
-from isolate._protocol.failures import about, printable
+from isolate._protocol.failures import about, error_of
 from isolate._spec import Step
 from isolate._values.codec import Codec, undecodable
 from isolate.errors import (
     ConfigError,
+    EnvError,
     EpisodeExists,
     EpisodeOver,
     EpisodeTaken,
@@ -78,6 +79,7 @@ class Driver:
         self.assigned: p.WorkerAssigned | None = None  # its latest worker
         self._episode_ids = series.Ids()
         self._constants: dict[str, Any] = {}
+        self._unreached: tuple[int | None, int | None] = None, None  # the latest such start, and under what seed
         self._warm_key: Hashable = None  # under which its worker may be kept warm
         self._id_was_taken = False  # by another session, since this one was closed
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
@@ -161,7 +163,7 @@ class Driver:
 
     @property
     def changed(self) -> bool:
-        """Has a lasting change been made, so that resets go on with this environment?"""
+        """Has it been changed for good, so that resets go on with this environment?"""
         return self.machine.history.changed
 
     @property
@@ -240,7 +242,13 @@ class Driver:
         return self.step_of(await self.run(self.step_operation(action, timeout)))
 
     async def get(self, path: str) -> Any:
-        return await self._reach(p.Get(0, None, path))
+        value = await self._reach(p.Get(0, None, path))
+        if value is not p.Instance.COMPUTED:
+            return value
+        kind, value = await self.probe(path, journaled=True)
+        if kind == "value":
+            return value
+        raise about(EnvError(f"{path!r} has no value to get: {value or 'it is a function'}."), self.episode_id)
 
     async def constant(self, path: str) -> Any:
         """Get what is the same in every environment that this worker builds. A warm one needn't be asked again."""
@@ -250,15 +258,21 @@ class Driver:
 
     async def probe(self, path: str, *, journaled: bool = False, references: bool = False) -> Probed:
         """Return what is at `path`, with its value, or with the reason if it is missing."""
-        call: p.Call = p.Get(0, None, path, True, references)
-        if journaled:
-            call = p.Invoke(0, None, path, p.NOTHING, read=True, references=references)
-        kind, value = await self._reach(call)
+        found: Any = p.Instance.COMPUTED
+        if not journaled:
+            found = await self._reach(p.Get(0, None, path, True, references))
+        if found is p.Instance.COMPUTED:  # a property may change the environment, so a recovery has to know of it
+            found = await self._reach(p.Invoke(0, None, path, p.NOTHING, read=True, references=references))
+        kind, value = found
         return kind, value
 
     async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
-        """A `lasting` change outlasts resets, which from then on go on with this environment."""
+        """A `lasting` assignment is made again on each new environment."""
         await self._reach(p.Set(0, None, path, self.codec.encode(value), delete), lasting)
+
+    async def configure(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a method that is known only to choose a setting, and so counts as a lasting assignment."""
+        return await self._reach(p.Invoke(0, None, path, self.codec.encode_arguments(args, kwargs)), True)
 
     async def invoke(
         self,
@@ -270,11 +284,12 @@ class Driver:
         lasting: bool = False,
         references: bool = False,
     ) -> Any:
-        """With `lasting`, whatever the call changes outlasts resets."""
+        """If a `lasting` call changes the environment, resets go on with that one."""
         timeout = timeout or self.machine.capabilities.step_timeout
-        encoded, compare = self.codec.encode_arguments(args, kwargs or {}), lasting and not self.changed
-        call = p.Invoke(0, timeout, arguments.check_path(path), encoded, compare, False, references)
-        return self.codec.decode((await self.run(machine.Change(call) if lasting else call)).value)
+        encoded = self.codec.encode_arguments(args, kwargs or {})
+        compare = lasting and not (self.changed and self.episode_id)
+        call = p.Invoke(0, timeout, arguments.check_path(path), encoded, compare, False, references, references)
+        return self.codec.decode((await self.run(machine.Change(call, False) if lasting else call)).value)
 
     async def tag(self, tags: dict[str, Any]) -> None:
         encoded, episode_id = self.codec.encode(arguments.as_tags(tags)), self.episode_id
@@ -373,7 +388,7 @@ class Driver:
                 self._pool.warm.closed[self.episode_id] = self
             self._pool.warm.put(self._warm_key, warm)
         elif type(answer) is p.Gone and answer.in_call and answer.failure is not None:
-            notices.log.warning("An environment's close() was cut short. %s", printable(answer.failure.message))
+            raise error_of(answer.failure, self.episode_id, "That cut the environment's close() short.")
         if answer.notices is not None:
             self._pass_on((answer.notices,))
 
@@ -446,6 +461,10 @@ class Driver:
             machine.warning = None
         for said in heard:
             self._pool.log_forwarder.read(said, self.target, machine.episode_id, machine.seed)
+        for name, start in filter(None, (said.unreached for said in heard)):
+            earlier, self._unreached = self._unreached, (start, machine.seed)
+            if earlier[0] == start and earlier[1] != machine.seed:
+                raise about(SeedError(notices.unreached(self.target, name)), machine.episode_id)
 
     def share_observations(self, size: int) -> None:
         """Have observations of up to so many bytes come through shared memory, if that is worth it."""
@@ -453,8 +472,12 @@ class Driver:
             self.channel.observation_size = size
             self.channel.hang_up()
 
+    def take_settings(self, earlier: Driver) -> None:
+        """Have each reset make the lasting assignments that a closed session had."""
+        self.machine.history.settings = earlier.machine.history.settings
+
     def keep_environment(self) -> None:
-        """Have seeded resets go on with this environment, as they do after a lasting change."""
+        """Have seeded resets go on with this environment, as they do once a method has changed it."""
         self.machine.history.changed = True
 
     def advise(self, advice: str) -> None:

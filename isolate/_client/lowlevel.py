@@ -133,7 +133,7 @@ class _Connect:
 
 
 def close_many(sessions: Iterable[Session]) -> None:
-    drive_all([session._driver.close() for session in sessions])
+    succeeded(drive_all([session._driver.close() for session in sessions]))
 
 
 def succeeded(results: list[T | IsolateError]) -> list[T]:

@@ -30,6 +30,7 @@ from isolate.errors import (
     NotAllowed,
     NotReplayable,
     ReplayDiverged,
+    SeedError,
     UnknownEpisode,
 )
 
@@ -41,6 +42,10 @@ _NOT_REPLAYABLE = "The episode isn't replayable, so it is never executed again. 
 _NO_JOURNAL = (
     "Its journal can't be found: that takes a state_dir which outlasts the broker, on shared storage in a cluster. "
     "Or another session attached to it and closed it. Call reset()."
+)
+_BUILT_TOO_EARLY = (
+    "The environment drew random numbers as it was built, before this seed was known. It can't be built again, since a "
+    "method has been called on it. Call reset() before that method, or pass replayable=True if it may be called twice."
 )
 _CHANGES_LOST = "What it was to carry into the next episode is lost: reset() starts from a new environment."
 
@@ -74,6 +79,7 @@ class Change(Struct):
     """A call whose effect is meant to outlast resets."""
 
     call: p.Set | p.Invoke
+    repeatable: bool = True  # it may be made again on each new environment. If not, this environment has to stay
 
 
 class Fork(Struct):
@@ -115,9 +121,10 @@ class History(Struct):
     calls: int = 0  # in its journal
     was_reset: bool = False
     running: bool = False  # it has an episode that calls can reach, be it at its last step
-    changed: bool = False  # in a way that is to outlast resets
-    prepared: bool = False  # by a `set` before its first reset, which is meant for that episode
-    setup: tuple[p.Set | p.Invoke, ...] = ()  # the calls before its first reset
+    changed: bool = False  # for good, so that resets go on with it
+    irreplaceable: bool = False  # by a call before its first reset, which mustn't be made again
+    settings: tuple[p.Set | p.Invoke, ...] = ()  # which are made again on each new environment
+    prepared: tuple[p.Set | p.Invoke, ...] = ()  # before its first reset, and meant for that episode alone
     reopened: p.Stepped | None = None  # the end of an episode, since when a change may have put an earlier state back
 
 
@@ -125,15 +132,23 @@ def what_is_kept(capabilities: p.Capabilities, history: History, reset: Reset) -
     """Say what this reset keeps: nothing, the process, or the process and the environment in it."""
     if not reset.reseed and history.running:
         return "continued"
-    carries = capabilities.reuse_worker or history.changed or history.prepared
+    carries = capabilities.reuse_worker or history.changed
     if history.was_reset:
         if carries:
             return "continued"
-    elif (capabilities.prebuilt or capabilities.built_under == reset.build_seed) and (
-        carries or not history.calls or not reset.reseed
-    ):
-        return "continued"  # it is as the promise wants it, and has no earlier episode
+    elif history.irreplaceable or (_fits(capabilities, reset) and not (history.calls and reset.reseed)):
+        return "continued"
     return "renewed" if capabilities.renewable and not carries else "new"
+
+
+def _fits(capabilities: p.Capabilities, reset: Reset) -> bool:
+    """Was the environment built as this reset's seed would have it?"""
+    return capabilities.prebuilt or capabilities.built_under == reset.build_seed
+
+
+def _with_setting(settings: tuple[Any, ...], call: p.Set | p.Invoke) -> tuple[Any, ...]:
+    """Add a call, and leave out those that it overwrites."""
+    return *(each for each in settings if not f"{each.path}.".startswith(f"{call.path}.")), call
 
 
 class Machine:
@@ -159,7 +174,7 @@ class Machine:
         self._unanswered: p.AnyCall | None = None  # by a broker that fell silent
         self._renamed: str | None = None  # the id of a reset that was never answered
         self._fatal: tuple[str | None, int] | None = None  # the episode and call of an unseeded reset that died
-        self._redo: list[p.Set | p.Invoke] = []  # the calls of the setup that a new worker has yet to get
+        self._lacks_settings = False  # its environment is newer than they are
         self._checkpoint: int | None = None  # how many calls the checkpoint has
         self._rewind: Rewind  # the latest
         self._before = "empty"  # the state that a refused `Begin` or `Rewind` goes back to
@@ -208,9 +223,7 @@ class Machine:
 
     def _send(self, call: Any) -> Action:
         last = self.last
-        if self._redo:
-            call = self._redo[0]
-        elif last is None:
+        if last is None:
             if type(call) in _NEED_AN_EPISODE:
                 return self.refusal()
         elif (last.terminated or last.truncated) and type(call) is p.StepCall and last is not self.history.reopened:
@@ -223,8 +236,6 @@ class Machine:
         return self.handle(change.call)
 
     def _copy(self, operation: Fork | TakeSnapshot) -> Action:
-        if self._redo:
-            return self._send(None)
         if self.last is None and self.history.was_reset:
             return self.refusal()
         self.state = "copying"
@@ -248,19 +259,21 @@ class Machine:
         return self._begin(reset)
 
     def _reset(self, reset: Reset) -> Action:
-        kept = what_is_kept(self.capabilities, self.history, reset)
-        if self._redo:
-            return self._send(None)
+        history = self.history
+        kept = what_is_kept(self.capabilities, history, reset)
         if kept == "new":
             return self._begin(reset)
+        if history.irreplaceable and self.capabilities.drew and reset.reseed and not _fits(self.capabilities, reset):
+            return SeedError(_BUILT_TOO_EARLY)
         timeout = self.capabilities.reset_timeout
-        if not reset.reseed and self.history.running:
+        if not reset.reseed and history.running:
             return self._send(p.UnseededReset(0, timeout, reset.kwargs))
         if reset.chosen and not self._claimed:
             self.state = "claiming"
             return p.Claim(self.session, reset.episode_id)
         kind, seq = (p.Renew, 1) if kept == "renewed" else (p.Reset, self.history.calls + 1)
-        fields = reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed, not reset.chosen
+        settings = (*history.settings, *history.prepared) if kept == "renewed" or self._lacks_settings else ()
+        fields = reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed, not reset.chosen, settings
         call = kind(seq, timeout, *fields)
         self._call, self._renamed, self.state = call, reset.episode_id, "resetting"
         return call
@@ -320,18 +333,25 @@ class Machine:
         history.calls, self.state = answer.seq, "idle"
         if answer.notices is not None:
             self._noted(answer)
-        if self._redo:
-            del self._redo[0]
-            return self._go_on()
-        if (not history.was_reset or isinstance(self._operation, Change)) and isinstance(call, p.Set | p.Invoke):
-            harmless = isinstance(call, p.Invoke) and call.compare and not (answer.notices and answer.notices.changed)
-            history.changed |= isinstance(self._operation, Change) and not harmless
-            if isinstance(self._operation, Change) and not harmless:
-                history.reopened = self.last
-            if not history.was_reset and not harmless:
-                history.prepared |= isinstance(call, p.Set)
-                history.setup += (call,)
+        if isinstance(self._operation, Change):
+            self._note_change(self._operation, changed=bool(answer.notices and answer.notices.changed))
+        elif not history.was_reset and isinstance(call, p.Set):
+            history.prepared = _with_setting(history.prepared, call)
+        elif not history.was_reset and isinstance(call, p.Invoke) and not call.read:
+            history.irreplaceable |= self.capabilities.reuse_worker
         return answer
+
+    def _note_change(self, change: Change, *, changed: bool) -> None:
+        call, history = change.call, self.history
+        if isinstance(call, p.Invoke) and call.compare and not changed:
+            return
+        history.reopened = self.last
+        if change.repeatable:
+            history.settings = _with_setting(history.settings, call)
+        elif not history.was_reset and self.spec.replayable:  # so the first environment can be built under its seed
+            history.changed, history.prepared = True, (*history.prepared, call)
+        else:
+            history.changed, history.irreplaceable = True, not history.was_reset
 
     def _started(self, answer: p.Stepped) -> Action:
         self._note_reset(running=True)
@@ -348,8 +368,6 @@ class Machine:
             self._note_reset(running=False)
         elif isinstance(self._call, p.UnseededReset) and answer.seq == self._call.seq:
             self.last, self.history.running = None, False
-        if answer.seq == self._call.seq:
-            del self._redo[:1]
         self.history.calls, self._unanswered, self._renamed, self.state = answer.seq, None, None, "idle"
         self._noted(answer)
         return error_of(answer.failure, self.episode_id)
@@ -384,13 +402,12 @@ class Machine:
     # The broker has replied
 
     def _opened(self, assigned: p.WorkerAssigned) -> Action:
-        history = self.history
+        earlier = self.history
         self._take(assigned)
         self._claimed = True
-        if not history.was_reset and (history.prepared or history.changed or self.capabilities.reuse_worker):
-            # The first instance was built under another seed, so this one gets what was done to that.
-            self.history.prepared, self.history.changed = history.prepared, history.changed
-            self.history.setup, self._redo = history.setup, list(history.setup)
+        if not earlier.was_reset:  # the first instance was built under another seed, and this one takes its place
+            self.history.prepared = earlier.prepared
+            self.history.changed = earlier.changed and not earlier.irreplaceable
         return assigned if isinstance(self._operation, Open) else self._go_on()
 
     def _restored(self, assigned: p.WorkerAssigned) -> Action:
@@ -428,7 +445,7 @@ class Machine:
             self._note_reset(running=False)
             return self._died(failure, "It didn't start. Call reset() again.")
         if not blame and (not self._carries(operation) if isinstance(operation, Reset) else not self.history.calls):
-            self._redo, self.state = [], "lost" if self.history.calls else "empty"
+            self.state = "lost" if self.history.calls else "empty"
             return self._begin(operation)
         if not self.history.calls:
             return self._died(failure, "Call reset() to start again.")
@@ -481,7 +498,9 @@ class Machine:
             self._end(EpisodeOver, "Call reset().")  # its past went to another session, so none of it is lost
             return self._go_on()
         if isinstance(error, NotReplayable | UnknownEpisode):
-            return self._died(None, _NOT_REPLAYABLE if isinstance(error, NotReplayable) else _NO_JOURNAL)
+            if isinstance(error, UnknownEpisode):
+                return self._died(None, _NO_JOURNAL)
+            return self._died(None, f"{error.reason} Call reset()." if error.reason else _NOT_REPLAYABLE)
         if isinstance(error, EpisodeTaken | ReplayDiverged):
             reason = str(error).removeprefix(f"Episode {self.episode_id!r}: ")
             self._end(EpisodeTaken if isinstance(error, EpisodeTaken) else EpisodeOver, reason)
@@ -532,11 +551,12 @@ class Machine:
 
     def _take(self, assigned: p.WorkerAssigned) -> None:
         """Start afresh, on this worker."""
-        self.history, self._redo, self._ended = History(running=True), [], None
+        self.history, self._ended = History(running=True, settings=self.history.settings), None
+        self._lacks_settings = True
         self._move_to(assigned)
 
     def _take_history(self, history: History) -> None:
-        self.history = replace(history, reopened=history.reopened and self.last)
+        self.history, self._lacks_settings = replace(history, reopened=history.reopened and self.last), False
 
     def _move_to(self, assigned: p.WorkerAssigned) -> None:
         assert assigned.capabilities is not None and assigned.position is not None
@@ -548,7 +568,8 @@ class Machine:
         history = self.history
         history.calls, history.was_reset = position.seq, position.episode_id is not None
         history.running &= position.last is not None
-        history.prepared &= not history.was_reset
+        if history.was_reset:
+            history.prepared, history.irreplaceable, self._lacks_settings = (), False, False
         self.episode_id, self.seed, self.last = (
             position.episode_id,
             position.seed,
@@ -559,10 +580,10 @@ class Machine:
     def _note_reset(self, *, running: bool) -> None:
         call, history = self._call, self.history
         self.episode_id, self.seed, self.last, self._renamed = call.episode_id, call.seed, None, None
-        history.was_reset, history.running, history.prepared = True, running, False
+        history.was_reset, history.running = True, running
+        history.prepared, history.irreplaceable, self._lacks_settings = (), False, False
         if type(call) is p.Renew:
             self._checkpoint = None
-        history.setup = ()
 
     def _died(self, failure: p.Failure | None, advice: str) -> IsolateError:
         if self.history.changed or self.history.prepared or (self.capabilities.reuse_worker and self.history.calls):
@@ -571,7 +592,7 @@ class Machine:
         return error_of(failure or _VANISHED, self.episode_id, advice)
 
     def _end(self, kind: type[IsolateError], reason: str) -> None:
-        self._ended, self.pid, self.history, self._redo = (kind, reason), None, History(), []
+        self._ended, self.pid, self.history = (kind, reason), None, History(settings=self.history.settings)
         self.state = "empty"
 
 

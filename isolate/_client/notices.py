@@ -39,6 +39,14 @@ def pass_on_warning(reply: p.Reply | None) -> None:
         log.warning("%s", printable(reply.warning))
 
 
+def unreached(target: str, generator: str) -> str:
+    return (
+        f"The seed has no effect on the generator `{generator}` of {target}, so each new environment draws the same "
+        "numbers from it. Have its reset seed that generator, make it in the constructor with no seed, or let it run "
+        "on with reuse_worker=True."
+    )
+
+
 class LogForwarder:
     """One for each client, which hears each piece of advice once."""
 
@@ -56,11 +64,7 @@ class LogForwarder:
                 self._starts.clear()
             name, start = notices.unreached
             if self._starts.setdefault((target, start), seed) != seed:
-                self.advise(
-                    f"The seed has no effect on {target}: it seeds its own generator `{name}`, and two seeds gave "
-                    "one start. Have its reset seed that generator, pass each session a seed of its own in `kwargs`, "
-                    "or let the generator run on with reuse_worker=True."
-                )
+                self.advise(unreached(target, name))
         for warning in notices.warned:
             try:
                 text = printable(warning.text)

@@ -218,11 +218,6 @@ class Isolated(Proxy):
             _become(obj, await link.run(class_in, link))
         return obj
 
-    def _isolate_computes(self, name: str) -> bool:
-        member = inspect.getattr_static(cls := self._isolate_original, name, None)
-        is_descriptor = hasattr(type(member), "__get__") and not inspect.ismemberdescriptor(member)
-        return is_descriptor or hasattr(cls, "__getattr__")
-
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance` with the original holds."""

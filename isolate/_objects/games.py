@@ -17,7 +17,7 @@ def is_game(target: object) -> bool:
 
 
 def reset_options(row: dict[str, Any]) -> dict[str, Any]:
-    return {} if row.get("num_players") is None else {"num_players": row["num_players"]}
+    return {name: row[name] for name in ("num_players", "lang_mapping") if row.get(name) is not None}
 
 
 class TextArenaGame:

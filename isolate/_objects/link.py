@@ -16,14 +16,18 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from isolate._client.lowlevel import BaseSession, Session, drive, driver_of
 from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
 from isolate._protocol.messages import Filled, Instance, Reference
+from isolate._values.codec import Codec
 from isolate._values.exceptions import original
-from isolate.errors import EncodeError, EnvError, IsolateError
+from isolate.errors import ConfigError, EncodeError, EnvError, IsolateError
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_encode = Codec(local=True).encode
 _MOST_WATCHED = 64
 _IDLE_SECONDS = 5.0
 
@@ -50,8 +54,8 @@ class Link:
     # What differs between libraries
 
     def lasts(self, path: str, *, setting: bool) -> bool:
-        """Is this assignment or call meant to outlast resets?"""
-        return False
+        """Is this assignment or call meant to outlast resets? A reference is of one episode."""
+        return setting and not path.startswith("#")
 
     def raisable(self, error: EnvError) -> BaseException:
         return original(error, self.driver.codec)
@@ -92,8 +96,8 @@ class Link:
 
     # Operations. Each returns its result, or for an awaited link something to await.
 
-    def get(self, owner: Any, path: str, *, journaled: bool = False) -> Any:
-        return self.run(self._get, owner, path, journaled)
+    def get(self, owner: Any, path: str) -> Any:
+        return self.run(self._get, owner, path)
 
     def set(self, path: str, value: Any, *, delete: bool = False) -> Any:
         return self.run(self._set, path, value, delete)
@@ -103,7 +107,8 @@ class Link:
 
     def step(self, action: Any) -> Any:
         """Only for a blocking link."""
-        self.check_copies()
+        if self._copies:
+            self.check_copies()
         try:
             return self.session.step(action)
         except EnvError as error:
@@ -113,19 +118,22 @@ class Link:
     def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
         async def reset() -> Any:
             self.check_copies()
-            return self._result(owner, (await self.driver.reset(seed, None, envelope)).observation)
+            goes_on = seed is None and self.driver.running and self.driver.episode_id is not None  # as the original
+            return self._result(owner, (await self.driver.reset(seed, None, envelope, reseed=not goes_on)).observation)
 
         return self.run(reset)
 
-    def check_copies(self) -> None:
-        """Say so if the caller has written into something that it read, since that has had no effect."""
-        while self._copies:
-            path, value, before = self._copies.pop()
+    def check_copies(self, only: str | None = None) -> None:
+        """Raise if the caller has written into something that it read, since that has had no effect."""
+        copies = [each for each in self._copies if only in (None, each[0])]
+        self._copies = [each for each in self._copies if only not in (None, each[0])]
+        for path, value, before in copies:
             with contextlib.suppress(EncodeError):
                 if digest(self.driver.codec.encode(value)) != before:
-                    self.driver.advise(
-                        f"A change to what was read from `{path}` of {self.driver.target} has no effect: that was a "
-                        "copy. Assign the whole value to it, or use session.set with the full path."
+                    raise ConfigError(
+                        f"What was read from `{path}` of {self.driver.target} is a copy, so the change to it has had "
+                        "no effect, and this call wasn't made. Assign the changed value back, or use session.set with "
+                        "the full path. If the change is for your own use, make it on a copy.deepcopy."
                     )
 
     def check_current(self, remote: Remote) -> None:
@@ -135,9 +143,11 @@ class Link:
                 f"This {type(remote).__name__} is of an episode that has been reset or restored since. Get it again."
             )
 
-    async def _get(self, owner: Any, path: str, journaled: bool) -> Any:
+    async def _get(self, owner: Any, path: str) -> Any:
+        if self._copies:
+            self.check_copies(path)
         probe = functools.partial(self.driver.probe, path, references=True)
-        kind, value = await probe(journaled=journaled)
+        kind, value = await probe()
         if kind == "reference" and self.holds and not value.number:
             kind, value = await probe(journaled=True)
         if kind == "missing":
@@ -146,7 +156,9 @@ class Link:
             return self.method(owner, path, is_async=value)
         if kind == "reference":
             return self._remote(owner, value, path)
-        if type(value) not in _PLAIN and len(self._copies) < _MOST_WATCHED:
+        if type(value) not in _PLAIN:
+            if len(self._copies) == _MOST_WATCHED:
+                self.check_copies(self._copies[0][0])
             with contextlib.suppress(EncodeError):
                 self._copies.append((path, value, digest(self.driver.codec.encode(value))))
         return owner if value is Instance.ITSELF else value
@@ -161,14 +173,17 @@ class Link:
         return awaitable if is_async and not self.awaited else blocking
 
     async def _set(self, path: str, value: Any, delete: bool) -> None:
-        self._copies = [each for each in self._copies if each[1] is not value]  # it has been changed, and is put back
+        self._copies = [each for each in self._copies if each[1] is not value and each[0] != path]  # it is put back
         await self._catch_up()
-        await self.driver.set(path, self._sendable(value), lasting=self.lasts(path, setting=True), delete=delete)
+        lasting = self.lasts(path, setting=True) and not (isinstance(value, Remote) and path_of(value).startswith("#"))
+        await self.driver.set(path, self._sendable(value), lasting=lasting, delete=delete)
 
     async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.driver.machine.episode_id is None:
             await self.before_call()
-        if self._copies or self._released:
+        if self._copies:
+            self.check_copies()
+        if self._released:
             await self._catch_up()
         args, kwargs = self._arguments(args, kwargs)
         lasting = self.lasts(path, setting=False)
@@ -176,12 +191,11 @@ class Link:
         return result if type(result) in _PLAIN else self._result(owner, _after_filling(result, args, kwargs))
 
     async def _catch_up(self) -> None:
-        self.check_copies()
         self._current()
         if numbers := sorted(self._released):
             self._released.difference_update(numbers)
             with contextlib.suppress(IsolateError):  # the call that follows will say what is wrong
-                await self.driver.invoke("@release", tuple(numbers))
+                await self.driver.invoke("@drop", tuple(numbers))
 
     def _current(self) -> weakref.WeakValueDictionary[str, Remote]:
         """Return the references that are still good."""
@@ -225,12 +239,38 @@ class Link:
 
 
 def _after_filling(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Write into the caller's arrays what the method has written into its copies of them."""
+    """Write into the caller's arguments what the method has written into its copies of them."""
     if type(result) is not Filled:
         return result
-    for key, array in result.arrays.items():
-        (kwargs[key] if isinstance(key, str) else args[key])[...] = array
+    for key, filled in result.arrays.items():
+        _fill(kwargs[key] if isinstance(key, str) else args[key], filled)
     return result.result
+
+
+def _fill(ours: Any, theirs: Any) -> Any:
+    """Return `ours` with the content of `theirs`, where it is of that kind. The caller may hold its parts too."""
+    kind = type(ours)
+    if kind is not type(theirs):
+        return theirs
+    if kind is dict:
+        items = {key: _fill(ours[key], item) if key in ours else item for key, item in theirs.items()}
+        ours.clear()
+        ours.update(items)
+    elif kind is list:  # an item that differs may have moved rather than changed, so only an equal one is kept
+        same = [mine if _same(mine, item) else item for mine, item in zip(ours, theirs, strict=False)]
+        ours[:] = same + theirs[len(same) :]
+    elif kind is set:
+        ours.intersection_update(theirs)
+        ours.update(theirs)
+    elif kind is bytearray or (kind is np.ndarray and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)):
+        ours[slice(None) if kind is bytearray else ...] = theirs
+    else:
+        return ours if _same(ours, theirs) else theirs
+    return ours
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(_encode(one) == _encode(other))
 
 
 class _Thread:

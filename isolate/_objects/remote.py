@@ -41,15 +41,11 @@ class Proxy:
         """Return the isolated object that this is a part of, and the path of one of its attributes."""
         return self, name
 
-    def _isolate_computes(self, name: str) -> bool:
-        """Does reading this run code? That may change the object, so a recovery has to know of it."""
-        return self._isolate_link.holds
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_isolate_")):
             raise AttributeError(name)
         link, (owner, path) = self._isolate_link, self._isolate_locate(name)
-        read = functools.partial(link.get, owner, path, journaled=self._isolate_computes(name))
+        read = functools.partial(link.get, owner, path)
         return _Attribute(read, link.method(owner, path, is_async=True)) if link.awaited else read()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -16,6 +16,7 @@ from isolate._objects.classes import class_in, reset_arguments, spec_for, spec_w
 from isolate._objects.faults import CRASHES, ENVIRONMENT_FAILED, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, path_of
+from isolate._protocol.failures import printable
 from isolate._spec import Spec
 from isolate._values.plain import as_result, without_addresses
 from isolate.errors import (
@@ -208,7 +209,10 @@ class Rollouts:
 
     async def _close(self, rollout: _Rollout) -> None:
         if (link := rollout.link) is not None:
-            await link.driver.close(replaced=True)
+            try:
+                await link.driver.close(replaced=True)
+            except CRASHES as fault:  # it costs this rollout no reward, and the trainer no step
+                faults.log.warning("A rollout wasn't closed well: %s", printable(str(fault)))
 
     async def _close_idle(self) -> None:
         while self._rollouts:

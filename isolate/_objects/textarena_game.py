@@ -79,12 +79,14 @@ class Game:
 
     async def opened(self) -> Game:
         self.session, self.is_closed = await self._open(self._client, self._spec), False
-        self.driver = driver_of(self.session)
+        earlier, self.driver = getattr(self, "driver", None), driver_of(self.session)
+        if earlier is not None:
+            self.driver.take_settings(earlier)
         self.wrappers = await self.driver.constant("@wrappers")
         return self
 
     def copy(self, memo: dict[int, Any]) -> Game:
-        has_nothing_to_fork = self.is_closed or (self.session.last is None and not self.driver.changed)
+        has_nothing_to_fork = self.is_closed or self.session.last is None
         if has_nothing_to_fork:
             memo[id(self.session)] = self.session
         self._notice_restore()
@@ -97,6 +99,8 @@ class Game:
 
     async def reset(self, num_players: int | None, seed: int | None, kwargs: dict[str, Any]) -> None:
         kwargs = kwargs if num_players is None else {**kwargs, "num_players": num_players}
+        if seed is None and self.driver.seedable:
+            seed = random.getrandbits(31)  # a stock game draws from here, so `random.seed` makes a program repeat
         self._show(await self.driver.reset(seed, None, kwargs))
 
     async def step(self, action: str) -> tuple[bool, dict[str, Any]]:
@@ -164,6 +168,8 @@ class Game:
     async def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.check_unfreed()
         self._touched = True
+        if path.endswith("set_lang"):
+            return await self.driver.configure(path, args, kwargs)
         return await self.driver.invoke(path, args, kwargs)
 
     def check_unfreed(self) -> None:
@@ -190,7 +196,7 @@ class Game:
             self._final = (await driver.run(Get(0, driver.machine.capabilities.step_timeout, path))).value
 
     async def close(self) -> Any:
-        if not (self.is_closed or self.driver.changed):
+        if not self.is_closed:
             self.is_closed = True
             await self.driver.close()
         return self._result

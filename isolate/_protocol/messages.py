@@ -53,6 +53,7 @@ class Instance(enum.Enum):
 
     ITSELF = 0
     NOT_IMPLEMENTED = 1
+    COMPUTED = 2  # a `Get` would have run the environment's code, so it has to be asked for as a `read`
 
 
 class Reference(NamedTuple):
@@ -69,7 +70,7 @@ class Reference(NamedTuple):
 
 
 class Filled(NamedTuple):
-    """What crosses when a method has written into arrays that it was given. Journals have digests of these names."""
+    """What crosses when a method has written into what it was given. Journals have digests of these names."""
 
     result: Any
     arrays: dict[int | str, Any]  # by position or keyword
@@ -123,6 +124,7 @@ class Capabilities(Struct, frozen=True):
     reset_timeout: float | None
     quits_gently: bool = field(name="needs_close")  # it is asked to quit, where another is just killed
     renewable: bool = False
+    drew: bool = False  # random numbers, in its constructor
 
 
 class Parent(Struct, frozen=True, array_like=True):
@@ -149,30 +151,6 @@ class Call(Struct, array_like=True):
     timeout: Seconds | None
 
 
-class Reset(Call, tag=1):
-    episode_id: EpisodeId
-    seed: Count | None
-    kwargs: Raw
-    extra_query: str | None = None  # a service to call afterwards, whose result rides along
-    reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
-    generated: bool = False  # its id is of a series, and so is new
-
-
-class Renew(Reset, tag=8):
-    """Drop the environment and its journal, and reset a new copy. Its `seq` is 1."""
-
-
-class StepCall(Call, tag=2):
-    action: Raw
-    extra_query: str | None = None
-
-
-class UnseededReset(Call, tag=3):
-    """Gymnasium's unseeded reset: a new game that goes on with the same random streams and journal."""
-
-    kwargs: Raw
-
-
 class Get(Call, tag=4):
     path: str
     probe: bool = False  # answer (kind, value), for integrations that forward attribute access
@@ -191,6 +169,32 @@ class Invoke(Call, tag=6):
     compare: bool = False  # say whether the call changed the environment
     read: bool = False  # `path` is a property, which runs code as a method does. Answer as for a `probe`
     references: bool = False  # answer with a `Reference` to a result that can't be copied, or would go stale
+    fills: bool = False  # a `Filled` may have lists, dicts and sets too. Earlier journals have digests without them
+
+
+class Reset(Call, tag=1):
+    episode_id: EpisodeId
+    seed: Count | None
+    kwargs: Raw
+    extra_query: str | None = None  # a service to call afterwards, whose result rides along
+    reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
+    generated: bool = False  # its id is of a series, and so is new
+    settings: tuple[Set | Invoke, ...] = ()  # to be made first, as the caller has made them on an earlier environment
+
+
+class Renew(Reset, tag=8):
+    """Drop the environment and its journal, and reset a new copy. Its `seq` is 1."""
+
+
+class StepCall(Call, tag=2):
+    action: Raw
+    extra_query: str | None = None
+
+
+class UnseededReset(Call, tag=3):
+    """Gymnasium's unseeded reset: a new game that goes on with the same random streams and journal."""
+
+    kwargs: Raw
 
 
 class Tag(Call, tag=9):
@@ -252,7 +256,8 @@ class Notices(Struct, omit_defaults=True):
     logged: list[Logged] = []
     warned: list[Warned] = []
     advice: list[str] = []  # of ours, to be logged once
-    unreached: tuple[str, int] | None = None  # a generator that the environment seeded, and a digest of this start
+    #: A generator that no seed reaches has been drawn from: its name, and a digest of the state that this left it in.
+    unreached: tuple[str, int] | None = None
     checkpoint: bool = False  # there is one at this call
     changed: bool = False  # by a call that was to `compare`
 
@@ -509,6 +514,7 @@ class Listing(Struct, tag="listing"):
 
 class Done(Struct, tag="done", omit_defaults=True):
     warning: str | None = None  # after a `Close`: the environment's own `close` raised, or was cut short
+    cut_short: bool = False
 
 
 class Missing(Struct, tag="missing"):

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.random import PCG64, PCG64DXSM, BitGenerator, Generator, Philox, RandomState, SeedSequence
+from numpy.random import PCG64, PCG64DXSM, BitGenerator, Generator, Philox, RandomState
 
 #: The generators that a worker seeds by name. `from random import randint` gives a method of one of them.
 _GLOBAL = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
@@ -27,14 +27,8 @@ def by_name(value: Any) -> Any:
 
 
 def made_again(value: Any) -> Any:
-    """Return a pickle's recipe for a new generator of this kind, if this one was made with no seed."""
-    kind = type(value)
-    if kind is Generator or kind is RandomState:
-        return (kind, (bits,)) if made_again(bits := bits_of(value)) else None
-    if isinstance(value, BitGenerator) and isinstance(seeds := value.seed_seq, SeedSequence):
-        from_the_system = type(seeds.entropy) is int and seeds.entropy >> 96 and not seeds.spawn_key
-        return (kind, ()) if from_the_system and _is_as_seeded(value, _stream_of(value) or ("key", "state")) else None
-    return (kind, ()) if kind is random.Random and _has_a_full_key(value) else None
+    """Return a pickle's recipe for a new `Random`, if this is one with no seed. Nothing tells that of numpy's."""
+    return (random.Random, ()) if type(value) is random.Random and _has_a_full_key(value) else None
 
 
 def bits_of(generator: Generator | RandomState) -> BitGenerator:

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from isolate._client.lowlevel import BaseClient, Client, client_of, open_many, shares_modules
 from isolate._spec import EnvLike, Spec, family_spec
 from isolate.errors import ConfigError, SpecError
-from isolate.gym._batch import OnFault, check_on_fault, specs_of
+from isolate.gym._batch import OnFault, check_on_fault
 from isolate.gym._env import Env
 from isolate.gym._vector import VectorEnv
 
@@ -69,7 +69,7 @@ def make_vec(
         if not id or num_envs not in (1, len(id)):
             raise ConfigError(f"There are {len(id)} functions for {num_envs} environments.")
         chosen |= {name: kwargs.pop(name) for name in _VECTOR_ARGUMENTS if name in kwargs}
-        specs = specs_of(_spec_for(client, each, kwargs, wrappers or ()) for each in id)
+        specs = [_spec_for(client, each, kwargs, wrappers or ()) for each in id]
     else:
         specs = [_spec_for(client, cast("EnvLike | EnvSpec", id), kwargs, wrappers or ())] * num_envs
     mode = AutoresetMode(chosen["autoreset_mode"])
@@ -90,7 +90,7 @@ def _spec_for(client: Client, id: EnvLike | EnvSpec, kwargs: dict[str, Any], wra
         target = functools.partial(gymnasium.make, registered or name)
     if wrappers:
         target = _wrapped(target, wrappers)
-    return dataclasses.replace(spec, target=target, replayable=spec.replayable is not False)
+    return dataclasses.replace(spec, target=target)
 
 
 def _workers_have(client: Client, spec: Spec, registered: EnvSpec) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -15,7 +14,6 @@ from isolate._client.lowlevel import Driver, Session, close_many, driver_of, tog
 from isolate._journal import digest
 from isolate._protocol.failures import printable
 from isolate._protocol.messages import Stepped
-from isolate._spec import EnvLike, Spec, as_spec
 from isolate.errors import (
     ConfigError,
     EncodeError,
@@ -39,11 +37,6 @@ _FAULTS = (WorkerDied, StepTimeout, ReplayDiverged, EnvError, EncodeError)
 def check_on_fault(on_fault: object) -> None:
     if on_fault not in ("raise", "truncate"):
         raise ConfigError(f"on_fault is 'raise' or 'truncate', not {on_fault!r}.")
-
-
-def specs_of(envs: Iterable[EnvLike]) -> list[Spec]:
-    """A function that builds a Gymnasium environment counts as replayable, unless its spec says otherwise."""
-    return [dataclasses.replace(spec, replayable=spec.replayable is not False) for spec in map(as_spec, envs)]
 
 
 class Outcomes(NamedTuple):

@@ -1,5 +1,6 @@
 """Each kind of fault at each moment costs one session."""
 
+import contextlib
 import os
 import signal
 
@@ -54,8 +55,12 @@ class TestAFault:
                 assert session.reset(1).index == 0
 
     def test_in_close_ends_the_worker_all_the_same(self, client, kind):
-        with client.open(tiny("Draws", {"moment": "close", "kind": kind})) as session:
-            session.reset()
+        session = client.open(
+            tiny("Draws", {"moment": "close", "kind": kind}, close_timeout=1 if kind == "hang" else 60)
+        )
+        session.reset()
+        with pytest.raises(isolate.StepTimeout, match="close_timeout") if kind == "hang" else contextlib.nullcontext():
+            session.close()
         assert not psutil.pid_exists(session.pid) or ended(session.pid)
 
 

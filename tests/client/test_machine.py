@@ -28,8 +28,9 @@ def capabilities(**changes):
         ({}, History(), 2, True, "new"),
         ({"prebuilt": True}, History(), 2, True, "continued"),
         ({"prebuilt": True}, History(calls=1), 2, True, "new"),
-        ({"prebuilt": True}, History(calls=1, prepared=True), 2, True, "continued"),
-        ({"renewable": True}, History(calls=1, prepared=True), 2, True, "new"),
+        ({}, History(calls=1, changed=True, irreplaceable=True), 2, True, "continued"),
+        ({"renewable": True}, History(calls=1, changed=True), 2, True, "new"),
+        ({"renewable": True}, History(2, was_reset=True, settings=(p.Set(1, 1, "x", NIL),)), 1, True, "renewed"),
         ({}, History(1, was_reset=True, running=True), 1, True, "new"),
         ({}, History(1, was_reset=True, running=True), 1, False, "continued"),
         ({}, History(1, was_reset=True), 1, False, "new"),
@@ -141,7 +142,7 @@ class World:
 
 OPERATIONS = {
     "step": lambda number: p.StepCall(0, number, NIL),
-    "change": lambda number: machine.Change(p.Set(0, number, "lasting", NIL)),
+    "change": lambda number: machine.Change(p.Set(0, number, f"lasting{number}", NIL)),
     "reset": lambda number: machine.Reset(number, number, f"id{number}", False, NIL),
     "named reset": lambda number: machine.Reset(number, number, f"id{number}", True, NIL),
     "fork": lambda number: machine.Fork([]),
@@ -211,7 +212,10 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
         elif isinstance(result, isolate.IsolateError):
             changes = set() if "is lost" in str(result) or "be restored" in str(session.refusal()) else changes
         elif result is not None:
-            assert changes <= {call.timeout for call in calls if isinstance(call, p.Set)}, "a change vanished silently"
+            made = {
+                each.timeout for call in calls for each in (call, *getattr(call, "settings", ())) if type(each) is p.Set
+            }
+            assert changes <= made or session.last is None, "a change vanished silently"
             if name == "change":
                 changes.add(number)
             elif name.endswith("reset"):
@@ -220,7 +224,7 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
                 if not any(isinstance(call, p.Reset) for call in calls[:-1]):
                     assert chosen["prebuilt"] or world.worker.built_under == number
                 else:
-                    assert chosen["reuse_worker"] or session.history.changed, "an earlier episode was kept"
+                    assert chosen["reuse_worker"], "an earlier episode was kept"
             elif name == "step":
                 answered.append(number)
                 last_reset = max(at for at, call in enumerate(calls) if isinstance(call, p.Reset))

@@ -115,16 +115,13 @@ def test_reset_many_answers_each_pair_in_order(client):
 
 @pytest.mark.parametrize("replayable", [True, False])
 @pytest.mark.parametrize("reset_first", [True, False])
-def test_a_change_outlives_its_idle_worker_or_an_error_says_that_it_is_lost(client, replayable, reset_first):
+def test_a_setting_outlives_its_idle_worker(client, replayable, reset_first):
     with client.open(tiny("Draws", replayable=replayable, prebuild=True)) as session:
         if reset_first:
             session.reset(1)
         wait(session, Driver.set, "bonus", 10, lasting=True)
         kill(session.pid)
-        if not replayable:
-            with pytest.raises(isolate.WorkerDied, match="is lost"):
-                session.reset(1)
-        assert (session.reset(1).observation[0] > 10) == replayable
+        assert session.reset(1).observation[0] > 10
 
 
 def test_close_during_a_fork_is_the_end_of_the_episode(runtime):

@@ -59,7 +59,7 @@ def test_a_class_from_a_script_follows_the_seed_whatever_its_host_draws(runtime)
     source = """
         from random import random as uniform, gauss
         from numpy.random import normal
-        GLOBALS = random.Random(), np.random.RandomState(), np.random.default_rng()
+        GLOBALS = random.Random(), random.Random()
         class Env(Base):
             on_the_class = random.Random()
             def __init__(self, given):
@@ -76,21 +76,21 @@ def test_a_class_from_a_script_follows_the_seed_whatever_its_host_draws(runtime)
     assert np.array_equal(*runs)
 
 
-def test_a_generator_that_a_script_seeds_keeps_that_seed_and_is_warned_of(runtime, caplog):
+def test_a_generator_that_a_script_seeds_keeps_that_seed_and_a_second_seed_is_refused(runtime):
     source = """
-        RNG = random.Random(7)
         OWN = [random.Random(seed) for seed in (0, 2**200 + 5, "text", 0.5, 3)]
         OWN += np.random.RandomState(7), np.random.Generator(np.random.MT19937(7).jumped())
-        OWN += np.random.default_rng(7), np.random.default_rng()
+        OWN += np.random.default_rng(2**127 + 7), np.random.default_rng()
         OWN[4].random()
         OWN[-1].bit_generator.state = OWN[-2].bit_generator.state
         class Env(Base):
             observe = lambda self, action=None: [each.getrandbits(9) for each in OWN[:5]] + [
-                each.random() for each in OWN[5:]] + [RNG is None]
+                each.random() for each in OWN[5:]]
     """
     with runtime.open(env := sent_by_value(source)) as session:
-        assert session.reset(1).observation == session.reset(2).observation == env().observe()
-    assert "`RNG`" in caplog.text
+        assert session.reset(1).observation == session.reset(1).observation == env().observe()
+        with pytest.raises(isolate.SeedError, match=r"`OWN\[0\]`"):
+            session.reset(2)
 
 
 def test_a_scripts_class_is_left_as_it_is_on_each_side_when_an_instance_crosses(runtime):
@@ -143,21 +143,18 @@ def test_a_generator_that_the_environment_seeds_keeps_that_seed(runtime):
     expected = [random.Random(7).random(), np.random.RandomState(7).random(), np.random.default_rng(7).random()]
     expected.append(np.random.Generator(np.random.Philox(7)).random())
     with runtime.open(evaluates("[each.random() for each in own]", setup)) as session:
-        assert session.reset(1).observation == session.reset(2).observation == expected * 3
+        assert session.reset(1).observation == expected * 3
 
 
-def test_a_seed_with_no_effect_is_warned_of_once_and_no_other_is(runtime, caplog):
-    for spec in (
-        evaluates("self.rng.random()", "self.rng = random.Random(3407)"),
-        evaluates("self.rng.random(), random.random()", "self.rng = random.Random(3407)"),
-        tiny("Seeded"),
-        tiny("Constant"),
-    ):
+def test_a_seed_that_cannot_reach_a_generator_in_use_is_refused_and_no_other_is(runtime):
+    with runtime.open(evaluates("self.rng.random()", "self.rng = random.Random(3407)")) as session:
+        session.reset(1), session.reset(1)
+        with pytest.raises(isolate.SeedError, match=r"`rng`.*reuse_worker=True"):
+            session.reset(2)
+    running_on = evaluates("self.rng.random()", "self.rng = random.Random(3407)", reuse_worker=True)
+    for spec in (running_on, evaluates("random.random()", "self.rng = random.Random(3407)"), tiny("Seeded")):
         with runtime.open(spec) as session:
-            for seed in (1, 1, 2, 3):
-                session.reset(seed)
-    (warning,) = caplog.messages
-    assert "`rng`" in warning and "reuse_worker=True" in warning
+            assert len({repr(session.reset(seed).observation) for seed in (1, 2, 3)}) == 3
 
 
 def test_sessions_with_no_seed_differ_from_construction_on_and_a_set_doesnt_keep_that(client):

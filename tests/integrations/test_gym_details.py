@@ -114,12 +114,12 @@ def test_ataris_preprocessing_wraps_an_isolated_game(runtime):
     assert data_equivalence(*seen) and seen[0][-1][0].any()
 
 
-def test_a_write_into_mujocos_model_says_that_it_cant_and_an_assignment_works(runtime, caplog):
+def test_a_write_into_mujocos_model_says_that_it_cant_and_an_assignment_works(runtime):
     env = isolate.gym.make("InvertedPendulum-v5", runtime=runtime)
     env.reset(seed=1)
     env.unwrapped.model.opt.gravity[2] = -1.0
-    env.step(np.zeros(1, np.float32))
-    assert "no effect" in caplog.text
+    with pytest.raises(isolate.ConfigError, match="no effect"):
+        env.step(np.zeros(1, np.float32))
     env.session.set("unwrapped.model.opt.gravity", [0, 0, -1.0])
     assert env.session.get("unwrapped.model.opt.gravity")[2] == -1.0
 

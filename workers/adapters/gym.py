@@ -112,7 +112,7 @@ class GymAdapter(Adapter):
             "spec": env.spec and {name: getattr(env.spec, name) for name in _SPEC_FIELDS},
             "kwargs": {name: _if_plain(value) for name, value in (env.spec.kwargs if env.spec else {}).items()},
             "inner": None if env.unwrapped is env else {name: _if_plain(space) for name, space in inner.items()},
-            "recorder": any(map(_records, self._layers())),
+            "recorder": any(_records(layer) or _learns(layer) for layer in self._layers()),
             "maybe_recorder": next((type(layer).__name__ for layer in self._layers() if _has_files(layer)), None),
         }
 
@@ -132,6 +132,11 @@ def _if_plain(value: Any) -> Any:
 def _records(wrapper: Any) -> bool:
     """Is this Gymnasium's `RecordVideo`, or a `Monitor` of Stable-Baselines3 that has a file?"""
     return isinstance(wrapper, gymnasium.wrappers.RecordVideo) or vars(wrapper).get("results_writer") is not None
+
+
+def _learns(wrapper: Any) -> bool:
+    """Does it keep running statistics, as `NormalizeObservation` and `NormalizeReward` do?"""
+    return any(type(value).__name__ == "RunningMeanStd" for value in vars(wrapper).values())
 
 
 def _has_files(wrapper: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Raw
+from msgspec.structs import replace
 
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
 from isolate._values import pickles
@@ -20,30 +21,38 @@ from ..serving import notices
 from . import inspection
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_FILLABLE = (np.ndarray, list, dict, set, bytearray)
 _LIVE = (Iterator, AsyncIterator, MappingView, types.MappingProxyType, memoryview)  # a copy of these would go stale
 
 
 class Attributes:
     def __init__(self, adapter: Adapter, codec: Codec, target: str, suggest: Callable[[], Any]) -> None:
         self.codec = codec
-        #: Has a caller set or called anything that could reach what copies of the environment share?
+        #: Has a caller set or called anything that could put an earlier state back?
         self.mutated_by_caller = False
+        #: Or anything that could reach what copies of the environment share?
+        self.reached_deep = False
         self._adapter = adapter
         self._target = target
         self._suggest = suggest
         self._held: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}  # by the id of what is held
         self._count = 0
 
     def get(self, call: Get) -> Raw:
-        if call.probe:
-            return self._probe(call, hold=False)
-        value = self._resolve(call.path)
+        try:
+            if call.probe:
+                return self._probe(call, hold=False)
+            value = self._resolve(call.path, passive=True)
+        except _Computed:
+            return self.codec.encode(Instance.COMPUTED)
         is_query = call.path == "@suggest" or (call.path[0] == "@" and call.path[1:] in self._adapter.queries)
         return self.codec.encode(value() if is_query else value, call.path)
 
     def set(self, call: Set, value: Any) -> Raw:
         parent, _, name = call.path.rpartition(".")
         self.mutated_by_caller |= parent != "state"  # a game's `state` goes with its episode
+        self.reached_deep |= parent not in ("", "state")
         owner: Any = self._resolve(parent) if parent else self._adapter.env
         if parent and isinstance(owner, Mapping | list) and not parent.removeprefix("#").isdecimal():
             container: Any = owner
@@ -56,9 +65,23 @@ class Attributes:
             self._adapter.set_attribute(name, self._local(value))
         return self.codec.encode(None)
 
+    def make_again(self, setting: Set | Invoke) -> None:
+        """Make on a new environment what the caller has made on an earlier one."""
+        if isinstance(setting, Invoke):
+            self.invoke(replace(setting, compare=False), self.codec.decode(setting.arguments))
+            return
+        try:
+            if parent := (setting.path if setting.delete else setting.path.rpartition(".")[0]):
+                self._resolve(parent)
+        except AttributeError:
+            return  # only a reset makes that part, so what was assigned there went with its episode
+        self.set(setting, self.codec.decode(setting.value))
+        self.mutated_by_caller = False
+
     def invoke(self, call: Invoke, arguments: Any, resolved: bool = False) -> Raw:
         path, adapter = call.path, self._adapter
-        self.mutated_by_caller |= path[0] != "@"  # an adapter's services are safe
+        if path[0] != "@":  # an adapter's services are safe
+            self.mutated_by_caller = self.reached_deep = True
         if call.read:
             return self._probe(call, hold=True)
         args, kwargs = arguments
@@ -80,18 +103,22 @@ class Attributes:
         return self.codec.encode(list(result) if path == "__iter__" and result is not Instance.ITSELF else result, path)
 
     def _invoke_with_objects(self, call: Invoke, args: Any, kwargs: dict[str, Any]) -> Raw:
-        """An argument may stand for something here, or be an array for the method to fill, such as a screen."""
+        """An argument may stand for something here, or be for the method to fill, such as a screen or a chat."""
+        given = dict((*enumerate(args), *kwargs.items()))
+        fillable = _FILLABLE if call.fills else (np.ndarray,)
+        before = {key: self._content(each) for key, each in given.items() if type(each) in fillable}
         args, kwargs = list(map(self._local, args)), {name: self._local(value) for name, value in kwargs.items()}
-        arrays = {key: each for key, each in (*enumerate(args), *kwargs.items()) if type(each) is np.ndarray}
-        before = {key: each.tobytes() for key, each in arrays.items()}
         result = self.invoke(call, (args, kwargs), resolved=True)
-        filled: Any = {key: each for key, each in arrays.items() if each.tobytes() != before[key]}
+        filled: Any = {key: given[key] for key, content in before.items() if self._content(given[key]) != content}
         return self.codec.encode(Filled(result, filled), call.path) if filled else result
+
+    def _content(self, argument: Any) -> bytes:
+        return argument.tobytes() if type(argument) is np.ndarray else bytes(self.codec.encode(argument, "an argument"))
 
     def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
         """Encode what kind of thing is there, with its value or what else there is to say of it."""
         try:
-            value = self._resolve(call.path)
+            value = self._resolve(call.path, passive=not hold)
         except AttributeError as error:
             return self.codec.encode(("missing", str(error)))
         if call.references and value is self._adapter.env:
@@ -117,10 +144,10 @@ class Attributes:
             pickles.stays = pickles.NOTHING
 
     def _reference(self, value: Any, *, hold: bool) -> Reference:
-        number = next((number for number, held in self._held.items() if held is value), 0) if hold else 0
+        number = self._numbers.get(id(value), 0) if hold else 0
         if hold and not number:
             number = self._count = self._count + 1
-            self._held[number] = value
+            self._held[number], self._numbers[id(value)] = value, number
         kind = type(value)
         methods = (name for name in SPECIAL_METHODS if any(vars(base).get(name) for base in kind.__mro__[:-1]))
         return Reference(number, kind.__name__, tuple(methods))
@@ -133,24 +160,30 @@ class Attributes:
 
     def release_all(self) -> None:
         self._held.clear()
+        self._numbers.clear()
 
     def _release(self, *numbers: int) -> None:
         for number in numbers:
-            self._held.pop(number, None)
+            if number in self._held:
+                del self._numbers[id(self._held.pop(number))]
 
-    def _resolve(self, path: str) -> Any:
+    def _resolve(self, path: str, *, passive: bool = False) -> Any:
+        """If it is `passive`, raise `_Computed` rather than run any of the environment's code."""
         if path[0] == "@":
-            ours: dict[str, Any] = {"suggest": self._suggest, "release": self._release}
+            ours: dict[str, Any] = {"suggest": self._suggest, "drop": self._release}
+            ours["release"] = self._release  # in earlier journals, where it moves the clock on
             if service := {**ours, **self._adapter.services()}.get(path[1:]):
                 return service
             raise AttributeError(f"{type(self._adapter).__name__} has no service {path!r}")
         first, *rest = path.split(".")
         if first[0:1] != "#":
+            if passive and any(inspection.computes(layer, first) for layer in inspection.layers_of(self._adapter.env)):
+                raise _Computed
             value = self._adapter.attribute(first)
         elif (value := self._held.get(int(first[1:]), self)) is self:
             raise ReferenceError(f"the reference {first} has been released")
         elif rest:
-            value = getattr(value, rest.pop(0))
+            value = _attribute_of(value, rest.pop(0), passive)
         for name in rest:
             if not self.codec.local and isinstance(value, types.ModuleType | types.FrameType):
                 raise NotAllowed(f"{path!r} leads out of the environment, which a TCP client may not follow.")
@@ -162,8 +195,18 @@ class Attributes:
                     raise AttributeError(f"there is no key {name!r}")  # and a defaultdict isn't to gain one
                 value = value[key]
             else:
-                value = getattr(value, name)
+                value = _attribute_of(value, name, passive)
         return value
+
+
+class _Computed(Exception):
+    pass
+
+
+def _attribute_of(owner: Any, name: str, passive: bool) -> Any:
+    if passive and inspection.computes(owner, name):
+        raise _Computed
+    return getattr(owner, name)
 
 
 def _key(container: Mapping[Any, Any] | Sequence[Any], name: str) -> Any:

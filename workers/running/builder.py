@@ -32,6 +32,8 @@ class Builder:
         self.name = spec.target.partition(":")[2]
         self.versions: dict[str, str] = {}
         self.import_drew = False
+        #: Did the constructor of this worker's first instance draw random numbers?
+        self.drew = False
         self.slow_because: str | None = None  # the reason why no template has imported it
         self.clock = None if spec.clock is None else Clock(spec.clock)
         #: An instance that will do for any seed.
@@ -100,12 +102,10 @@ class Builder:
                 generators.seed_all(seed, "build")
             return self.prebuilt
         self.load()
-        if not (modules := self._renewal_modules()):
-            generators.seed_all(seed, "build")
-            return self.construct()
-        self._modules = ModuleState(modules)
-        adapter, drew = self._construct_under(seed)
-        if not drew and self.spec.prebuild is None:
+        if modules := self._renewal_modules():
+            self._modules = ModuleState(modules)
+        adapter, self.drew = self._construct_under(seed)
+        if modules and not self.drew and self.spec.prebuild is None:
             self._keep(adapter, modules)
         return adapter
 

@@ -63,6 +63,7 @@ class Executor:
         self.last: Stepped | None = None
         self._unseeded_resets = 0
         self._attributes: Attributes | None = None
+        self._unreached: inspection.OwnGenerators | None = None  # until one of them has been drawn from
         self._step_environment = self._surrounded(adapter.step)
 
     @property
@@ -74,6 +75,10 @@ class Executor:
     @property
     def mutated_by_caller(self) -> bool:
         return self._attributes is not None and self._attributes.mutated_by_caller
+
+    @property
+    def may_have_changed_shared_state(self) -> bool:
+        return self._attributes is not None and self._attributes.reached_deep
 
     def position(self) -> Position:
         return Position(self.seq, self.episode_id, self.seed, self.last)
@@ -101,7 +106,8 @@ class Executor:
         arguments = self.codec.decode(call.arguments)
         self.seq += 1
         try:
-            value = self._surrounded(self.attributes.invoke)(call, arguments)
+            invoke = self.attributes.invoke  # our own housekeeping is to leave even the clock alone
+            value = (invoke if call.path == "@drop" else self._surrounded(invoke))(call, arguments)
         except BaseException as error:
             return self._failed(call, error)
         own_forks.end_here()
@@ -137,9 +143,9 @@ class Executor:
         return Returned(self.seq, value), digest(value)
 
     def _surrounded(self, function: Callable[..., Any], *, ticks: bool = True) -> Callable[..., Any]:
-        """Add what the spec's `clock` and `external` need around a call. Most specs need nothing."""
+        """Add what a `clock`, `external` and a generator of its own need around a call. Most need nothing."""
         clock = self._builder.clock
-        if clock is None and not self._builder.spec.external:
+        if clock is None and self._unreached is None and not self._builder.spec.external:
             return function
 
         def surrounded(*args: Any) -> Any:
@@ -148,22 +154,31 @@ class Executor:
             try:
                 return function(*args)
             finally:
+                if self._unreached is not None:
+                    self._look_at_generators(self._unreached)
                 external.raise_problem()
 
         return surrounded
 
     def _reset(self, call: Reset, kwargs: dict[str, Any]) -> Result:
-        first = self.episode_id is None
+        is_new = self.episode_id is None
         self.episode_id, self.seed, self._unseeded_resets = call.episode_id, call.seed, 0
+        self.over, self.last = True, None
+        for setting in call.settings:
+            self.attributes.make_again(setting)
         if call.reseed:
             generators.seed_all(call.seed, "reset")
             if self._attributes is not None:
                 self._attributes.release_all()
-        result = self._stepped(self._start(call.seed if call.reseed else None, call.seed, kwargs), 0, call.extra_query)
-        worth_a_look = first and call.reseed and self._builder.renewal_unverified
-        if worth_a_look and (own := inspection.own_generators(self.adapter.env)):
-            notices.pending().unreached = own[0], digest(own[1] + result[0].observation)
-        return result
+        if is_new and call.reseed and self._builder.renewal_unverified and not self._builder.spec.reuse_worker:
+            self._unreached = inspection.OwnGenerators(self.adapter.env) or None
+            self._step_environment = self._surrounded(self.adapter.step)
+        return self._stepped(self._start(call.seed if call.reseed else None, call.seed, kwargs), 0, call.extra_query)
+
+    def _look_at_generators(self, own: inspection.OwnGenerators) -> None:
+        if (drawn := own.drawn_from()) is not None:
+            notices.pending().unreached, self._unreached = drawn, None
+            self._step_environment = self._surrounded(self.adapter.step)
 
     def _reset_unseeded(self, kwargs: dict[str, Any]) -> Result:
         # A simulator's own seed lasts for one game, so each later game gets one derived from the first.

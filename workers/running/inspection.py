@@ -1,4 +1,4 @@
-"""Two questions about an environment's own state: has a call changed it, and does it seed a generator itself?"""
+"""Questions about an environment: has a call changed it, would a read run its code, has it its own generators?"""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy.random
 from numpy.random import Generator, RandomState
 
 from isolate._journal import digest
@@ -19,6 +20,14 @@ from isolate._values.generators import bits_of
 from ..seeding import entropy
 from . import modules
 
+_PYTHONS, _NUMPYS = vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"]  # which every seed reaches
+_GENERATORS = Generator, RandomState, random.Random
+_MOST_ITEMS = 256  # of a container that is searched for generators
+_ONLY_PASS_ON = ("gymnasium.core", "gymnasium.wrappers", "pettingzoo.utils", "textarena.core", "builtins", "numpy")
+_NOT_COMPUTED = (
+    *(types.FunctionType, staticmethod, classmethod, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.ClassMethodDescriptorType),
+)
 _DATA = (dict, list, set, tuple, str, bytes, int, float, type(None))
 
 
@@ -53,29 +62,77 @@ def state_of(env: Any) -> int | None:
     return digest(buffer.getbuffer())
 
 
-def own_generators(env: Any) -> tuple[str, bytes] | None:
-    """Return the name of a generator that the environment has seeded itself, and the states of all that it has."""
-    found: dict[str, tuple[Any, bytes]] = {}
+def computes(owner: Any, name: str) -> bool:
+    """Would reading this attribute run code, other than what a library's wrappers use to pass a read on?"""
+    for kind in type(owner).__mro__:
+        if name in vars(kind):
+            member = vars(kind)[name]
+            is_computed = hasattr(type(member), "__get__") and not isinstance(member, _NOT_COMPUTED)
+            return is_computed and not kind.__module__.startswith(_ONLY_PASS_ON)
+    if name in getattr(owner, "__dict__", ()):
+        return False
+    return any(
+        "__getattr__" in vars(kind) and not kind.__module__.startswith(_ONLY_PASS_ON) for kind in type(owner).__mro__
+    )
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Return its wrappers, outermost first, and what is inside them."""
+    layers = [env]
+    while len(layers) < 64 and (inner := getattr(layers[-1], "__dict__", {}).get("env")) is not None:
+        layers.append(inner)
+    return layers
+
+
+class OwnGenerators:
+    """The generators that a new environment has seeded itself, and that no episode's seed has reached so far."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._found = {name: (value, state) for name, value, state in _own_generators(env)}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def drawn_from(self) -> tuple[str, int] | None:
+        """Return the name of one that is still in use and has moved, with a digest of where it has moved to."""
+        for name, (generator, first) in list(self._found.items()):
+            if (state := _state_of(generator)) != first:
+                if any(value is generator for _, value in _attributes(self._env)):
+                    return name, digest(state)
+                del self._found[name]
+        return None
+
+
+def _own_generators(env: Any) -> Iterator[tuple[str, Any, bytes]]:
     for name, value in _attributes(env):
         if isinstance(value, Generator | RandomState):
-            found[name] = (bits := bits_of(value)), pickle.dumps(bits.state)
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            found[name] = value, pickle.dumps(value.getstate())
-    name = next((name for name, (generator, _) in found.items() if not entropy.is_ours(generator)), "")
-    return (name, b"".join(state for _, state in found.values())) if name else None
+            if value is not _NUMPYS and not entropy.is_ours(bits_of(value)):
+                yield name, value, _state_of(value)
+        elif _has_state(value) and value is not _PYTHONS and not entropy.is_ours(value):
+            yield name, value, _state_of(value)
+
+
+def _has_state(value: Any) -> bool:
+    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+
+
+def _state_of(generator: Any) -> bytes:
+    return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else bits_of(generator).state)
 
 
 def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
-    """Yield those of the innermost layer, of its parts, of its class and of that one's module."""
-    for _ in range(64):
-        if (inner := getattr(env, "__dict__", {}).get("env")) is None:
-            break
-        env = inner
+    """Yield those of the innermost layer, its parts, its class and that one's module, and the generators in them."""
+    env = layers_of(env)[-1]
     held = getattr(env, "__dict__", {}).items()
     parts = [value for name, value in held if not (name.endswith("_space") or isinstance(value, types.ModuleType))]
     spaces = [getattr(owner, "__dict__", {}) for owner in (env, *parts, type(env))]
     for space in spaces + _globals_of(spaces[-1:]):
-        yield from list(space.items())
+        for name, value in list(space.items()):
+            yield name, value
+            if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS and not name.startswith("__"):
+                items = value.items() if type(value) is dict else enumerate(value)
+                yield from ((f"{name}[{key!r}]", item) for key, item in list(items) if isinstance(item, _GENERATORS))
 
 
 def _globals_of(classes: list[Any]) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ class Renewal:
     def clear(self, executor: Executor, close: Callable[[], bool]) -> Declined | None:
         """See that the environment leaves nothing behind. `close` closes it, and says whether that went well."""
         unverified, is_closed = self._unverified, type(executor.adapter) is Closed
-        if not self._renewable or is_closed or (executor.mutated_by_caller and not unverified):
+        if not self._renewable or is_closed or (executor.may_have_changed_shared_state and not unverified):
             return Declined(executor.seq, closed=is_closed)
         self._count += 1
         if unverified:

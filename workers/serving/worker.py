@@ -5,6 +5,7 @@ A copy comes back to life in `serve`, and starts just as a fork of a template do
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
@@ -29,7 +30,7 @@ from ..forking.blockers import Blocker, Holdings
 from ..forking.folders import Folder
 from ..forking.pausing import Image
 from ..forking.process import Message, Process, looked_up, refusal_of
-from ..running import modules
+from ..running import effects, families, modules
 from ..running.builder import Builder
 from ..running.executor import Executor
 from ..running.renewal import Closed, Renewal
@@ -164,6 +165,7 @@ class Worker:
     def _prepare(self, start: Start) -> None:
         builder, spec = self._builder, start.spec
         builder.adopt(spec)
+        atexit._clear()  # a template's handlers are of what all its workers share
         notices.hear_deprecations()
         self._process.set_deadline(spec.reset_timeout)
         self._folder = Folder(start.config.folder, spec, start.destination.folder)
@@ -195,7 +197,7 @@ class Worker:
             external.raise_problem()
         replayable, adapter = spec.replayable, executor.adapter
         if replayable is None:
-            replayable = spec.factory is None and builder.family.replayable(builder.name)
+            replayable = (spec.factory is None and builder.family.replayable(builder.name)) or _is_gym(adapter)
         replayable = replayable and executor.seedable and bool(config.journals)
         self._executor = executor
         self._capabilities = p.Capabilities(
@@ -209,6 +211,7 @@ class Worker:
             # A user's own class may hold files. TextArena's own games, which are known to hold none, are just killed.
             adapter.needs_close or not isinstance(adapter, builder.family),
             builder.renewable,
+            builder.drew,
         )
         stored = replace(spec, host_environ={}, seeding=p.SEEDING)
         self._journal.header = journal.Header(
@@ -223,7 +226,10 @@ class Worker:
 
     def _replay(self, start: Start, known_size: int | None) -> None:
         assert self._journal.writer is not None
-        with journal.Reader(self._journal.writer.path, known_size) as reader:
+        # A user's Gymnasium environment is replayed unasked, but only as far as that has no effect outside it.
+        unasked = start.spec.replayable is None and families.name_of(start.spec) in ("gym", "python")
+        guard = effects.forbidden(self._folder.seen) if unasked else contextlib.nullcontext()
+        with journal.Reader(self._journal.writer.path, known_size) as reader, guard:
             if known_size is None:
                 self._build(start, reader)
             advice, started = notices.pending().advice.copy(), monotonic()
@@ -391,11 +397,16 @@ class Worker:
         try:
             if problem := self._close(replaced=replaced):
                 self._process.tell(Unsafe(problem))
+            atexit._run_exitfuncs()
         finally:
             self._flush()
 
     def _flush(self) -> None:
         buffers.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))
+
+
+def _is_gym(adapter: Adapter) -> bool:
+    return type(adapter).__name__ == "GymAdapter"  # whose module imports Gymnasium
 
 
 def _forget(result: journal.External) -> None:

@@ -198,11 +198,6 @@ class Child:
         def on_reply(data: memoryview | None) -> None:
             if data is not None and isinstance(report := decode_report(data), Unsafe):
                 self.close_problem = report.reason
-            elif self.timed_out:
-                self.close_problem = (
-                    f"An environment's close() was cut short after {close_timeout:g} s. If it needs longer, raise the "
-                    "spec's close_timeout."
-                )
 
         if self.death is None and not self.retired:
             self.retired = True
@@ -230,6 +225,11 @@ class Child:
             while self._read():
                 pass
             self.death = death
+            if self.close_timeout and self.timed_out:
+                self.close_problem = (
+                    f"An environment's close() or exit handler was cut short after {self.close_timeout:g} s. "
+                    "If it needs longer, raise the spec's close_timeout."
+                )
             self._loop.remove_reader(self._socket.fileno())
             if self._outbox:
                 self._loop.remove_writer(self._socket.fileno())
