@@ -1,11 +1,13 @@
 """What the caller has set lasts, nothing of an earlier episode comes with it, and no write is lost."""
 
 import atexit
+import copy
 import datetime
 import random
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -114,3 +116,64 @@ def test_exit_handlers_are_waited_for_and_one_that_is_cut_short_raises(runtime, 
     with pytest.raises(isolate.StepTimeout, match="exit handler"):
         isolate.session_of(slow).close()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["saved"]
+
+
+class Scratch:
+    def __init__(self, path):
+        Path(path).touch()
+        atexit.register(Path(path).unlink)
+
+
+def test_a_fork_leaves_its_originals_exit_handlers_alone(runtime, tmp_path):
+    original = isolate.isolated(Scratch, runtime=runtime)(str(path := tmp_path / "scratch"))
+    isolate.session_of(copy.deepcopy(original)).close()
+    assert path.exists()
+    isolate.session_of(original).close()
+    assert not path.exists()
+
+
+class Runs:
+    def run(self, source, state):
+        exec(source, {"s": state})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "s['array'] = s['array'] + 1",
+        "s['array'] += 1",
+        "s['nested'] = {**s['nested'], 'n': 9}",
+        "s['rows'].reverse(); s['rows'][0]['score'] = 1",
+        "s['before'], s['rows'] = s['rows'], []; s['before'].append(s['nested'])",
+        "s['pair'][0].add(2); del s['nested']['n']",
+    ],
+)
+def test_a_method_changes_just_those_of_the_callers_objects_that_it_would_have(runtime, source):
+    seen = []
+    for runs in (Runs(), isolate.isolated(Runs, runtime=runtime)()):
+        held = [np.zeros(1), {"n": 1}, {"row": 1}, {"row": 2}, {1}, np.frombuffer(b"a", np.uint8)]
+        state = {"array": held[0], "nested": held[1], "rows": held[2:4], "pair": (held[4], held[5])}
+        runs.run(source, state)
+        parts = [*state.values(), *state["rows"], *state.get("before", ())]
+        seen.append((repr(held), repr(state), [[part is each for each in held] for part in parts]))
+    assert seen[0] == seen[1]
+
+
+class SeedsByTask:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def reset(self, task, seed=None):
+        self.rng.seed(task)
+        return self.rng.random()
+
+
+def test_a_generator_that_reset_seeds_from_the_task_is_no_seed_error(runtime):
+    tasks = isolate.isolated(SeedsByTask, runtime=runtime)()
+    assert [tasks.reset(task=7, seed=seed) for seed in (1, 2)] == [random.Random(7).random()] * 2
+
+
+def test_a_copy_of_a_game_has_its_assignments_before_any_reset(runtime):
+    env = isolate.textarena.make("GuessTheNumber-v0", runtime=runtime)
+    env.max_turns = 30
+    assert copy.deepcopy(env).max_turns == 30

@@ -472,9 +472,10 @@ class Driver:
             self.channel.observation_size = size
             self.channel.hang_up()
 
-    def take_settings(self, earlier: Driver) -> None:
-        """Have each reset make the lasting assignments that a closed session had."""
-        self.machine.history.settings = earlier.machine.history.settings
+    async def take_settings(self, earlier: Driver) -> None:
+        """Make the lasting assignments that another session has had."""
+        for setting in earlier.machine.history.settings:
+            await self._reach(replace(setting), True)
 
     def keep_environment(self) -> None:
         """Have seeded resets go on with this environment, as they do once a method has changed it."""

@@ -124,7 +124,8 @@ class History(Struct):
     changed: bool = False  # for good, so that resets go on with it
     irreplaceable: bool = False  # by a call before its first reset, which mustn't be made again
     settings: tuple[p.Set | p.Invoke, ...] = ()  # which are made again on each new environment
-    prepared: tuple[p.Set | p.Invoke, ...] = ()  # before its first reset, and meant for that episode alone
+    prepared: tuple[p.Set | p.Invoke, ...] = ()  # what its first episode starts from, in order, settings included
+    lacking: tuple[p.Set | p.Invoke, ...] = ()  # those that were made on an earlier environment, and not yet on this
     reopened: p.Stepped | None = None  # the end of an episode, since when a change may have put an earlier state back
 
 
@@ -146,9 +147,8 @@ def _fits(capabilities: p.Capabilities, reset: Reset) -> bool:
     return capabilities.prebuilt or capabilities.built_under == reset.build_seed
 
 
-def _with_setting(settings: tuple[Any, ...], call: p.Set | p.Invoke) -> tuple[Any, ...]:
-    """Add a call, and leave out those that it overwrites."""
-    return *(each for each in settings if not f"{each.path}.".startswith(f"{call.path}.")), call
+def _not_overwritten(settings: tuple[Any, ...], call: p.Set | p.Invoke) -> tuple[Any, ...]:
+    return tuple(each for each in settings if not f"{each.path}.".startswith(f"{call.path}."))
 
 
 class Machine:
@@ -174,7 +174,6 @@ class Machine:
         self._unanswered: p.AnyCall | None = None  # by a broker that fell silent
         self._renamed: str | None = None  # the id of a reset that was never answered
         self._fatal: tuple[str | None, int] | None = None  # the episode and call of an unseeded reset that died
-        self._lacks_settings = False  # its environment is newer than they are
         self._checkpoint: int | None = None  # how many calls the checkpoint has
         self._rewind: Rewind  # the latest
         self._before = "empty"  # the state that a refused `Begin` or `Rewind` goes back to
@@ -272,7 +271,7 @@ class Machine:
             self.state = "claiming"
             return p.Claim(self.session, reset.episode_id)
         kind, seq = (p.Renew, 1) if kept == "renewed" else (p.Reset, self.history.calls + 1)
-        settings = (*history.settings, *history.prepared) if kept == "renewed" or self._lacks_settings else ()
+        settings = history.lacking if kept != "renewed" else history.settings if history.was_reset else history.prepared
         fields = reset.episode_id, reset.seed, reset.kwargs, reset.extra_query, reset.reseed, not reset.chosen, settings
         call = kind(seq, timeout, *fields)
         self._call, self._renamed, self.state = call, reset.episode_id, "resetting"
@@ -336,7 +335,7 @@ class Machine:
         if isinstance(self._operation, Change):
             self._note_change(self._operation, changed=bool(answer.notices and answer.notices.changed))
         elif not history.was_reset and isinstance(call, p.Set):
-            history.prepared = _with_setting(history.prepared, call)
+            self._note_preparation(call)
         elif not history.was_reset and isinstance(call, p.Invoke) and not call.read:
             history.irreplaceable |= self.capabilities.reuse_worker
         return answer
@@ -347,11 +346,19 @@ class Machine:
             return
         history.reopened = self.last
         if change.repeatable:
-            history.settings = _with_setting(history.settings, call)
+            history.settings = (*_not_overwritten(history.settings, call), call)
+            if not history.was_reset:
+                self._note_preparation(call)
         elif not history.was_reset and self.spec.replayable:  # so the first environment can be built under its seed
             history.changed, history.prepared = True, (*history.prepared, call)
         else:
             history.changed, history.irreplaceable = True, not history.was_reset
+
+    def _note_preparation(self, call: p.Set | p.Invoke) -> None:
+        history = self.history
+        if all(type(each) is p.Set for each in history.prepared):  # or else a method may have read the earlier value
+            history.prepared = _not_overwritten(history.prepared, call)
+        history.prepared, history.lacking = (*history.prepared, call), _not_overwritten(history.lacking, call)
 
     def _started(self, answer: p.Stepped) -> Action:
         self._note_reset(running=True)
@@ -406,7 +413,7 @@ class Machine:
         self._take(assigned)
         self._claimed = True
         if not earlier.was_reset:  # the first instance was built under another seed, and this one takes its place
-            self.history.prepared = earlier.prepared
+            self.history.prepared = self.history.lacking = earlier.prepared or earlier.settings
             self.history.changed = earlier.changed and not earlier.irreplaceable
         return assigned if isinstance(self._operation, Open) else self._go_on()
 
@@ -551,12 +558,12 @@ class Machine:
 
     def _take(self, assigned: p.WorkerAssigned) -> None:
         """Start afresh, on this worker."""
-        self.history, self._ended = History(running=True, settings=self.history.settings), None
-        self._lacks_settings = True
+        settings, self._ended = self.history.settings, None
+        self.history = History(running=True, settings=settings, prepared=settings, lacking=settings)
         self._move_to(assigned)
 
     def _take_history(self, history: History) -> None:
-        self.history, self._lacks_settings = replace(history, reopened=history.reopened and self.last), False
+        self.history = replace(history, reopened=history.reopened and self.last)
 
     def _move_to(self, assigned: p.WorkerAssigned) -> None:
         assert assigned.capabilities is not None and assigned.position is not None
@@ -569,7 +576,7 @@ class Machine:
         history.calls, history.was_reset = position.seq, position.episode_id is not None
         history.running &= position.last is not None
         if history.was_reset:
-            history.prepared, history.irreplaceable, self._lacks_settings = (), False, False
+            history.prepared, history.lacking, history.irreplaceable = (), (), False
         self.episode_id, self.seed, self.last = (
             position.episode_id,
             position.seed,
@@ -581,12 +588,14 @@ class Machine:
         call, history = self._call, self.history
         self.episode_id, self.seed, self.last, self._renamed = call.episode_id, call.seed, None, None
         history.was_reset, history.running = True, running
-        history.prepared, history.irreplaceable, self._lacks_settings = (), False, False
+        history.prepared, history.lacking, history.irreplaceable = (), (), False
         if type(call) is p.Renew:
             self._checkpoint = None
 
     def _died(self, failure: p.Failure | None, advice: str) -> IsolateError:
-        if self.history.changed or self.history.prepared or (self.capabilities.reuse_worker and self.history.calls):
+        history = self.history
+        prepared = any(each not in history.settings for each in history.prepared)
+        if history.changed or prepared or (self.capabilities.reuse_worker and history.calls):
             advice = f"{advice} {_CHANGES_LOST}"
         self._end(EpisodeOver, f"Its worker is gone. {advice}")
         return error_of(failure or _VANISHED, self.episode_id, advice)

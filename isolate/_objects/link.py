@@ -16,18 +16,15 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-
 from isolate._client.lowlevel import BaseSession, Session, drive, driver_of
 from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
 from isolate._protocol.messages import Filled, Instance, Reference
-from isolate._values.codec import Codec
+from isolate._values import filling
 from isolate._values.exceptions import original
 from isolate.errors import ConfigError, EncodeError, EnvError, IsolateError
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
-_encode = Codec(local=True).encode
 _MOST_WATCHED = 64
 _IDLE_SECONDS = 5.0
 
@@ -156,7 +153,7 @@ class Link:
             return self.method(owner, path, is_async=value)
         if kind == "reference":
             return self._remote(owner, value, path)
-        if type(value) not in _PLAIN:
+        if type(value) not in _PLAIN and not _is_unseeded_space(value):
             if len(self._copies) == _MOST_WATCHED:
                 self.check_copies(self._copies[0][0])
             with contextlib.suppress(EncodeError):
@@ -238,39 +235,17 @@ class Link:
         return remote
 
 
+def _is_unseeded_space(value: Any) -> bool:
+    """Sampling changes a Gymnasium space, but a copy's samples are as good unless it has been seeded."""
+    return getattr(value, "__dict__", {}).get("_np_random", False) is None
+
+
 def _after_filling(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Write into the caller's arguments what the method has written into its copies of them."""
     if type(result) is not Filled:
         return result
-    for key, filled in result.arrays.items():
-        _fill(kwargs[key] if isinstance(key, str) else args[key], filled)
+    filling.fill(filling.parts_of(args, kwargs), result.arrays)
     return result.result
-
-
-def _fill(ours: Any, theirs: Any) -> Any:
-    """Return `ours` with the content of `theirs`, where it is of that kind. The caller may hold its parts too."""
-    kind = type(ours)
-    if kind is not type(theirs):
-        return theirs
-    if kind is dict:
-        items = {key: _fill(ours[key], item) if key in ours else item for key, item in theirs.items()}
-        ours.clear()
-        ours.update(items)
-    elif kind is list:  # an item that differs may have moved rather than changed, so only an equal one is kept
-        same = [mine if _same(mine, item) else item for mine, item in zip(ours, theirs, strict=False)]
-        ours[:] = same + theirs[len(same) :]
-    elif kind is set:
-        ours.intersection_update(theirs)
-        ours.update(theirs)
-    elif kind is bytearray or (kind is np.ndarray and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)):
-        ours[slice(None) if kind is bytearray else ...] = theirs
-    else:
-        return ours if _same(ours, theirs) else theirs
-    return ours
-
-
-def _same(one: Any, other: Any) -> bool:
-    return bool(_encode(one) == _encode(other))
 
 
 class _Thread:

@@ -81,7 +81,7 @@ class Game:
         self.session, self.is_closed = await self._open(self._client, self._spec), False
         earlier, self.driver = getattr(self, "driver", None), driver_of(self.session)
         if earlier is not None:
-            self.driver.take_settings(earlier)
+            await self.driver.take_settings(earlier)
         self.wrappers = await self.driver.constant("@wrappers")
         return self
 

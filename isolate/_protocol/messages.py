@@ -73,7 +73,7 @@ class Filled(NamedTuple):
     """What crosses when a method has written into what it was given. Journals have digests of these names."""
 
     result: Any
-    arrays: dict[int | str, Any]  # by position or keyword
+    arrays: dict[int | str, Any]  # by their names in `filling.parts_of`
 
 
 class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

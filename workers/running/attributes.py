@@ -11,8 +11,9 @@ import numpy as np
 from msgspec import Raw
 from msgspec.structs import replace
 
+from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
-from isolate._values import pickles
+from isolate._values import filling, pickles
 from isolate._values.codec import CantCopy, Codec
 from isolate.errors import NotAllowed
 from isolate.plugins import Adapter
@@ -21,7 +22,6 @@ from ..serving import notices
 from . import inspection
 
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
-_FILLABLE = (np.ndarray, list, dict, set, bytearray)
 _LIVE = (Iterator, AsyncIterator, MappingView, types.MappingProxyType, memoryview)  # a copy of these would go stale
 
 
@@ -75,7 +75,12 @@ class Attributes:
                 self._resolve(parent)
         except AttributeError:
             return  # only a reset makes that part, so what was assigned there went with its episode
-        self.set(setting, self.codec.decode(setting.value))
+        try:
+            self.set(setting, self.codec.decode(setting.value))
+        except Exception as error:  # it worked in an episode, so it needs something that a reset makes
+            notices.pending().advice.append(
+                f"The assignment to `{setting.path}` went with its episode. Made again, it raises {describe(error)}"
+            )
         self.mutated_by_caller = False
 
     def invoke(self, call: Invoke, arguments: Any, resolved: bool = False) -> Raw:
@@ -104,16 +109,14 @@ class Attributes:
 
     def _invoke_with_objects(self, call: Invoke, args: Any, kwargs: dict[str, Any]) -> Raw:
         """An argument may stand for something here, or be for the method to fill, such as a screen or a chat."""
-        given = dict((*enumerate(args), *kwargs.items()))
-        fillable = _FILLABLE if call.fills else (np.ndarray,)
-        before = {key: self._content(each) for key, each in given.items() if type(each) in fillable}
+        parts = filling.parts_of(args, kwargs)
+        if not call.fills:  # in an earlier journal
+            given = filling.arguments_of(args, kwargs).items()
+            parts = {name: each for name, each in given if type(each) is np.ndarray}
+        watch = filling.Watch(parts)
         args, kwargs = list(map(self._local, args)), {name: self._local(value) for name, value in kwargs.items()}
         result = self.invoke(call, (args, kwargs), resolved=True)
-        filled: Any = {key: given[key] for key, content in before.items() if self._content(given[key]) != content}
-        return self.codec.encode(Filled(result, filled), call.path) if filled else result
-
-    def _content(self, argument: Any) -> bytes:
-        return argument.tobytes() if type(argument) is np.ndarray else bytes(self.codec.encode(argument, "an argument"))
+        return self.codec.encode(Filled(result, changes), call.path) if (changes := watch.changes()) else result
 
     def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
         """Encode what kind of thing is there, with its value or what else there is to say of it."""

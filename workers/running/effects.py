@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -15,10 +16,21 @@ from typing import Any
 
 from isolate.errors import NotReplayable
 
-_ON_PATHS = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink", "sqlite3.connect")
+#: For each event, which arguments are the paths that it changes, and which the folders that those are relative to.
+_ON_PATHS: dict[str, list[tuple[int, int | None]]] = {
+    "open": [(0, None)],
+    "os.remove": [(0, 1)],
+    "os.rmdir": [(0, 1)],
+    "os.rename": [(0, 2), (1, 3)],
+    "os.link": [(1, 3)],
+    "os.symlink": [(1, 2)],
+    "os.truncate": [(0, None)],
+    "sqlite3.connect": [(0, None)],
+}
+_HARMLESS_DATABASE = re.compile(r"\A(?:file:)?(?::memory:|\Z)|\Afile:.*[?&](?:mode=ro|mode=memory|immutable=1)(?:&|\Z)")
 _ON_SOCKETS = ("socket.connect", "socket.sendto", "socket.sendmsg")
 _ON_PROGRAMS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
-_EVENTS = frozenset({"open", *_ON_PATHS, *_ON_SOCKETS, *_ON_PROGRAMS})
+_EVENTS = frozenset({*_ON_PATHS, *_ON_SOCKETS, *_ON_PROGRAMS})
 
 _own_folder: str | None = None  # while effects are forbidden
 _refused: list[str] = []
@@ -54,17 +66,27 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     elif event in _ON_PROGRAMS:
         effect = f"run {arguments[0]!r}"
     else:
-        only_reads = event == "open" and not arguments[2] & os.O_ACCMODE
-        effect = None if only_reads or not _is_outside(arguments[0], _own_folder) else f"write {arguments[0]!r}"
+        effect = next(
+            (f"write {path!r}" for path in _written(event, arguments) if _is_outside(path, _own_folder)), None
+        )
     if effect is not None and not _is_importing():
         _refused.append(effect)
         raise PermissionError(f"a replay mustn't {effect}")
 
 
-def _is_outside(path: Any, own_folder: str) -> bool:
-    if isinstance(path, int) or path in (":memory:", ""):
-        return False
-    return not f"{os.path.abspath(os.fsdecode(path))}/".startswith((f"{own_folder}/", "/dev/"))
+def _written(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+    if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & os.O_ACCMODE):
+        return
+    if event == "sqlite3.connect" and _HARMLESS_DATABASE.search(os.fsdecode(arguments[0])):
+        return
+    for path, folder in _ON_PATHS[event]:
+        fd = -1 if folder is None else arguments[folder]
+        start = os.readlink(f"/proc/self/fd/{fd}") if fd >= 0 else ""
+        yield os.path.abspath(os.path.join(start, os.fsdecode(arguments[path])))
+
+
+def _is_outside(path: str, own_folder: str) -> bool:
+    return not f"{path}/".startswith((f"{own_folder}/", "/dev/"))
 
 
 def _is_importing() -> bool:

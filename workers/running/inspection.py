@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import io
+import itertools
 import logging
 import pickle
 import random
@@ -22,6 +24,7 @@ from . import modules
 
 _PYTHONS, _NUMPYS = vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"]  # which every seed reaches
 _GENERATORS = Generator, RandomState, random.Random
+_SEEDERS = "seed", "setstate", "set_state"
 _MOST_ITEMS = 256  # of a container that is searched for generators
 _ONLY_PASS_ON = ("gymnasium.core", "gymnasium.wrappers", "pettingzoo.utils", "textarena.core", "builtins", "numpy")
 _NOT_COMPUTED = (
@@ -90,6 +93,8 @@ class OwnGenerators:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._found = {name: (value, state) for name, value, state in _own_generators(env)}
+        for name in _seeded_by_methods(type(layers_of(env)[-1])) if self._found else ():
+            self._found.pop(name, None)
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -102,6 +107,16 @@ class OwnGenerators:
                     return name, digest(state)
                 del self._found[name]
         return None
+
+
+def _seeded_by_methods(kind: type) -> Iterator[str]:
+    """Yield each NAME of a `NAME.seed(...)` outside the constructor. Such a generator owes nothing to being rebuilt."""
+    for base in kind.__mro__:
+        for method, member in vars(base).items():
+            if type(member) is types.FunctionType and method != "__init__":
+                for first, second in itertools.pairwise(dis.get_instructions(member)):
+                    if second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _SEEDERS:
+                        yield first.argval
 
 
 def _own_generators(env: Any) -> Iterator[tuple[str, Any, bytes]]:
