@@ -41,7 +41,7 @@ def forbidden(own_folder: str) -> Iterator[None]:
     """Raise `NotReplayable` for an effect in this block, whatever the environment makes of being refused it."""
     global _own_folder
     _listen()
-    _own_folder = own_folder
+    _own_folder = os.path.realpath(own_folder)
     try:
         yield
     finally:
@@ -77,16 +77,20 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 def _written(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
     if isinstance(arguments[0], int) or (event == "open" and not arguments[2] & os.O_ACCMODE):
         return
+    if arguments[0] in ("/dev/stdout", "/dev/stderr"):
+        return
     if event == "sqlite3.connect" and _HARMLESS_DATABASE.search(os.fsdecode(arguments[0])):
         return
     for path, folder in _ON_PATHS[event]:
         fd = -1 if folder is None else arguments[folder]
         start = os.readlink(f"/proc/self/fd/{fd}") if fd >= 0 else ""
-        yield os.path.abspath(os.path.join(start, os.fsdecode(arguments[path])))
+        parent, name = os.path.split(os.path.join(start, os.fsdecode(arguments[path])))
+        whole = os.path.join(os.path.realpath(parent), name)
+        yield os.path.realpath(whole) if folder is None else whole  # the others act on a link itself
 
 
 def _is_outside(path: str, own_folder: str) -> bool:
-    return not f"{path}/".startswith((f"{own_folder}/", "/dev/"))
+    return not f"{path}/".startswith((f"{own_folder}/", "/dev/", "/memfd:"))
 
 
 def _is_importing() -> bool:
