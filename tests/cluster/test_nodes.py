@@ -99,6 +99,8 @@ def test_a_worker_that_was_only_cut_off_cant_write_afterwards(cluster, undisturb
         broker = next(
             process for process in psutil.Process(old_pid).parents() if "embedded.py" in " ".join(process.cmdline())
         )
+        run_folder = next(each for each in session.folder.parents if each.name.startswith("isolate-run-"))
+        (run_folder / "journals").rename(run_folder / "unswept")  # or else the node's next broker ends that worker
         os.kill(broker.pid, signal.SIGSTOP)  # so its worker lives on, unknown to the rest of the cluster
         try:
             broker.parent().kill()  # Ray's actor on that node, which Ray then reports as lost
