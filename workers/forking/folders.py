@@ -20,6 +20,7 @@ from . import process
 
 #: With `stable_paths`. It has to exist already, and is hidden from the session.
 STABLE = "/var/tmp"
+_SWEEPS = 3
 _NO_NAMESPACES = "this system gives this user no mount namespaces"
 
 
@@ -97,7 +98,14 @@ def empty(real: str) -> None:
     """Leave nothing but an empty `tmp`. The folder itself stays, since forks may have theirs mounted on it."""
     with contextlib.suppress(OSError):
         if os.listdir(real) == ["tmp"] and not os.path.islink(f"{real}/tmp") and not os.listdir(f"{real}/tmp"):
-            return
+            return None
+    for _ in range(_SWEEPS):
+        with contextlib.suppress(FileNotFoundError):  # a cleaner of temporary files is at work on it
+            return _make_empty(real)
+    return _make_empty(real)
+
+
+def _make_empty(real: str) -> None:
     os.makedirs(real, mode=0o700, exist_ok=True)
     for name in os.listdir(real):
         remove_tree(f"{real}/{name}")
