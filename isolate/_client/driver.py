@@ -121,7 +121,7 @@ class Driver:
         await pool.ready(waiter)
         async with pool.reserved(waiter, episode_id) as live_at:
             connection = live_at or await pool.place(waiter, None)
-            driver = cls.at(pool, waiter, connection, pool.placed(p.EncodedSpec("")), Options())
+            driver = cls.at(pool, waiter, connection, pool.placed(p.EncodedSpec("")), NO_OPTIONS)
             try:
                 await driver.run(machine.Attach(episode_id))
             except BaseException:
@@ -350,9 +350,9 @@ class Driver:
 
     async def close(self, *, replaced: bool = False) -> None:
         """If it is `replaced`, an object's own `close` is called, as it would be at a reset."""
-        was_closed, self.machine.closed = self.machine.closed, self.machine.closed or _CLOSED
-        if was_closed:
+        if self.machine.closed:
             return
+        self.machine.closed = _CLOSED
         try:
             if self._warm_key and self.machine.may_rest and self.channel.connection.connected and self._is_unused():
                 await self._rest(replaced)
@@ -394,8 +394,8 @@ class Driver:
 
     def release(self) -> None:
         """Close without waiting."""
-        was_closed, self.machine.closed = self.machine.closed, self.machine.closed or _CLOSED
-        if not was_closed:
+        if not self.machine.closed:
+            self.machine.closed = _CLOSED
             self.channel.release()
 
     def disown(self, reason: str, *, inherited: bool = False) -> None:

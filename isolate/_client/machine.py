@@ -504,9 +504,9 @@ class Machine:
         if isinstance(error, EpisodeTaken) and isinstance(self._operation, Reset) and not self.history.changed:
             self._end(EpisodeOver, "Call reset().")  # its past went to another session, so none of it is lost
             return self._go_on()
-        if isinstance(error, NotReplayable | UnknownEpisode):
-            if isinstance(error, UnknownEpisode):
-                return self._died(None, _NO_JOURNAL)
+        if isinstance(error, UnknownEpisode):
+            return self._died(None, _NO_JOURNAL)
+        if isinstance(error, NotReplayable):
             return self._died(None, f"{error.reason} Call reset()." if error.reason else _NOT_REPLAYABLE)
         if isinstance(error, EpisodeTaken | ReplayDiverged):
             reason = str(error).removeprefix(f"Episode {self.episode_id!r}: ")

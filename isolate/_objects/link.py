@@ -22,9 +22,9 @@ from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_clas
 from isolate._protocol.messages import Filled, Instance, Reference
 from isolate._values import filling
 from isolate._values.exceptions import original
+from isolate._values.filling import PLAIN
 from isolate.errors import ConfigError, EncodeError, EnvError, IsolateError
 
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 _MOST_WATCHED = 64
 _IDLE_SECONDS = 5.0
 
@@ -153,7 +153,7 @@ class Link:
             return self.method(owner, path, is_async=value)
         if kind == "reference":
             return self._remote(owner, value, path)
-        if type(value) not in _PLAIN and not _is_unseeded_space(value):
+        if type(value) not in PLAIN and not _is_unseeded_space(value):
             if len(self._copies) == _MOST_WATCHED:
                 self.check_copies(self._copies[0][0])
             with contextlib.suppress(EncodeError):
@@ -185,7 +185,7 @@ class Link:
         args, kwargs = self._arguments(args, kwargs)
         lasting = self.lasts(path, setting=False)
         result = await self.driver.invoke(path, args, kwargs, lasting=lasting, references=True)
-        return result if type(result) in _PLAIN else self._result(owner, _after_filling(result, args, kwargs))
+        return result if type(result) in PLAIN else self._result(owner, _after_filling(result, args, kwargs))
 
     async def _catch_up(self) -> None:
         self._current()
@@ -201,7 +201,7 @@ class Link:
         return self._remotes
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
+        if PLAIN.issuperset(map(type, args)) and PLAIN.issuperset(map(type, kwargs.values())):
             return args, kwargs
         return tuple(map(self._sendable, args)), {name: self._sendable(value) for name, value in kwargs.items()}
 

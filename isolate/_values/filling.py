@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+#: Values of these types have no parts, and never change.
+PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 Parts = dict[int | str, Any]
 
@@ -30,7 +31,7 @@ def parts_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
         if type(value) in (list, tuple, dict) and id(value) not in within:
             inside = within | {id(value)}
             for item in value.values() if type(value) is dict else value:
-                if type(item) not in _PLAIN:
+                if type(item) not in PLAIN:
                     add(f"#{len(parts)}", item, inside)
 
     for name, value in arguments_of(args, kwargs).items():
@@ -46,7 +47,7 @@ class Watch:
         self._before = {name: _content(part) for name, part in parts.items()}
 
     def changes(self) -> Parts:
-        names = {id(part): name for name, part in self._parts.items() if type(part) not in _PLAIN}
+        names = {id(part): name for name, part in self._parts.items() if type(part) not in PLAIN}
         changes: Parts = {}
         for name, part in self._parts.items():
             before, now = self._before[name], _content(part)

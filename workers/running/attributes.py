@@ -15,13 +15,13 @@ from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
 from isolate._values import filling, pickles
 from isolate._values.codec import CantCopy, Codec
+from isolate._values.filling import PLAIN
 from isolate.errors import NotAllowed
 from isolate.plugins import Adapter
 
 from ..serving import notices
 from . import inspection
 
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 _LIVE = (Iterator, AsyncIterator, MappingView, types.MappingProxyType, memoryview)  # a copy of these would go stale
 
 
@@ -90,7 +90,7 @@ class Attributes:
         if call.read:
             return self._probe(call, hold=True)
         args, kwargs = arguments
-        if call.references and not resolved and not (_PLAIN.issuperset(map(type, args)) and not kwargs):
+        if call.references and not resolved and not (PLAIN.issuperset(map(type, args)) and not kwargs):
             return self._invoke_with_objects(call, args, kwargs)
         before = inspection.state_of(adapter.env) if call.compare else None
         result = adapter.call(adapter.attribute(path) if path.isidentifier() else self._resolve(path), args, kwargs)
@@ -100,7 +100,7 @@ class Attributes:
                 f"{path}() {'may have ' * (before is None)}changed {self._target}. So that this lasts, seeded resets "
                 "now go on with the same object, and may depend on earlier episodes."
             )
-        if type(result) in _PLAIN:
+        if type(result) in PLAIN:
             return self.codec.encode(result, path)
         if call.references:
             result = Instance.NOT_IMPLEMENTED if result is NotImplemented else result

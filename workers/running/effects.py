@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from isolate._system import system
 from isolate.errors import NotReplayable
 
 #: For each event, which arguments are the paths that it changes, and which the folders that those are relative to.
@@ -83,7 +84,7 @@ def _written(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
         return
     for path, folder in _ON_PATHS[event]:
         fd = -1 if folder is None else arguments[folder]
-        start = os.readlink(f"/proc/self/fd/{fd}") if fd >= 0 else ""
+        start = (system.path_of(fd) or "") if fd >= 0 else ""
         parent, name = os.path.split(os.path.join(start, os.fsdecode(arguments[path])))
         whole = os.path.join(os.path.realpath(parent), name)
         yield os.path.realpath(whole) if folder is None else whole  # the others act on a link itself

@@ -13,16 +13,14 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy.random
 from numpy.random import Generator, RandomState
 
 from isolate._journal import digest
-from isolate._values.generators import bits_of
+from isolate._values.generators import bits_of, by_name
 
 from ..seeding import entropy
 from . import modules
 
-_PYTHONS, _NUMPYS = vars(random)["_inst"], vars(numpy.random.mtrand)["_rand"]  # which every seed reaches
 _GENERATORS = Generator, RandomState, random.Random
 _SEEDERS = "seed", "setstate", "set_state"
 _MOST_ITEMS = 256  # of a container that is searched for generators
@@ -121,15 +119,10 @@ def _seeded_by_methods(kind: type) -> Iterator[str]:
 
 def _own_generators(env: Any) -> Iterator[tuple[str, Any, bytes]]:
     for name, value in _attributes(env):
-        if isinstance(value, Generator | RandomState):
-            if value is not _NUMPYS and not entropy.is_ours(bits_of(value)):
-                yield name, value, _state_of(value)
-        elif _has_state(value) and value is not _PYTHONS and not entropy.is_ours(value):
+        if not isinstance(value, _GENERATORS) or isinstance(value, random.SystemRandom) or by_name(value):
+            continue  # every seed reaches the global ones
+        if not entropy.is_ours(value if isinstance(value, random.Random) else bits_of(value)):
             yield name, value, _state_of(value)
-
-
-def _has_state(value: Any) -> bool:
-    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
 
 
 def _state_of(generator: Any) -> bytes:

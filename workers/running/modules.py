@@ -53,9 +53,9 @@ def stamps(also: str | None) -> dict[str, tuple[int, int]]:
     """Return the time and size of each such module's file, and of the module named `also`."""
     found = {}
     for module in (*users_own(), sys.modules.get(also or "")):
-        with contextlib.suppress(OSError, AttributeError, TypeError):
-            status = os.stat(path := str(module.__file__))  # type: ignore[union-attr]
-            found[path] = status.st_mtime_ns, status.st_size
+        with contextlib.suppress(AttributeError, TypeError):
+            if stamp := stamp_of(path := str(module.__file__)):  # type: ignore[union-attr]
+                found[path] = stamp
     return found
 
 
