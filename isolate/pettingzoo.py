@@ -10,6 +10,7 @@ import pettingzoo
 
 from isolate._client.lowlevel import BaseClient, client_of, open_object
 from isolate._objects import classes
+from isolate._objects.remote import Proxy
 from isolate._spec import Step
 from isolate.errors import EpisodeOver, NotAllowed, SpecError
 from isolate.gym._link import GymLink, reset_operation
@@ -40,7 +41,7 @@ def _open(cls: type[Game], factory: Any, runtime: BaseClient | None, spec_fields
         session.close()
         raise SpecError(f"That factory is for isolate.pettingzoo.{'parallel_env' if is_parallel else 'env'}.")
     game = object.__new__(cls)
-    vars(game).update(description, _link=_Link(session), _standing={}, _received={}, _as_of=None, _seen_at=None)
+    vars(game).update(description, _isolate_link=_Link(session), _standing={}, _as_of=None, _seen_at=None)
     return game
 
 
@@ -49,21 +50,20 @@ class _Link(GymLink):
         return path not in (_STANDING if setting else _READS)
 
 
-class _Game:
-    """Where the game stands comes with each step. What the caller changes in that goes back before the next."""
+class _Game(Proxy):
+    """Where the game stands comes with each step, so reading that takes no call."""
 
-    _link: _Link
+    _isolate_link: _Link
+    _isolate_absent = NotAllowed, EpisodeOver
     _spaces: dict[str, dict[Any, Any]]  # kept here, so that a seed that the caller gives one stays
     _standing: dict[str, Any]
-    _received: dict[str, Any]  # the same, as it came
     _as_of: tuple[str | None, int] | None  # the episode, and its number of calls
     _seen_at: tuple[str | None, int] | None  # up to where the latest step's observation holds
 
     @property
     def session(self) -> Any:
         """The session underneath, for `episode_id`, `snapshot` and the like."""
-        self._write_back()
-        return self._link.session
+        return self._isolate_link.session
 
     def observation_space(self, agent: Any) -> Any:
         return self._space("observation_space", agent)
@@ -78,34 +78,27 @@ class _Game:
         return self._call("state")
 
     def close(self) -> None:
-        self._link.session.close()
+        self._isolate_link.session.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self._write_back()
+        driver = self._isolate_link.driver
+        self._isolate_link.run(driver.send_writes)
         vars(twin := object.__new__(type(self))).update(copy.deepcopy(vars(self), memo))
-        twin._seen_at = twin._link.driver.position if self._seen_at == self._link.driver.position else None
+        twin._seen_at = twin._isolate_link.driver.position if self._seen_at == driver.position else None
         return twin
+
+    def _isolate_keeps(self, name: str) -> bool:
+        return name.startswith("_") and name not in _STANDING
 
     def __getattr__(self, name: str) -> Any:
         if name in _STANDING and name in (standing := self._now()):
-            return standing[name]
-        if name.startswith("_"):
-            raise AttributeError(name)
-        try:
-            self._write_back()
-            return self._link.get(self, name)
-        except (NotAllowed, EpisodeOver) as error:  # `hasattr` is to say no
-            raise AttributeError(str(error)) from None
+            return self._isolate_link.watch(name, standing[name])
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _STANDING:
-            self._now()[name] = value
-        elif name.startswith("_"):
+        super().__setattr__(name, value)
+        if name in vars(self):  # such as `metadata`, which is kept here too
             vars(self)[name] = value
-        else:
-            self._write_back()
-            self._link.set(name, value)
-            vars(self).update({name: value} if name in vars(self) else {})
 
     def _space(self, kind: str, agent: Any) -> Any:
         if agent not in (spaces := self._spaces[kind]):
@@ -113,45 +106,34 @@ class _Game:
         return spaces[agent]
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Step:
-        driver = self._link.driver
-        return self._take(driver.step_of(self._link.run(lambda: driver.run(reset_operation(driver, seed, options)))))
+        driver = self._isolate_link.driver
+        answer = self._isolate_link.run(lambda: driver.run(reset_operation(driver, seed, options)))
+        return self._take(driver.step_of(answer))
 
     def _step(self, action: Any) -> Step:
-        self._write_back()
-        return self._take(self._link.step(action))
+        return self._take(self._isolate_link.step(action))
 
     def _call(self, name: str, *args: Any) -> Any:
-        self._write_back()
-        driver = self._link.driver
-        holds, result = self._seen_at == driver.position, self._link.call(self, name, args, {})
+        driver = self._isolate_link.driver
+        self._isolate_link.run(driver.send_writes)
+        holds, result = self._seen_at == driver.position, self._isolate_link.call(self, name, args, {})
         self._seen_at = driver.position if holds else None
         return result
 
     def _take(self, step: Step) -> Step:
         self._note(step.info["standing"])
-        self._seen_at = self._link.driver.position
+        self._seen_at = self._isolate_link.driver.position
         return step
 
     def _note(self, standing: dict[str, Any]) -> None:
-        self._standing, self._as_of = standing, self._link.driver.position
-        self._received = self._encoded()
+        self._standing, self._as_of = standing, self._isolate_link.driver.position
 
     def _now(self) -> dict[str, Any]:
         """Ask again only if something but a step has been done to the session, as by a method or a restore."""
-        driver = self._link.driver
+        driver = self._isolate_link.driver
         if self._as_of != driver.position and driver.running:
-            self._note(self._link.session.get("@standing"))
+            self._note(self._isolate_link.session.get("@standing"))
         return self._standing
-
-    def _write_back(self) -> None:
-        if self._as_of == self._link.driver.position and (encoded := self._encoded()) != self._received:
-            for name in (name for name in encoded if encoded[name] != self._received.get(name)):
-                self._link.set(name, self._standing[name])
-            self._as_of, self._received = self._link.driver.position, encoded
-
-    def _encoded(self) -> dict[str, Any]:
-        encode = self._link.driver.codec.encode
-        return {name: encode(value) for name, value in self._standing.items()}
 
 
 class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
@@ -165,8 +147,8 @@ class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
 
     def observe(self, agent: Any) -> Any:
         """That of the agent whose turn it is has come with the step."""
-        self._write_back()
-        driver = self._link.driver
+        driver = self._isolate_link.driver
+        self._isolate_link.run(driver.send_writes)
         if (last := driver.machine.last) and (driver.position == self._seen_at or driver.position[1] == last.seq):
             seen = driver.codec.decode(last.observation)
             if agent in seen:

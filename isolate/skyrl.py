@@ -11,6 +11,7 @@ from isolate._client.lowlevel import BaseClient, client_of, drive, open_object
 from isolate._objects import classes, faults
 from isolate._objects.faults import CRASHES, FAULTS, Fate
 from isolate._objects.link import Link
+from isolate._objects.remote import Proxy
 from isolate._spec import Spec
 from isolate._values.plain import as_json
 from isolate.errors import SpecError
@@ -35,7 +36,7 @@ def _environment(cls: Any, runtime: BaseClient | None, fault_reward: float, spec
     return classes.named_after(cls, _Rollout, members)
 
 
-class _Rollout(BaseTextEnv):  # type: ignore[misc]
+class _Rollout(Proxy, BaseTextEnv):  # type: ignore[misc]
     """SkyRL calls the constructor and `get_metrics` on its event loop, so those seldom wait for a worker."""
 
     _spec: ClassVar[Spec]
@@ -59,7 +60,7 @@ class _Rollout(BaseTextEnv):  # type: ignore[misc]
     def step(self, action: Any) -> Any:
         if not self._fate.lost:
             try:
-                result = self._linked().call(self, "step", (action,), {})
+                result = self._isolate_link.call(self, "step", (action,), {})
                 if result.get("done"):
                     self._metrics = self.get_metrics()
                 return result
@@ -82,18 +83,11 @@ class _Rollout(BaseTextEnv):  # type: ignore[misc]
         if self._link is not None:
             drive(self._link.driver.close(replaced=True))
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self._linked().get(self, name)
+    def _isolate_keeps(self, name: str) -> bool:
+        return name == "spec" or name.startswith("_")  # `make` sets the former
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "spec" or name.startswith("_"):  # `make` sets the former
-            super().__setattr__(name, value)
-        else:
-            self._linked().set(name, value)
-
-    def _linked(self) -> Link:
+    @property
+    def _isolate_link(self) -> Link:  # type: ignore[override]
         if self._link is None:
             self._begin({}, None)
         return self._link  # type: ignore[no-any-return]

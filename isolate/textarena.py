@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import copy
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import textarena
 
 from isolate._client.lowlevel import BaseClient, Session, client_of, drive, open_blocking
+from isolate._objects.remote import Proxy, call
 from isolate._objects.textarena_game import Game, open_game
 from isolate._spec import EnvLike
 from isolate._values.classes import short_name
@@ -18,94 +19,88 @@ from isolate.errors import IsolateError
 
 __all__ = ["Env", "make"]
 
-T = TypeVar("T")
-
 
 def make(env_id: EnvLike | Sequence[str], *, runtime: BaseClient | None = None, **kwargs: Any) -> Env:
     """Like `textarena.make`. Pass a `Spec` to set timeouts or a memory limit."""
     return _layer(drive(open_game(open_blocking, client_of(runtime), env_id, kwargs)), "")
 
 
-class _Remote:
-    """Forwards attribute access to the object at a path in the worker."""
+class _Part(Proxy):
+    """The game, one of its layers or its `state`."""
 
-    _game: Game
-    _path: str
+    _isolate_link: Game
 
-    def __init__(self, game: Game, path: str = "") -> None:
-        vars(self).update(_game=game, _path=path)
+    def __init__(self, game: Game, prefix: str = "") -> None:
+        vars(self).update(_isolate_link=game, _isolate_prefix=prefix)
+
+    def _isolate_locate(self, name: str) -> tuple[Any, str]:
+        return self, self._isolate_prefix + name
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("_game", "_path"):
-            raise AttributeError(name)
-        if name == "state":
-            _states[state := _Remote(self._game, f"{self._path}state.")] = self._game
-            return state
-        if name == "observations" and self._path.endswith("state."):
-            waiting = _get(self._game, "state.observations")
-            with self._game.driver.turn:
-                return drive(self._game.with_unread(waiting))
-        return _get(self._game, self._path + name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        _in_turn(self._game, self._game.set, self._path + name, value)
+        if name != "state" or self._isolate_keeps(name):
+            return super().__getattr__(name)
+        _states[state := _Part(self._isolate_link, f"{self._isolate_prefix}state.")] = self._isolate_link
+        return state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of a part of the game is an ordinary object."""
-        game = self._game
+        game = self._isolate_link
         game.check_unfreed()
-        return _in_turn(game, lambda: game.driver.get(self._path.removesuffix(".")))
+        state = game.run(lambda: game.driver.get(self._isolate_prefix.removesuffix(".")))
+        if hasattr(textarena.State, "lang"):  # its main branch keeps that on the class, which a copy leaves behind
+            state.lang = self.lang
+        return state
 
 
-class _EarlierState:
+class _EarlierState(_Part):
     """What a `state` that the caller has kept becomes at the next reset: its last plain values."""
 
+    __deepcopy__ = None  # type: ignore[assignment]
 
-_states: weakref.WeakKeyDictionary[_Remote, Game] = weakref.WeakKeyDictionary()  # that callers hold
+    def _isolate_keeps(self, name: str) -> bool:
+        return True
 
 
-class Env(_Remote, textarena.Env):  # type: ignore[misc]
-    """An isolated game. Assigning to an attribute changes the game; changing a value you have read doesn't."""
+_states: weakref.WeakKeyDictionary[_Part, Game] = weakref.WeakKeyDictionary()  # that callers hold
+
+
+class Env(_Part, textarena.Env):  # type: ignore[misc]
+    """An isolated game. Its attributes read and write through to the game."""
 
     @property
     def session(self) -> Session:
         """The session underneath, for `tag`, `fork` and the like."""
-        return self._game.session  # type: ignore[no-any-return]
+        return self._isolate_link.session  # type: ignore[no-any-return]
 
-    def _reset(self, num_players: int | None = None, seed: int | None = None, **kwargs: Any) -> None:
+    def _reset(
+        self, num_players: int | None = None, seed: int | None = None, lang_mapping: Any = None, **kwargs: Any
+    ) -> None:
+        game = self._isolate_link
         if _states:
-            _leave_states(self._game)
-        _in_turn(self._game, self._game.reset, num_players, seed, kwargs)
+            _leave_states(game)
+        game.run(game.start, num_players, seed, lang_mapping, kwargs)
 
     def get_observation(self) -> tuple[int, Any]:
-        game = self._game
-        if self._path:
-            return _call(game, f"{self._path}get_observation")  # type: ignore[no-any-return]
-        if game.needs_a_look:
-            _in_turn(game, game.look)
+        game = self._isolate_link
+        if self._isolate_prefix:  # past the outer wrappers
+            return call("get_observation", self, (), {})  # type: ignore[no-any-return]
+        if game.may_have_changed:
+            game.run(game.look)
         return game.observe()
 
     def step(self, action: str) -> tuple[bool, dict[str, Any]]:
-        if self._path:  # past the outer wrappers
-            return _call(self._game, f"{self._path}step", action)  # type: ignore[no-any-return]
-        return _in_turn(self._game, self._game.step, action)
+        game = self._isolate_link
+        if self._isolate_prefix:
+            return call("step", self, (action,), {})  # type: ignore[no-any-return]
+        return game.run(game.move, action)  # type: ignore[no-any-return]
 
     def close(self) -> Any:
         """Return the rewards and game info, and free the worker. Plain attributes can still be read; `reset` works."""
-        game = self._game
-        try:
-            if not game.is_closed:
-                _in_turn(game, game.finish)
-        finally:
-            result = drive(game.close())
-        return result
+        return drive(self._isolate_link.close())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the game is a fork."""
-        twin = self._game.copy(memo)
-        if twin.is_closed and not self._game.is_closed:  # there was nothing to fork
-            drive(twin.opened())
-        return type(self)(twin, self._path)
+        return type(self)(copy.deepcopy(self._isolate_link, memo), self._isolate_prefix)
 
 
 class _Wrapper(Env):
@@ -113,14 +108,15 @@ class _Wrapper(Env):
 
     @property
     def env(self) -> Env:
-        return _layer(self._game, f"{self._path}env.")
+        return _layer(self._isolate_link, f"{self._isolate_prefix}env.")
 
     def is_wrapped_with(self, wrapper_class: type) -> bool:
-        return any(short_name(wrapper_class) in kinds for kinds in self._game.wrappers[self._path.count(".") :])
+        inside = self._isolate_link.wrappers[self._isolate_prefix.count(".") :]
+        return any(short_name(wrapper_class) in kinds for kinds in inside)
 
 
 def _forwarded(name: str) -> property:
-    return property(lambda self: _get(self._game, self._path + name))
+    return property(lambda self: self.__getattr__(name))
 
 
 # TextArena's main branch rewrites each subclass's `reset`, and gives `Env` members that would hide the game's own.
@@ -133,26 +129,6 @@ textarena.Wrapper.register(_Wrapper)
 
 def _layer(game: Game, path: str) -> Env:
     return (_Wrapper if path.count(".") < len(game.wrappers) else Env)(game, path)
-
-
-def _in_turn(game: Game, work: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
-    if game.is_closed:
-        drive(game.opened())
-    with game.driver.turn:
-        return drive(work(*args))
-
-
-def _get(game: Game, path: str) -> Any:
-    is_kept, value = game.kept(path)
-    if is_kept:
-        return value
-    is_method, value = _in_turn(game, game.get, path)
-    return functools.partial(_call, game, path) if is_method else value
-
-
-def _call(game: Game, path: str, /, *args: Any, **kwargs: Any) -> Any:
-    game.check_unfreed()
-    return _in_turn(game, game.call, path, args, kwargs)
 
 
 def _leave_states(game: Game) -> None:

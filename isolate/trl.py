@@ -16,7 +16,7 @@ from concurrent.futures import CancelledError
 from typing import Any, ClassVar
 
 from isolate._client.lowlevel import BaseClient, client_of
-from isolate._objects import classes, faults, games
+from isolate._objects import classes, faults, games, walking
 from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, link_of, stand_in
@@ -71,6 +71,12 @@ def _factory(env: Any, runtime: BaseClient | None, fault_reward: float, spec_fie
     functions = {name: each for name, each in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")}
     if "reset" not in functions:
         raise SpecError(f"{cls.__name__} has no reset method, which GRPOTrainer needs.")
+    if "reuse_worker" not in spec_fields and (walked := walking.advanced_by_reset(cls)):
+        raise SpecError(
+            f"The reset of {cls.__name__} moves `{walked}` on, but each rollout gets a new instance, so all would "
+            "start at the same place. Take the task from the row, or pass reuse_worker=True to keep each instance. "
+            "If a new instance for each rollout is what you want, pass reuse_worker=False."
+        )
     members: dict[str, Any] = {
         "_build": staticmethod(build),
         "_fault_reward": faults.as_reward(fault_reward),

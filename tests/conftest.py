@@ -27,7 +27,7 @@ FULL = [
     "test_install", "test_nethack", "test_gym", "test_audit", "test_releases", "test_trl_beside_stock",
     "test_nodes", "test_docs", "test_unity", "test_service", "test_branch_model", "test_pettingzoo", "test_skyrl",
     "test_gym_details", "test_inspect", "test_questions", "test_limits", "test_hosts", "test_textarena", "test_parents",
-    "test_commands", "test_libraries", "test_series", "test_gym_lasting",
+    "test_commands", "test_libraries", "test_series", "test_gym_lasting", "test_programs",
 ]  # fmt: skip
 
 

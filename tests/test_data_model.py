@@ -226,13 +226,8 @@ def test_what_cant_work_is_refused_with_its_reason(runtime):
     with pytest.raises(isolate.EncodeError, match="another session"):
         bag.is_mine(other.counter)
     bag.items.append(3)
-    with pytest.raises(isolate.ConfigError, match=r"`items`.*no effect"):
-        len(bag)
-    bag.items.append(3)
-    with pytest.raises(isolate.ConfigError, match=r"`items`.*no effect"):
-        _ = bag.items
-    bag.items += [3]
-    assert len(bag) == 3
+    bag.items += [4]
+    assert list(bag) == [1, 2, 3, 4]
 
 
 def test_a_reference_survives_a_recovery_is_released_and_ends_with_its_episode(runtime):

@@ -1,7 +1,9 @@
 """What the caller has set lasts, nothing of an earlier episode comes with it, and no write is lost."""
 
 import atexit
+import collections
 import copy
+import dataclasses
 import datetime
 import random
 import time
@@ -9,66 +11,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import isolate
-from tests.support import ended, kill
+from isolate._client.lowlevel import driver_of
+from isolate._objects.walking import advanced_by_reset
+from tests import tools
 
 
 class Tasks:
     def __init__(self):
-        self.level, self.place, self.log, self.reads = 1, -1, [], 0
+        self.log = []
 
     def reset(self, seed=None):
-        self.place += 1
-        return self.place, self.level, list(self.log)
-
-    def work(self, chat):
-        self.log.append(self.level)
-        chat["turns"].append(len(self.log))
-        return self.reads
-
-    @property
-    def ticket(self):
-        self.reads += 1
-        return self.reads
+        pass
 
     def handle(self):
         return iter(self.log)
 
     def now(self):
         return time.time()
-
-
-OPERATIONS = st.sampled_from(["read", "property", "assign", "new name", "call", "reset", "seeded reset", "kill"])
-
-
-@settings(max_examples=25, deadline=None)
-@given(st.lists(OPERATIONS, max_size=12))
-def test_a_generated_program_does_on_an_isolated_object_what_it_does_on_a_plain_one(runtime, program):
-    plain, assigned, isolated = Tasks(), {}, isolate.isolated(Tasks, runtime=runtime, replayable=True)()
-    with isolate.session_of(isolated) as session:
-        for number, operation in enumerate(program):
-            if operation in ("assign", "new name"):
-                assigned[name := "level" if operation == "assign" else "note"] = number
-                setattr(plain, name, number), setattr(isolated, name, number)
-            elif operation == "read":
-                assert (isolated.log, getattr(isolated, "note", None)) == (plain.log, getattr(plain, "note", None))
-            elif operation == "property":
-                assert isolated.ticket == plain.ticket
-            elif operation == "call":
-                ours, theirs = {"turns": [0]}, {"turns": [0]}
-                turns = ours["turns"]
-                assert (isolated.work(ours), turns) == (plain.work(theirs), theirs["turns"])
-            elif operation == "reset":
-                assert isolated.reset() == plain.reset()
-            elif operation == "seeded reset":
-                vars(plain := Tasks()).update(assigned)
-                assert isolated.reset(seed=number) == plain.reset(number)
-            elif not ended(session.pid):
-                kill(session.pid)
-        assert (isolated.work({"turns": []}), isolated.level) == (plain.work({"turns": []}), plain.level)
 
 
 def test_an_assignment_to_a_game_lasts_and_brings_no_earlier_moves(runtime):
@@ -177,3 +138,167 @@ def test_a_copy_of_a_game_has_its_assignments_before_any_reset(runtime):
     env = isolate.textarena.make("GuessTheNumber-v0", runtime=runtime)
     env.max_turns = 30
     assert copy.deepcopy(env).max_turns == 30
+
+
+@dataclasses.dataclass
+class Card:
+    rank: int
+
+
+class Table:
+    def __init__(self):
+        self.hand, self.pile, self.prices = [Card(1), Card(2)], collections.deque(), {"pear": 1, ("a", 1): [0]}
+        self.top, self.grid, self.rng = self.hand[0], np.zeros((2, 2)), np.random.default_rng(0)
+        self.everything = {"hand": self.hand, "pile": self.pile, "seen": set()}
+
+    def reset(self, seed=None):
+        return self.show()
+
+    def show(self):
+        self.top.rank += 10  # which is seen through whatever else holds that card
+        return repr((self.hand, self.pile, self.prices, self.top, self.grid, self.everything))
+
+    @property
+    def ranks(self):
+        return [card.rank for card in self.hand]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "t.hand.append(Card(3))",
+        "t.hand.reverse()",
+        "t.hand[1].rank = 7",
+        "t.top.note = 'new'; assert t.top.note == 'new'",
+        "t.grid[1][0] += 2.5",
+        "t.prices['a', 1].append(1); del t.prices['pear']",
+        "p = t.prices; p['pear'] = p.pop('pear')",
+        "e = t.everything; e['pile'].append(e['hand'].pop(0)); e['seen'].add(1)",
+        "a, b = t.prices, t.prices; a['x'] = 1; b['y'] = 2",
+        "row = t.grid[0]; t.show(); row[1] = 1; t.show(); row[0] = 2",
+        "inner = t.prices['a', 1]; t.show(); t.show(); inner.clear()",
+        "p = t.prices; p['x'] = 1; t.prices = p; p['y'] = 2",
+        "ranks = t.ranks\nwhile ranks: ranks.pop(), t.show()",
+    ],
+)
+def test_a_write_into_what_was_read_does_what_it_does_to_a_plain_object(runtime, source):
+    seen = []
+    for table in (Table(), isolate.isolated(Table, runtime=runtime)()):
+        table.reset()
+        exec(source, {"t": table, "Card": Card})
+        seen.append(table.show())
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "t.rng.random()",
+        "hand = t.hand; t.show(); hand.pop()",
+        "p = t.prices; t.reset(seed=1); p['x'] = 1",
+        "a, b = t.hand, t.everything; a.pop(); b['hand'].append(0)",
+        "first = t.hand; t.show(); t.hand; first.pop()",
+    ],
+)
+def test_a_write_that_cant_be_sent_raises(runtime, source):
+    table = isolate.isolated(Table, runtime=runtime)()
+    table.reset()
+    exec(source, {"t": table})
+    with pytest.raises(isolate.ConfigError, match="no effect"):
+        table.show()
+    table.show()
+
+
+def test_a_write_lasts_as_an_assignment_does_and_brings_nothing_else_of_its_episode(runtime):
+    table, plain = isolate.isolated(Table, runtime=runtime)(), Table()
+    table.reset(seed=0)
+    isolate.session_of(table).set("prices.plum", 9)
+    for each in (table, plain):
+        each.prices["pear"] = 5
+        each.grid[0, 0] = 1
+        each.prices["fig"] = [1]
+        each.prices["fig"].append(2)
+    assert [table.reset(seed=1), table.reset(seed=2)] == [plain.reset()] * 2
+
+
+def test_a_copy_that_nobody_holds_is_watched_no_longer(runtime):
+    table = isolate.isolated(Table, runtime=runtime)()
+    driver = driver_of(isolate.session_of(table))
+    held = table.everything["hand"][0]
+    assert (table.ranks, table.grid.shape, len(table.prices)) == ([1, 2], (2, 2), 2)
+    table.show()
+    assert driver.is_watching
+    del held
+    table.show()
+    assert not driver.is_watching
+
+
+class Maze:
+    size = 5
+    order = random.sample(range(99), 9)
+
+    def area(self):
+        return self.size**2, getattr(self, "name", None)
+
+
+def test_class_data_that_the_program_has_set_is_the_workers(runtime, monkeypatch):
+    cls = isolate.isolated(Maze, runtime=runtime)
+    assert cls().area() == (25, None)
+    monkeypatch.setattr(Maze, "name", "", raising=False)
+    monkeypatch.setattr(Maze, "size", 20)
+    cls.name = "garden"
+    assert cls().area() == Maze().area() == (400, "garden")
+    monkeypatch.undo()
+    assert cls().area() == (25, None)
+
+
+def test_computed_class_data_that_the_program_has_replaced_is_refused(runtime, monkeypatch):
+    assert isolate.isolated(tools.Walled, runtime=runtime)().walls == [1, 2]
+    monkeypatch.setattr(tools.Walled, "walls", [3])
+    with pytest.raises(isolate.SpecError, match=r"Walled\.walls isn't what importing"):
+        isolate.isolated(tools.Walled, runtime=runtime)()
+
+
+class SeedsItself:
+    def __init__(self):
+        self.rng = random.Random(42)
+
+    def reset(self):
+        return self.rng.random()
+
+
+def test_a_generator_that_no_seed_reaches_is_an_error_in_one_session_and_a_warning_between_two(runtime, caplog):
+    first, second = (isolate.isolated(SeedsItself, runtime=runtime)() for _ in "12")
+    first.reset(seed=1), second.reset(seed=2)
+    assert "no effect on the generator `rng`" in caplog.text
+    with pytest.raises(isolate.SeedError, match="`rng`"):
+        first.reset(seed=3)
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("self.place += 1; return self.tasks[self.place]", "place"),
+        ("self.place = (self.place + 1) % 3\n  self.pick()", "place"),
+        ("return next(self.cycle)", "cycle"),
+        ("if not self.queue:\n   self.queue = [1, 2]\n  self.task = self.queue.pop()", "queue"),
+        ("self.draw()", "tasks"),
+        ("self.resets += 1", None),
+        ("self.place = 0\n  self.place += 1", None),
+        ("self.queue = [1, 2]\n  self.task = self.queue.pop()", None),
+        ("self.task = self.row.pop('task')", None),
+        ("while self.files:\n   self.files.pop().close()", None),
+        ("self.task = next(each for each in self.tasks if each)", None),
+    ],
+)
+def test_a_reset_that_moves_on_from_the_last_is_told_from_one_that_starts_afresh(body, name):
+    others = " def pick(self): return self.place\n def draw(self): self.task = self.tasks.pop(0)"
+    exec(f"class Walker:\n def reset(self):\n  {body}\n{others}", names := {})
+    assert advanced_by_reset(names["Walker"]) == name
+
+
+def test_trl_refuses_a_class_that_walks_through_its_tasks_unless_it_keeps_each_instance(runtime):
+    with pytest.raises(isolate.SpecError, match=r"`place`.*reuse_worker=True"):
+        isolate.trl.environment(tools.Walker, runtime=runtime)
+    walker = isolate.trl.environment(tools.Walker, runtime=runtime, reuse_worker=True)()
+    assert [walker.reset() for _ in range(3)] == [0, 1, 2]

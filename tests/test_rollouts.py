@@ -34,7 +34,7 @@ async def test_every_method_is_awaited_and_the_session_is_an_asyncio_one(client)
     assert await tools.run("pass") == "1"
     await isolate.session_of(tools).restore(point)
     assert await tools.run("pass") == "None"
-    with pytest.raises(TypeError, match="session_of"):
+    with pytest.raises(TypeError, match=r"session\.set"):
         tools.greeting = "south"
     await isolate.session_of(tools).close()
 

@@ -298,3 +298,15 @@ class Workspace:
             files[str(path.relative_to(self.root))] = mode, content, content and status.st_nlink
         rows = self.db.execute("select hex(substr(x, 1, 4)) from t").fetchall()
         return files, rows, self.log.tell(), (self.root / "log").read_bytes()
+
+
+class Walled:
+    walls = sorted({1, 2})
+
+
+class Walker:
+    place = -1
+
+    def reset(self):
+        self.place += 1
+        return self.place

@@ -20,6 +20,7 @@ from isolate._client import arguments, machine, notices
 from isolate._client.broker_connection import BrokerConnection
 from isolate._client.broker_pool import BrokerPool
 from isolate._client.channel import Event, SessionChannel
+from isolate._client.copies import Copies, Copy
 from isolate._client.machine import ATTEMPTS, Machine, Operation, Refused
 from isolate._client.waiting import ASYNC, BLOCKING, NodeLost, Waiter, drive, unexpected
 from isolate._client.warm import WarmWorker
@@ -29,6 +30,7 @@ from isolate._protocol import shelves
 from isolate._protocol.failures import about, error_of
 from isolate._spec import Step
 from isolate._values.codec import Codec, undecodable
+from isolate._values.writes import may_change
 from isolate.errors import (
     ConfigError,
     EnvError,
@@ -41,7 +43,7 @@ from isolate.errors import (
     SpecError,
 )
 
-Probed = tuple[Literal["value", "callable", "reference", "missing"], Any]
+Probed = tuple[Literal["value", "fresh", "callable", "reference", "missing"], Any]
 
 _CLOSED = "The session has been closed. Open another."
 _CODECS = {local: Codec(local=local) for local in (False, True)}
@@ -84,6 +86,9 @@ class Driver:
         self._id_was_taken = False  # by another session, since this one was closed
         self._seed_is_unused = False  # the one that its environment was built under, by any reset or copy
         self._decoded: tuple[p.Stepped | None, Step | None] = None, None
+        self._copies: Copies | None = None
+        #: How often a write into a copy has been sent.
+        self.writes = 0
         pool.sessions.add(self)
 
     @classmethod
@@ -246,7 +251,7 @@ class Driver:
         if value is not p.Instance.COMPUTED:
             return value
         kind, value = await self.probe(path, journaled=True)
-        if kind == "value":
+        if kind in ("value", "fresh"):
             return value
         raise about(EnvError(f"{path!r} has no value to get: {value or 'it is a function'}."), self.episode_id)
 
@@ -268,7 +273,64 @@ class Driver:
 
     async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
         """A `lasting` assignment is made again on each new environment."""
+        copy = self._copies.take(path, value) if self._copies else None  # it goes back with all that was written
         await self._reach(p.Set(0, None, path, self.codec.encode(value), delete), lasting)
+        if copy is not None:
+            self.watch(path, value, lasting=lasting)
+
+    def watch(self, path: str, value: Any, *, lasting: bool, exact: bool = True) -> Any:
+        """Have what the caller writes into this value, which it has read at `path`, sent there. Return the value.
+
+        If it may be no `exact` copy, a write has that checked first.
+        """
+        if not may_change(value):
+            return value
+        copy = Copy(path, value, self.codec, lasting=lasting)
+        copy.position = self.position if exact else (self.episode_id, -1)
+        self._copies = self._copies or Copies()
+        return self._copies.add(copy)
+
+    @property
+    def is_watching(self) -> bool:
+        return self._copies is not None
+
+    async def send_writes(self) -> None:
+        """Every call does this first."""
+        copies, self._copies = self._copies or Copies(), None
+        try:
+            for copy, is_late in copies.written():
+                if copy.lasting or copy.position[0] == self.episode_id:  # or else it has gone with its episode
+                    position = copy.position[0], -1
+                    try:
+                        await self._send_write(copy, is_late)
+                        position = self.position
+                    finally:
+                        copy.start_again()
+                        copy.position = position
+                        copies.add(copy)
+        finally:
+            self._copies = copies or None
+
+    async def _send_write(self, copy: Copy, is_late: bool) -> None:
+        reason = None
+        if copy.has_opaque_change:
+            reason = "a change to an object of that kind can't be sent"
+        elif is_late or copy.position[0] not in (None, self.episode_id):
+            reason = "it is out of date"
+        elif copy.position != self.position:
+            kind, value = await self.probe(copy.path, references=True)
+            reason = None if kind == "value" and copy.digest_of(value) == copy.digest else "it is out of date"
+        if reason is not None:
+            raise ConfigError(
+                f"What was read from `{copy.path}` of {self.target} is a copy, and {reason}. So the change to it has "
+                "had no effect, and this call wasn't made. Read it again before you change it, assign it back, or "
+                "make a change for your own use on a copy.deepcopy."
+            )
+        edits, encode, timeout = copy.watch.edits(), self.codec.encode, self.machine.capabilities.step_timeout
+        call = p.Set(0, timeout, copy.path, encode(edits, copy.path), edit="")
+        settings = tuple(replace(call, value=encode([edit]), edit=edit.name) for edit in edits if copy.lasting)
+        await self.run(machine.Change(call, settings=settings) if settings else call)
+        self.writes += 1
 
     async def configure(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a method that is known only to choose a setting, and so counts as a lasting assignment."""
@@ -414,6 +476,8 @@ class Driver:
 
     async def run(self, operation: Operation) -> Any:
         """Carry out the machine's actions until it has a result or an error. Every call goes this way."""
+        if self._copies is not None:
+            await self.send_writes()
         machine = self.machine
         if machine.state != "idle" and machine.state != "warm":
             self.channel.hang_up()  # an earlier call's answer may be on its way
@@ -476,6 +540,7 @@ class Driver:
         """Make the lasting assignments that another session has had."""
         for setting in earlier.machine.history.settings:
             await self._reach(replace(setting), True)
+        self._copies = earlier._copies
 
     def keep_environment(self) -> None:
         """Have seeded resets go on with this environment, as they do once a method has changed it."""

@@ -80,6 +80,7 @@ class Change(Struct):
 
     call: p.Set | p.Invoke
     repeatable: bool = True  # it may be made again on each new environment. If not, this environment has to stay
+    settings: tuple[p.Set, ...] = ()  # what is made again then, if that isn't the call itself
 
 
 class Fork(Struct):
@@ -148,7 +149,11 @@ def _fits(capabilities: p.Capabilities, reset: Reset) -> bool:
 
 
 def _not_overwritten(settings: tuple[Any, ...], call: p.Set | p.Invoke) -> tuple[Any, ...]:
-    return tuple(each for each in settings if not f"{each.path}.".startswith(f"{call.path}."))
+    return tuple(each for each in settings if not _subject(each).startswith(_subject(call)))
+
+
+def _subject(call: p.Set | p.Invoke) -> str:
+    return f"{call.path}{getattr(call, 'edit', None) or ''}."
 
 
 class Machine:
@@ -334,7 +339,7 @@ class Machine:
             self._noted(answer)
         if isinstance(self._operation, Change):
             self._note_change(self._operation, changed=bool(answer.notices and answer.notices.changed))
-        elif not history.was_reset and isinstance(call, p.Set):
+        elif not history.was_reset and isinstance(call, p.Set) and call.edit is None:
             self._note_preparation(call)
         elif not history.was_reset and isinstance(call, p.Invoke) and not call.read:
             history.irreplaceable |= self.capabilities.reuse_worker
@@ -346,9 +351,10 @@ class Machine:
             return
         history.reopened = self.last
         if change.repeatable:
-            history.settings = (*_not_overwritten(history.settings, call), call)
-            if not history.was_reset:
-                self._note_preparation(call)
+            for setting in change.settings or (call,):
+                history.settings = (*_not_overwritten(history.settings, setting), setting)
+                if not history.was_reset:
+                    self._note_preparation(setting)
         elif not history.was_reset and self.spec.replayable:  # so the first environment can be built under its seed
             history.changed, history.prepared = True, (*history.prepared, call)
         else:

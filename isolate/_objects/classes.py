@@ -15,10 +15,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Session, client_of, open_object, open_object_async, portable
 from isolate._objects.link import Link
-from isolate._objects.remote import Proxy, call, link_of, special_methods, stand_in
+from isolate._objects.remote import Distant, call, link_of, special_methods, stand_in
 from isolate._protocol.messages import SPECIAL_METHODS
 from isolate._spec import Spec
-from isolate._values import classes, pickles
+from isolate._values import class_data, classes, pickles
 from isolate._values.signatures import accepted, signature_of
 from isolate.errors import ConfigError, EncodeError, SpecError
 
@@ -53,6 +53,7 @@ def spec_for(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], family: 
     """Return the spec of one instance."""
     name = classes.name_of(spec.target) if isinstance(spec.target, type | types.FunctionType) else None  # for TCP
     kwargs = {**{f"*{index}": value for index, value in enumerate(args)}, **spec.kwargs, **kwargs}
+    kwargs |= class_data.arguments_for(spec.target) if name else {}
     return dataclasses.replace(spec, target=f"{family}:{name}" if name else spec.target, kwargs=kwargs)
 
 
@@ -92,6 +93,11 @@ class StandInClass(type):
         if name.startswith(("_isolate_", "__")):
             raise AttributeError(name)
         return getattr(cls._isolate_original, name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        """Class data is the original's, from which workers get it."""
+        is_data = not (name.startswith(("_isolate_", "__")) or name in dir(cls) or callable(value))
+        setattr(cls._isolate_original, name, value) if is_data else super().__setattr__(name, value)
 
 
 _PASSED_ON = ("__dataclass_fields__", "__match_args__")
@@ -193,7 +199,7 @@ def _reset(method: Callable[..., Any], obj: Isolated, args: tuple[Any, ...], kwa
     return link_of(obj).reset(obj, *reset_arguments(method, args, kwargs))
 
 
-class Isolated(Proxy):
+class Isolated(Distant):
     __slots__ = ()
     _isolate_spec: ClassVar[Spec]
     _isolate_awaited: ClassVar[bool]
@@ -205,7 +211,7 @@ class Isolated(Proxy):
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         session = open_object(client_of(self._isolate_origin.runtime), spec_for(self._isolate_spec, args, kwargs))
-        object.__setattr__(self, "_isolate_link", link := Link(session))
+        self._isolate_link = link = Link(session)
         if not isinstance(self._isolate_original, type):
             _become(self, link.run(class_in, link))
 
@@ -213,7 +219,7 @@ class Isolated(Proxy):
     async def _isolate_open(cls, args: tuple[Any, ...], kwargs: dict[str, Any], seed: int | None = None) -> Any:
         client, spec = client_of(cls._isolate_origin.runtime), spec_for(cls._isolate_spec, args, kwargs)
         obj = object.__new__(cls)
-        object.__setattr__(obj, "_isolate_link", link := Link(await open_object_async(client, spec, seed)))
+        obj._isolate_link = link = Link(await open_object_async(client, spec, seed))
         if not isinstance(cls._isolate_original, type):
             _become(obj, await link.run(class_in, link))
         return obj
@@ -242,7 +248,7 @@ class Isolated(Proxy):
             )
         session: Session = session_of(self)
         twin = object.__new__(type(self))
-        object.__setattr__(twin, "_isolate_link", Link(copy.deepcopy(session, memo)))
+        twin._isolate_link = Link(copy.deepcopy(session, memo))
         return twin
 
     __copy__ = __deepcopy__  # or else the two would share one process

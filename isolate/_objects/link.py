@@ -17,15 +17,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from isolate._client.lowlevel import BaseSession, Session, drive, driver_of
-from isolate._journal import digest
 from isolate._objects.remote import Proxy, Remote, link_of, path_of, remote_class
 from isolate._protocol.messages import Filled, Instance, Reference
-from isolate._values import filling
+from isolate._values import writes
 from isolate._values.exceptions import original
-from isolate._values.filling import PLAIN
-from isolate.errors import ConfigError, EncodeError, EnvError, IsolateError
+from isolate._values.writes import PLAIN
+from isolate.errors import EncodeError, EnvError, IsolateError
 
-_MOST_WATCHED = 64
 _IDLE_SECONDS = 5.0
 
 
@@ -42,7 +40,6 @@ class Link:
         self._episode_id = session.episode_id
         self._remotes: weakref.WeakValueDictionary[str, Remote] = weakref.WeakValueDictionary()
         self._released: set[int] = set()
-        self._copies: list[tuple[str, Any, int]] = []  # that were read since the last call, each with its digest
         self._thread = _Thread()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Link:
@@ -104,8 +101,6 @@ class Link:
 
     def step(self, action: Any) -> Any:
         """Only for a blocking link."""
-        if self._copies:
-            self.check_copies()
         try:
             return self.session.step(action)
         except EnvError as error:
@@ -114,24 +109,10 @@ class Link:
 
     def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
         async def reset() -> Any:
-            self.check_copies()
             goes_on = seed is None and self.driver.running and self.driver.episode_id is not None  # as the original
             return self._result(owner, (await self.driver.reset(seed, None, envelope, reseed=not goes_on)).observation)
 
         return self.run(reset)
-
-    def check_copies(self, only: str | None = None) -> None:
-        """Raise if the caller has written into something that it read, since that has had no effect."""
-        copies = [each for each in self._copies if only in (None, each[0])]
-        self._copies = [each for each in self._copies if only not in (None, each[0])]
-        for path, value, before in copies:
-            with contextlib.suppress(EncodeError):
-                if digest(self.driver.codec.encode(value)) != before:
-                    raise ConfigError(
-                        f"What was read from `{path}` of {self.driver.target} is a copy, so the change to it has had "
-                        "no effect, and this call wasn't made. Assign the changed value back, or use session.set with "
-                        "the full path. If the change is for your own use, make it on a copy.deepcopy."
-                    )
 
     def check_current(self, remote: Remote) -> None:
         path = path_of(remote)
@@ -141,8 +122,6 @@ class Link:
             )
 
     async def _get(self, owner: Any, path: str) -> Any:
-        if self._copies:
-            self.check_copies(path)
         probe = functools.partial(self.driver.probe, path, references=True)
         kind, value = await probe()
         if kind == "reference" and self.holds and not value.number:
@@ -153,12 +132,12 @@ class Link:
             return self.method(owner, path, is_async=value)
         if kind == "reference":
             return self._remote(owner, value, path)
-        if type(value) not in PLAIN and not _is_unseeded_space(value):
-            if len(self._copies) == _MOST_WATCHED:
-                self.check_copies(self._copies[0][0])
-            with contextlib.suppress(EncodeError):
-                self._copies.append((path, value, digest(self.driver.codec.encode(value))))
-        return owner if value is Instance.ITSELF else value
+        if kind == "fresh":
+            return value
+        return owner if value is Instance.ITSELF else self.watch(path, value)
+
+    def watch(self, path: str, value: Any) -> Any:
+        return self.driver.watch(path, value, lasting=self.lasts(path, setting=True))
 
     def method(self, owner: Any, path: str, *, is_async: bool) -> Callable[..., Any]:
         def blocking(*args: Any, **kwargs: Any) -> Any:
@@ -170,7 +149,6 @@ class Link:
         return awaitable if is_async and not self.awaited else blocking
 
     async def _set(self, path: str, value: Any, delete: bool) -> None:
-        self._copies = [each for each in self._copies if each[1] is not value and each[0] != path]  # it is put back
         await self._catch_up()
         lasting = self.lasts(path, setting=True) and not (isinstance(value, Remote) and path_of(value).startswith("#"))
         await self.driver.set(path, self._sendable(value), lasting=lasting, delete=delete)
@@ -178,8 +156,6 @@ class Link:
     async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.driver.machine.episode_id is None:
             await self.before_call()
-        if self._copies:
-            self.check_copies()
         if self._released:
             await self._catch_up()
         args, kwargs = self._arguments(args, kwargs)
@@ -235,16 +211,11 @@ class Link:
         return remote
 
 
-def _is_unseeded_space(value: Any) -> bool:
-    """Sampling changes a Gymnasium space, but a copy's samples are as good unless it has been seeded."""
-    return getattr(value, "__dict__", {}).get("_np_random", False) is None
-
-
 def _after_filling(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Write into the caller's arguments what the method has written into its copies of them."""
     if type(result) is not Filled:
         return result
-    filling.fill(filling.parts_of(args, kwargs), result.arrays)
+    writes.apply(writes.arguments_of(args, kwargs), result.arrays)
     return result.result
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import AsyncIterator, Callable, Generator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from isolate._protocol.failures import describe
 from isolate.errors import EncodeError, EpisodeOver, IsolateError
@@ -32,27 +32,47 @@ path_of: Callable[[Any], str] = operator.attrgetter("_isolate_path")
 
 
 class Proxy:
-    """Its own names are private, since every public one belongs to what it stands for."""
+    """Forwards attributes through its link. Its own names are private, since every public one is the original's."""
 
-    __slots__ = ("__weakref__", "_isolate_link")
+    __slots__ = ()
     _isolate_link: Link
+    #: What reading an attribute may raise that is to make `hasattr` say no.
+    _isolate_absent: ClassVar[tuple[type[Exception], ...]] = ()
 
     def _isolate_locate(self, name: str) -> tuple[Any, str]:
         """Return the isolated object that this is a part of, and the path of one of its attributes."""
         return self, name
 
+    def _isolate_keeps(self, name: str) -> bool:
+        """Is this an attribute of the proxy itself?"""
+        return name.startswith(("__", "_isolate_"))
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_isolate_")):
+        if self._isolate_keeps(name):
             raise AttributeError(name)
-        link, (owner, path) = self._isolate_link, self._isolate_locate(name)
-        read = functools.partial(link.get, owner, path)
-        return _Attribute(read, link.method(owner, path, is_async=True)) if link.awaited else read()
+        try:
+            link, (owner, path) = self._isolate_link, self._isolate_locate(name)
+            return _Attribute(link, path, owner) if link.awaited else link.get(owner, path)
+        except self._isolate_absent as error:
+            raise AttributeError(str(error)) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _blocking_link(self, "assigned to", "set").set(self._isolate_locate(name)[1], value)
+        if self._isolate_keeps(name):
+            object.__setattr__(self, name, value)
+        else:
+            _blocking_link(self, "assigned to", "set").set(self._isolate_locate(name)[1], value)
 
     def __delattr__(self, name: str) -> None:
-        _blocking_link(self, "deleted", "call").set(self._isolate_locate(name)[1], None, delete=True)
+        if self._isolate_keeps(name):
+            object.__delattr__(self, name)
+        else:
+            _blocking_link(self, "deleted", "call").set(self._isolate_locate(name)[1], None, delete=True)
+
+
+class Distant(Proxy):
+    """A proxy that has nothing of its own, and so can't be copied by its state."""
+
+    __slots__ = ("__weakref__", "_isolate_link")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -60,15 +80,13 @@ class Proxy:
         )
 
 
-class Remote(Proxy):
+class Remote(Distant):
     """A reference to something in a worker that can't be copied, or whose copy would go stale."""
 
     __slots__ = ("_isolate_owner", "_isolate_path")
-    _isolate_owner: Any
 
     def __init__(self, link: Link, path: str, owner: Any) -> None:
-        for name, value in (("link", link), ("path", path), ("owner", owner)):
-            object.__setattr__(self, f"_isolate_{name}", value)
+        self._isolate_link, self._isolate_path, self._isolate_owner = link, path, owner
 
     def _isolate_locate(self, name: str) -> tuple[Any, str]:
         self._isolate_link.check_current(self)
@@ -78,17 +96,19 @@ class Remote(Proxy):
         return f"<reference to a {type(self).__name__} in a worker>"
 
 
-class _Attribute:
+class _Attribute(Remote):
     """Of an awaited proxy: `await` reads it, and it can also be called."""
 
-    def __init__(self, read: Callable[[], Any], method: Callable[..., Any]) -> None:
-        self._read, self._method = read, method
+    __slots__ = ()
+
+    def _isolate_locate(self, name: str) -> tuple[Any, str]:
+        return self._isolate_owner, f"{path_of(self)}.{name}"
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return self._read().__await__()  # type: ignore[no-any-return]
+        return link_of(self).get(self._isolate_owner, path_of(self)).__await__()  # type: ignore[no-any-return]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._method(*args, **kwargs)
+        return link_of(self).call(self._isolate_owner, path_of(self), args, kwargs)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("An attribute of an awaited object has to be awaited.")
@@ -181,6 +201,6 @@ async def _each(proxy: Proxy, a: str) -> AsyncIterator[Any]:
 def _blocking_link(proxy: Proxy, verb: str, instead: str) -> Link:
     if (link := link_of(proxy)).awaited:
         raise TypeError(
-            f"An attribute of an awaited object can't be {verb}. Use `await session_of(obj).{instead}(...)`."
+            f"An attribute of an awaited object can't be {verb}. Use `await session.{instead}(...)` on its session."
         )
     return link

@@ -13,10 +13,11 @@ from typing import Any
 
 from msgspec import Raw
 
-from isolate._client.lowlevel import BaseSession, Client, Driver, driver_of, shares_modules
+from isolate._client.lowlevel import BaseSession, Client, drive, shares_modules
+from isolate._objects.link import Link
 from isolate._protocol.messages import Get
 from isolate._spec import EnvLike, Spec, Step, family_spec
-from isolate.errors import ConfigError, EpisodeOver, NotAllowed, SpecError
+from isolate.errors import ConfigError, EnvError, EpisodeOver, NotAllowed, SpecError
 
 Open = Callable[[Client, Spec], Coroutine[Any, Any, BaseSession]]
 
@@ -50,24 +51,25 @@ async def open_game(opener: Open, client: Client, env_id: EnvLike | Sequence[str
     return await Game(opener, client, dataclasses.replace(spec, target=build)).opened()
 
 
-class Game:
-    """Its coroutines but `close` are to be run in its session's turn."""
+class Game(Link):
+    """Its public coroutines but `close` are for `run`."""
+
+    holds = False
 
     def __init__(self, opener: Open, client: Client, spec: Spec) -> None:
         self._open, self._client, self._spec = opener, client, spec
-        #: After `close`, this is still the session that was played, until the game is used again.
-        self.session: Any
-        self.driver: Driver
         #: The classes of each wrapper, outermost first.
         self.wrappers: list[list[str]] = []
+        #: After `close`, `session` is still the one that was played, until the game is used again.
         self.is_closed = False
-        self._result: Any = None, {}
+        self._outcome: Any = None, {}
         self._final: dict[str, Any] | Raw = {}  # the plain attributes of a game that has been closed, by path
         self._seen: tuple[int, Any] | None = None
+        self._seen_in: str | None = None  # the episode
+        self._writes = 0  # that the driver had sent then
         self._touched = False  # by a set or a call, since then
         self._looked = False  # at what was seen
         self._unread: dict[int, list[Any]] = {}
-        self._episode_id: str | None = None  # in which that was seen
 
     @property
     def final(self) -> dict[str, Any]:
@@ -78,32 +80,53 @@ class Game:
         return self._final
 
     async def opened(self) -> Game:
-        self.session, self.is_closed = await self._open(self._client, self._spec), False
-        earlier, self.driver = getattr(self, "driver", None), driver_of(self.session)
+        earlier = getattr(self, "driver", None)
+        super().__init__(await self._open(self._client, self._spec))
+        self.is_closed = False
         if earlier is not None:
             await self.driver.take_settings(earlier)
         self.wrappers = await self.driver.constant("@wrappers")
         return self
 
-    def copy(self, memo: dict[int, Any]) -> Game:
-        has_nothing_to_fork = self.is_closed or self.session.last is None
-        if has_nothing_to_fork:
-            memo[id(self.session)] = self.session
+    def __deepcopy__(self, memo: dict[int, Any]) -> Game:
         self._notice_restore()
-        self._final, memo[id(self.driver)] = self.final, None
-        twin = copy.deepcopy(self, memo)
-        twin.driver = driver_of(twin.session)
-        twin.is_closed = has_nothing_to_fork  # so it is to open a session of its own
-        twin._episode_id = twin.session.episode_id
+        twin = copy.copy(self)
+        twin._final, twin._seen, twin._unread = copy.deepcopy((self.final, self._seen, self._unread), memo)
+        if self.session.last is not None and not self.is_closed:
+            Link.__init__(twin, copy.deepcopy(self.session, memo))
+            twin._seen_in, twin._writes = twin.driver.episode_id, 0
+            twin._touched |= self._writes != self.driver.writes
+        elif not self.is_closed:  # there is nothing to fork
+            self.run(self.driver.send_writes)
+            drive(twin.opened())
         return twin
 
-    async def reset(self, num_players: int | None, seed: int | None, kwargs: dict[str, Any]) -> None:
+    def lasts(self, path: str, *, setting: bool) -> bool:
+        """A reset replaces `state`. Anything else that the caller sets is meant to last."""
+        return setting and not path.replace("env.", "").startswith(("state.", "#"))
+
+    def raisable(self, error: EnvError) -> BaseException:
+        return error
+
+    def run(self, work: Callable[..., Coroutine[Any, Any, Any]], /, *args: Any) -> Any:
+        if self.is_closed and self.awaited:
+            return self._run_reopened(work, args)
+        if self.is_closed:
+            drive(self.opened())
+        return super().run(work, *args)
+
+    async def _run_reopened(self, work: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...]) -> Any:
+        await self.opened()
+        return await super().run(work, *args)
+
+    async def start(self, num_players: int | None, seed: int | None, lang_mapping: Any, kwargs: dict[str, Any]) -> None:
         kwargs = kwargs if num_players is None else {**kwargs, "num_players": num_players}
+        kwargs = kwargs if lang_mapping is None else {**kwargs, "lang_mapping": lang_mapping}
         if seed is None and self.driver.seedable:
             seed = random.getrandbits(31)  # a stock game draws from here, so `random.seed` makes a program repeat
         self._show(await self.driver.reset(seed, None, kwargs))
 
-    async def step(self, action: str) -> tuple[bool, dict[str, Any]]:
+    async def move(self, action: str) -> tuple[bool, dict[str, Any]]:
         step = await self.driver.step(action)
         self._show(step)
         info = step.info.copy()
@@ -114,14 +137,15 @@ class Game:
         return done, info
 
     @property
-    def needs_a_look(self) -> bool:
-        """Has the caller changed the game since its observation came?"""
-        if self._touched:
-            self._notice_restore()
-        return self._touched and not self.is_closed and self.driver.running
+    def may_have_changed(self) -> bool:
+        return not self.is_closed and (self._touched or self.driver.is_watching or self.driver.writes != self._writes)
 
     async def look(self) -> None:
-        self._see(*await self.driver.invoke("@observe"))
+        """Look again, if the caller has changed the game since its observation came."""
+        await self.driver.send_writes()
+        self._notice_restore()
+        if (self._touched or self.driver.writes != self._writes) and self.driver.running:
+            self._see(*await self.driver.invoke("@observe"))
 
     def observe(self) -> tuple[int, Any]:
         self._notice_restore()
@@ -132,50 +156,67 @@ class Game:
         # A -raw game hands each message over once.
         return player, self._unread.pop(player, []) if isinstance(observation, list) else observation
 
-    def kept(self, path: str) -> tuple[bool, Any]:
-        """Return whether a closed game has left a value for this path, and that value."""
+    def get(self, owner: Any, path: str) -> Any:
+        """What a closed game has left is read with no session."""
         for known in (path, path.replace("env.", "")):
             if known in self.final:
-                return True, self.final[known]
-        return False, None
+                value = self._kept(known)
+                return value if self.awaited else drive(value)
+        return super().get(owner, path)
 
-    async def get(self, path: str) -> tuple[bool, Any]:
-        """Return whether the path leads to a method, and otherwise its value."""
-        try:
-            kind, value = await self.driver.probe(path)
-        except NotAllowed as error:
-            if path.rpartition(".")[2] != "env":
-                raise
-            kind, value = "missing", str(error)  # a loop that unwraps is to stop here
-        if kind == "missing":
-            raise AttributeError(f"{value}. {_FREED}" if self._final and self.driver.last is None else value)
-        return kind == "callable", value
-
-    async def with_unread(self, waiting: dict[int, list[Any]]) -> dict[int, list[Any]]:
-        """The worker looks at once after each move, which takes messages from `state` that the caller hasn't yet."""
-        self._notice_restore()
-        taken = dict(self._unread)
-        if self._seen is not None and not self._looked and not isinstance(self._seen[1], list):
-            taken[self._seen[0]] = self.final["@taken"] if self._final else await self.driver.get("@taken")
-        return {player: [*taken.get(player, ()), *messages] for player, messages in waiting.items()}
-
-    async def set(self, path: str, value: Any) -> None:
-        """A reset replaces `state`. Anything else that the caller sets is meant to last."""
-        self._touched = True
-        self.final.pop(path, None)
-        await self.driver.set(path, value, lasting="state." not in path)
-
-    async def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.check_unfreed()
-        self._touched = True
-        if path.endswith("set_lang"):
-            return await self.driver.configure(path, args, kwargs)
-        return await self.driver.invoke(path, args, kwargs)
+        return super().call(owner, path, args, kwargs)
 
     def check_unfreed(self) -> None:
         """After `close`, the session has a new game, which mustn't pass for the one that was played."""
         if self._final and (self.is_closed or self.driver.last is None):
             raise EpisodeOver(_FREED)
+
+    async def _kept(self, path: str) -> Any:
+        value = self.final[path]
+        if path == "state.observations":
+            return await self._with_unread(value)
+        return self.watch(path, value) if self.lasts(path, setting=True) else value  # `state` is over with its game
+
+    async def _get(self, owner: Any, path: str) -> Any:
+        try:
+            value = await super()._get(owner, path)
+        except NotAllowed as error:
+            if path.rpartition(".")[2] != "env":
+                raise
+            raise AttributeError(str(error)) from None  # a loop that unwraps is to stop here
+        except AttributeError as error:
+            raise AttributeError(f"{error}. {_FREED}" if self._final and self.driver.last is None else error) from None
+        return await self._with_unread(value) if path.endswith("state.observations") else value
+
+    async def _with_unread(self, waiting: dict[int, list[Any]]) -> dict[int, list[Any]]:
+        """The worker looks at once after each move, which takes messages from `state` that the caller hasn't yet."""
+        self._notice_restore()
+        taken = dict(self._unread)
+        if self._seen is not None and not self._looked and not isinstance(self._seen[1], list):
+            taken[self._seen[0]] = self.final["@taken"] if self._final else await self.driver.get("@taken")
+        if not any(taken.values()):
+            return waiting
+        whole = {player: [*taken.get(player, ()), *messages] for player, messages in waiting.items()}
+        return self.driver.watch("state.observations", whole, lasting=False, exact=False)  # type: ignore[no-any-return]
+
+    async def _set(self, path: str, value: Any, delete: bool) -> None:
+        self._touched = True
+        self.final.pop(path, None)
+        await super()._set(path, value, delete)
+
+    async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._touched = True
+        if path.endswith("set_lang"):  # of TextArena's main branch
+            return await self.driver.configure(path, args, kwargs)
+        result = await super()._call(owner, path, args, kwargs)
+        if self.awaited:  # now, since `get_observation` can't wait
+            await self.look()
+        return result
+
+    async def before_call(self) -> None:
+        """A method may be called before the first reset."""
 
     async def plain_state(self) -> dict[str, Any]:
         values = self.final or await self.driver.get("@attributes")
@@ -185,34 +226,39 @@ class Game:
     def has_begun(self) -> bool:
         return self._seen is not None
 
-    async def finish(self) -> None:
-        """Take what is to be known of the game once it has been closed."""
+    async def close(self) -> Any:
+        """Take what is to be known of the game once it has been closed, and close it."""
+        if not self.is_closed:
+            try:
+                finishing = self.run(self._finish)
+                if self.awaited:
+                    await finishing
+            finally:
+                self.is_closed = True
+                await self.driver.close()
+        return self._outcome
+
+    async def _finish(self) -> None:
         driver = self.driver
         if driver.running and (last := driver.last):
-            self._result = (
+            self._outcome = (
                 (last.info["rewards"], last.info["game_info"]) if last.done else await driver.invoke("@close")
             )
             path = "@_pickled_attributes" if driver.codec.local else "@attributes"
             self._final = (await driver.run(Get(0, driver.machine.capabilities.step_timeout, path))).value
 
-    async def close(self) -> Any:
-        if not self.is_closed:
-            self.is_closed = True
-            await self.driver.close()
-        return self._result
-
     def _show(self, step: Step) -> None:
-        if step.episode_id != self._episode_id:
+        if step.episode_id != self._seen_in:
             self._unread.clear()
-        self._final, self._episode_id = {}, step.episode_id
+        self._final, self._seen_in = {}, step.episode_id
         self._see(step.info["player_id"], step.observation)
 
     def _notice_restore(self) -> None:
         """The caller may have taken the session to a snapshot."""
-        if self.driver.machine.episode_id != self._episode_id and not self.is_closed and (last := self.driver.last):
+        if self.driver.machine.episode_id != self._seen_in and not self.is_closed and (last := self.driver.last):
             self._show(last)
 
     def _see(self, player: int, observation: Any) -> None:
-        self._seen, self._touched, self._looked = (player, observation), False, False
+        self._seen, self._touched, self._looked, self._writes = (player, observation), False, False, self.driver.writes
         if isinstance(observation, list):
             self._unread.setdefault(player, []).extend(observation)

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import LARGE, EncodedSpec
 from isolate._spec import Spec
-from isolate._values import pickles
+from isolate._values import class_data, pickles
 from isolate._values.codec import MAX_SIZE, Codec
 from isolate.errors import EncodeError, SpecError
 
@@ -33,7 +33,8 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
             ) from error
     if not target.isprintable():
         raise SpecError(f"{target!r} is not a target such as 'textarena:Wordle-v0'.")
-    kwargs = {name: bytes(_encode(value, f"kwargs[{name!r}]")) for name, value in spec.kwargs.items()}
+    given = {**spec.kwargs, **class_data.arguments_for(spec.target)}
+    kwargs = {name: bytes(_encode(value, f"kwargs[{name!r}]")) for name, value in given.items()}
     if len(factory or b"") + sum(map(len, kwargs.values())) > MAX_SIZE:
         raise EncodeError(f"The spec of {target} is past the size limit of {MAX_SIZE >> 20} MiB.")
     python = None if spec.python is None else os.fspath(spec.python)

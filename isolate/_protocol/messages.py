@@ -73,7 +73,7 @@ class Filled(NamedTuple):
     """What crosses when a method has written into what it was given. Journals have digests of these names."""
 
     result: Any
-    arrays: dict[int | str, Any]  # by their names in `filling.parts_of`
+    arrays: Any  # the edits of its arguments. In journals before format 4, the arrays that it has filled
 
 
 class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -161,6 +161,8 @@ class Set(Call, tag=5):
     path: str
     value: Raw
     delete: bool = False
+    #: With this, `value` lists edits of what is at `path`. In a setting it is the name of its one edit.
+    edit: str | None = None
 
 
 class Invoke(Call, tag=6):
@@ -169,7 +171,7 @@ class Invoke(Call, tag=6):
     compare: bool = False  # say whether the call changed the environment
     read: bool = False  # `path` is a property, which runs code as a method does. Answer as for a `probe`
     references: bool = False  # answer with a `Reference` to a result that can't be copied, or would go stale
-    fills: bool = False  # a `Filled` may have lists, dicts and sets too. Earlier journals have digests without them
+    fills: bool = False  # a `Filled` has edits. Earlier journals have digests of one with arrays
 
 
 class Reset(Call, tag=1):

@@ -17,7 +17,7 @@ from isolate._journal import Fatal
 from isolate._protocol import messages as p
 from isolate._protocol.failures import as_unicode, printable
 from isolate._runs import transcript
-from isolate._values import inert
+from isolate._values import class_data, inert
 from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisode
 
 log = logging.getLogger("isolate")
@@ -78,7 +78,8 @@ class StoredEpisode(Struct):
         """Return the arguments of its constructor, which may hold keys. A large one is only said to be that."""
         with self.playback.open() as reader:
             spec = reader.header.spec
-        return {name: "<large>" if name in spec.stored else inert.decode(data) for name, data in spec.kwargs.items()}
+        given = {name: data for name, data in spec.kwargs.items() if name != class_data.ARGUMENT}
+        return {name: "<large>" if name in spec.stored else inert.decode(data) for name, data in given.items()}
 
     @property
     def journal(self) -> str:

@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from isolate._client.lowlevel import Client, Session
+from isolate._objects.remote import Proxy
 from isolate._spec import Spec, Step
 from isolate.errors import ConfigError, EncodeError, EpisodeOver, NotAllowed
 from isolate.gym import _link
@@ -18,12 +19,13 @@ _OWN = ("spec", "metadata", "observation_space", "action_space")
 _views: weakref.WeakValueDictionary[_link.GymLink, Env] = weakref.WeakValueDictionary()
 
 
-class Env(gymnasium.Env[Any, Any]):
+class Env(Proxy, gymnasium.Env[Any, Any]):
     """An isolated environment. Its other attributes are those of the unwrapped one in its worker."""
 
     _isolate_link: _link.GymLink
     _isolate_seeder: _link.ActionSeeder
     _isolate_inner: dict[str, Any] | None  # the spaces that differ inside its wrappers, if it has wrappers
+    _isolate_absent = NotAllowed, EpisodeOver, EncodeError
 
     def __init__(self, client: Client, spec: Spec) -> None:
         session = client.open(spec)
@@ -84,55 +86,31 @@ class Env(gymnasium.Env[Any, Any]):
         self._isolate_link.set(name, value)
         return True
 
-    def __getattr__(self, name: str) -> Any:
-        if (path := self._isolate_path_of(name)) is None:
-            raise AttributeError(name)
-        try:
-            return self._isolate_link.get(self, path)
-        except (NotAllowed, EpisodeOver, EncodeError) as error:  # `hasattr` is to say no
-            raise AttributeError(str(error)) from None
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "np_random":
             raise ConfigError("This generator is the host's. set_wrapper_attr('np_random', ...) sets the worker's.")
+        super().__setattr__(name, value)
         if name == "render_mode":
             vars(self)[name] = value
-        # Anything but a value that the worker has is the caller's own.
-        if (path := self._isolate_path_of(name)) is not None and self._isolate_kind_at(path) in ("value", "reference"):
-            self.set_wrapper_attr(path, value)
-        else:
-            super().__setattr__(name, value)
+
+    def _isolate_keeps(self, name: str) -> bool:
+        is_ours = name in _OWN or callable(getattr(type(self), name, None))
+        return is_ours or name.startswith(("__", "_np_random", "_isolate_"))
+
+    def _isolate_locate(self, name: str) -> tuple[Any, str]:
+        """A private attribute may be a wrapper's, as `_max_episode_steps` is."""
+        link, inner = self._isolate_link, f"unwrapped.{name}"
+        is_outer = name.startswith("_") and link.run(lambda: link.driver.probe(inner, references=True))[0] == "missing"
+        return self, name if is_outer else inner
 
     def _isolate_reset(self, seed: int | None, options: dict[str, Any] | None, **kwargs: Any) -> tuple[Any, Any]:
         link = self._isolate_link
-        link.check_copies()
         answer = link.run(lambda: link.driver.run(_link.reset_operation(link.driver, seed, options, **kwargs)))
         step = link.driver.step_of(answer)
         if seed is not None:
             super().reset(seed=step.seed)
             self._isolate_seeder.seed(vars(self)["action_space"], step.seed)
         return step.observation, step.info
-
-    def _isolate_path_of(self, name: str) -> str | None:
-        """Say where the worker has an attribute. A private one may be a wrapper's, as `_max_episode_steps` is."""
-        if name in _OWN or name.startswith(("__", "_np_random", "_isolate_")):
-            return None
-        if not name.startswith("_"):
-            return f"unwrapped.{name}"
-        try:
-            kind = self._isolate_kind_at(f"unwrapped.{name}")
-        except NotAllowed:  # a TCP client reaches none
-            return None
-        return None if kind is None else name if kind == "missing" else f"unwrapped.{name}"
-
-    def _isolate_kind_at(self, path: str) -> str | None:
-        link = self._isolate_link
-        try:
-            return str(link.run(lambda: link.driver.probe(path, references=True))[0])
-        except EpisodeOver:
-            return None
-        except EncodeError:
-            return "value"
 
 
 def _inner_space(name: str) -> Any:

@@ -69,7 +69,7 @@ async def probe(driver: Driver, name: str) -> tuple[bool, Any]:
     kind, value = await driver.probe(name)
     if kind == "missing":
         raise AttributeError(value)
-    return kind == "callable", value
+    return kind == "callable", driver.watch(name, value, lasting=True) if kind == "value" else value
 
 
 async def call(driver: Driver, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ def test_and_their_parallel_twins(runtime, game):
 def test_a_turn_is_one_call_and_a_copy_a_restore_and_a_recovery_equal_stock(client):
     ours, stock = isolate.pettingzoo.env(connect_four_v3.env, runtime=client, replayable=True), connect_four_v3.env()
     ours.reset(seed=1), stock.reset(seed=1)
-    assert data_equivalence(turns(ours, most=4), turns(stock, most=4)) and ours._link.driver.position[1] == 5
+    assert data_equivalence(turns(ours, most=4), turns(stock, most=4)) and ours._isolate_link.driver.position[1] == 5
     twin, point, rest = copy.deepcopy(ours), ours.session.snapshot(), turns(stock)
     kill(ours.session.pid)
     assert data_equivalence(turns(ours), rest) and data_equivalence(turns(twin), rest) and not ours.agents

@@ -195,6 +195,8 @@ class TextArenaAdapter(Adapter):
                 del found[name]
         for name, value in vars(self.env.state).items():
             found[f"state.{name}"] = value
+        if hasattr(self.env.state, "lang"):  # the main branch keeps it on the class
+            found["state.lang"] = self.env.state.lang
         found["@taken"] = list(self._taken)
         return found
 

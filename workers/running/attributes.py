@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
-from isolate._values import filling, pickles
+from isolate._values import pickles, writes
 from isolate._values.codec import CantCopy, Codec
-from isolate._values.filling import PLAIN
+from isolate._values.writes import PLAIN
 from isolate.errors import NotAllowed
 from isolate.plugins import Adapter
 
@@ -49,8 +49,12 @@ class Attributes:
         is_query = call.path == "@suggest" or (call.path[0] == "@" and call.path[1:] in self._adapter.queries)
         return self.codec.encode(value() if is_query else value, call.path)
 
-    def set(self, call: Set, value: Any) -> Raw:
+    def set(self, call: Set, value: Any, *, again: bool = False) -> Raw:
         parent, _, name = call.path.rpartition(".")
+        if call.edit is not None:
+            self.mutated_by_caller = self.reached_deep = True
+            writes.apply(self._resolve(call.path), value, moves=not again, private=self.codec.local)
+            return self.codec.encode(None)
         self.mutated_by_caller |= parent != "state"  # a game's `state` goes with its episode
         self.reached_deep |= parent not in ("", "state")
         owner: Any = self._resolve(parent) if parent else self._adapter.env
@@ -71,12 +75,14 @@ class Attributes:
             self.invoke(replace(setting, compare=False), self.codec.decode(setting.arguments))
             return
         try:
-            if parent := (setting.path if setting.delete else setting.path.rpartition(".")[0]):
+            if parent := (setting.path if setting.delete or setting.edit else setting.path.rpartition(".")[0]):
                 self._resolve(parent)
         except AttributeError:
             return  # only a reset makes that part, so what was assigned there went with its episode
         try:
-            self.set(setting, self.codec.decode(setting.value))
+            self.set(setting, self.codec.decode(setting.value), again=True)
+        except LookupError:
+            pass  # likewise
         except Exception as error:  # it worked in an episode, so it needs something that a reset makes
             notices.pending().advice.append(
                 f"The assignment to `{setting.path}` went with its episode. Made again, it raises {describe(error)}"
@@ -109,14 +115,15 @@ class Attributes:
 
     def _invoke_with_objects(self, call: Invoke, args: Any, kwargs: dict[str, Any]) -> Raw:
         """An argument may stand for something here, or be for the method to fill, such as a screen or a chat."""
-        parts = filling.parts_of(args, kwargs)
-        if not call.fills:  # in an earlier journal
-            given = filling.arguments_of(args, kwargs).items()
-            parts = {name: each for name, each in given if type(each) is np.ndarray}
-        watch = filling.Watch(parts)
+        given = writes.arguments_of(args, kwargs)
+        watch = writes.Watch(given)
         args, kwargs = list(map(self._local, args)), {name: self._local(value) for name, value in kwargs.items()}
         result = self.invoke(call, (args, kwargs), resolved=True)
-        return self.codec.encode(Filled(result, changes), call.path) if (changes := watch.changes()) else result
+        edits: Any = watch.edits()
+        if not call.fills:  # in an earlier journal
+            filled = {edit.place for edit in edits if type(edit.value) is np.ndarray and edit.how == "fill"}
+            edits = {name: array for name, array in given.items() if (name,) in filled}
+        return self.codec.encode(Filled(result, edits), call.path) if edits else result
 
     def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
         """Encode what kind of thing is there, with its value or what else there is to say of it."""
@@ -128,10 +135,12 @@ class Attributes:
             return self.codec.encode(("value", Instance.ITSELF))
         if callable(value) and (inspect.isroutine(value) or not call.references):
             return self.codec.encode(("callable", inspect.iscoroutinefunction(value) if call.references else None))
+        is_fresh = hold and writes.may_change(value) and not writes.Watch(value).is_shared(besides=1)
+        kind = "fresh" if is_fresh else "value"  # a property may have made it for this read alone
         if not call.references:
-            return self.codec.encode(("value", value), call.path)
+            return self.codec.encode((kind, value), call.path)
         if (isinstance(value, type) or not callable(value)) and (copy := self._copy(value, call.path)):
-            return self.codec.encode(("value", copy))
+            return self.codec.encode((kind, copy))
         return self.codec.encode(("reference", self._reference(value, hold=hold)))
 
     def _copy(self, value: Any, name: str) -> Raw | None:

@@ -14,6 +14,7 @@ from typing import Any
 import isolate
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import SEEDING, EncodedSpec
+from isolate._values import class_data
 from isolate._values.codec import Codec, is_plain
 from isolate._values.pickles import load_factory
 from isolate.errors import SpecError
@@ -129,6 +130,8 @@ class Builder:
             decode = Codec(local=True).decode
             kwargs = {name: decode(self._argument(name, data)) for name, data in self.spec.kwargs.items()}
             args = [kwargs.pop(name) for name in list(kwargs) if name.startswith("*")]
+            if data := kwargs.pop(class_data.ARGUMENT, None):
+                class_data.adopt(factory, data, may_differ=self.import_drew or bool(self.spec.environ))
             env = factory(*args, **kwargs)
             if families.name_of(self.spec) == "python":
                 return next((family for family in families.candidates() if family.accepts(env)), self.family)(env)

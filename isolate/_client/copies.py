@@ -1,0 +1,96 @@
+"""The values that a caller has read through a proxy. What it writes into one is sent before its next call."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from isolate._journal import digest
+from isolate._values.codec import Codec
+from isolate._values.writes import Watch
+from isolate.errors import EncodeError
+
+_MOST_CURRENT = 16
+
+
+class Copy:
+    def __init__(self, path: str, value: Any, codec: Codec, *, lasting: bool) -> None:
+        self.path, self.value, self.lasting = path, value, lasting
+        #: The session's episode and number of calls when this last equalled the original.
+        self.position: tuple[str | None, int] = None, 0
+        self._codec = codec
+        self.start_again()
+
+    def start_again(self) -> None:
+        self.watch = Watch(self.value)
+        self.digest = self.digest_of(self.value)
+        self._opaque = self._digest_of_opaque() if self.watch.opaque() and not _is_unseeded_space(self.value) else None
+
+    @property
+    def has_opaque_change(self) -> bool:
+        return self._opaque is not None and self._digest_of_opaque() != self._opaque
+
+    def digest_of(self, value: Any) -> int | None:
+        with contextlib.suppress(EncodeError):
+            return digest(self._codec.encode(value))
+        return None
+
+    def _digest_of_opaque(self) -> int | None:
+        return self.digest_of(self.watch.opaque())
+
+
+class Copies:
+    """A caller may keep every value that it has read, so only the newest are looked at before each call."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, Copy] = {}
+        self._earlier: collections.deque[Copy] = collections.deque()  # of which each call looks at two
+
+    def __bool__(self) -> bool:
+        return bool(self._current or self._earlier)
+
+    def add(self, copy: Copy) -> Any:
+        """Return the value for the caller. That is the one it has already, if the two are equal."""
+        if (known := self._current.pop(copy.path, None)) is not None:
+            if known.value is copy.value:
+                copy = known
+            elif known.digest == copy.digest and known.position[0] == copy.position[0]:
+                known.position, copy = copy.position, known
+            else:
+                self._earlier.append(known)
+        self._current[copy.path] = copy
+        if len(self._current) > _MOST_CURRENT:
+            self._earlier.append(self._current.pop(next(iter(self._current))))
+        return copy.value
+
+    def take(self, path: str, value: Any) -> Copy | None:
+        """Stop watching this value, if it is what was last read there."""
+        known = self._current.get(path)
+        return self._current.pop(path) if known is not None and known.value is value else None
+
+    def written(self) -> Iterator[tuple[Copy, bool]]:
+        """Yield each that has been written into, and whether that may be an earlier write than the last call.
+
+        A copy that is yielded is watched no longer, unless it is added again.
+        """
+        for copy in list(self._current.values()):
+            if (is_written := _is_written(copy)) or not copy.watch.is_shared(besides=1):
+                self._current.pop(copy.path, None)
+            if is_written:
+                yield copy, False
+        for _ in range(min(2, len(self._earlier))):
+            if _is_written(copy := self._earlier.popleft()):
+                yield copy, True
+            elif copy.watch.is_shared(besides=1):
+                self._earlier.append(copy)
+
+
+def _is_written(copy: Copy) -> bool:
+    return bool(copy.watch.edits()) or copy.has_opaque_change
+
+
+def _is_unseeded_space(value: Any) -> bool:
+    """Sampling changes a Gymnasium space, but a copy's samples are as good unless it has been seeded."""
+    return getattr(value, "__dict__", {}).get("_np_random", False) is None
