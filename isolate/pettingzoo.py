@@ -42,6 +42,7 @@ def _open(cls: type[Game], factory: Any, runtime: BaseClient | None, spec_fields
         raise SpecError(f"That factory is for isolate.pettingzoo.{'parallel_env' if is_parallel else 'env'}.")
     game = object.__new__(cls)
     vars(game).update(description, _isolate_link=_Link(session), _standing={}, _as_of=None, _seen_at=None)
+    game._isolate_link.watch("possible_agents", description.get("possible_agents"))
     return game
 
 

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import datetime
 import random
+import runpy
 import time
 from pathlib import Path
 
@@ -158,6 +159,13 @@ class Table:
         self.top.rank += 10  # which is seen through whatever else holds that card
         return repr((self.hand, self.pile, self.prices, self.top, self.grid, self.everything))
 
+    def redraw(self):
+        self.grid = self.grid.copy()
+
+    @property
+    def row(self):
+        return self.grid[0]
+
     @property
     def ranks(self):
         return [card.rank for card in self.hand]
@@ -179,6 +187,12 @@ class Table:
         "inner = t.prices['a', 1]; t.show(); t.show(); inner.clear()",
         "p = t.prices; p['x'] = 1; t.prices = p; p['y'] = 2",
         "ranks = t.ranks\nwhile ranks: ranks.pop(), t.show()",
+        "t.row[0] = 5",
+        "t.grid.shape = (4,)",
+        "old = t.prices; t.prices = dict(old); old['x'] = 1",
+        "old = t.grid; t.redraw(); old += 1",
+        "t.other = t.hand; t.other.append(Card(4))",
+        "mine = [1]; t.pile = mine; mine.append(2)",
     ],
 )
 def test_a_write_into_what_was_read_does_what_it_does_to_a_plain_object(runtime, source):
@@ -221,6 +235,12 @@ def test_a_write_lasts_as_an_assignment_does_and_brings_nothing_else_of_its_epis
     assert [table.reset(seed=1), table.reset(seed=2)] == [plain.reset()] * 2
 
 
+def test_a_write_that_is_made_again_keeps_what_the_constructor_has_shared(runtime):
+    table, plain = isolate.isolated(Table, runtime=runtime)(), Table()
+    table.hand.append(Card(3)), plain.hand.append(Card(3))
+    assert table.reset(seed=1) == table.reset(seed=2) == plain.reset()
+
+
 def test_a_copy_that_nobody_holds_is_watched_no_longer(runtime):
     table = isolate.isolated(Table, runtime=runtime)()
     driver = driver_of(isolate.session_of(table))
@@ -252,10 +272,13 @@ def test_class_data_that_the_program_has_set_is_the_workers(runtime, monkeypatch
     assert cls().area() == (25, None)
 
 
-def test_computed_class_data_that_the_program_has_replaced_is_refused(runtime, monkeypatch):
-    assert isolate.isolated(tools.Walled, runtime=runtime)().walls == [1, 2]
-    monkeypatch.setattr(tools.Walled, "walls", [3])
-    with pytest.raises(isolate.SpecError, match=r"Walled\.walls isn't what importing"):
+@pytest.mark.parametrize(
+    ("name", "value"), [("walls", [3]), ("tasks", list(range(999, -1, -1))), ("timeout", 1), ("grid", np.ones(2))]
+)
+def test_computed_class_data_that_the_program_has_replaced_is_refused(runtime, monkeypatch, name, value):
+    assert isolate.isolated(tools.Walled, runtime=runtime)().walls == tools.Walled().walls == [1, 2]
+    monkeypatch.setattr(tools.Walled, name, value)
+    with pytest.raises(isolate.SpecError, match=rf"Walled\.{name} isn't what importing"):
         isolate.isolated(tools.Walled, runtime=runtime)()
 
 
@@ -283,6 +306,12 @@ def test_a_generator_that_no_seed_reaches_is_an_error_in_one_session_and_a_warni
         ("return next(self.cycle)", "cycle"),
         ("if not self.queue:\n   self.queue = [1, 2]\n  self.task = self.queue.pop()", "queue"),
         ("self.draw()", "tasks"),
+        ("super().reset()", "cycle"),
+        ("return self.queue.pop(0)['q']", "queue"),
+        ("i = self.i\n  self.i = i + 1", "i"),
+        ("self.place = 'Solve: ' + task.place", None),
+        ("self.header = next(csv.reader(self.file))", None),
+        ("self.place = 200\n  if self.place > 100:\n   self.place -= 5", None),
         ("self.resets += 1", None),
         ("self.place = 0\n  self.place += 1", None),
         ("self.queue = [1, 2]\n  self.task = self.queue.pop()", None),
@@ -291,14 +320,17 @@ def test_a_generator_that_no_seed_reaches_is_an_error_in_one_session_and_a_warni
         ("self.task = next(each for each in self.tasks if each)", None),
     ],
 )
-def test_a_reset_that_moves_on_from_the_last_is_told_from_one_that_starts_afresh(body, name):
-    others = " def pick(self): return self.place\n def draw(self): self.task = self.tasks.pop(0)"
-    exec(f"class Walker:\n def reset(self):\n  {body}\n{others}", names := {})
-    assert advanced_by_reset(names["Walker"]) == name
+def test_a_reset_that_moves_on_from_the_last_is_told_from_one_that_starts_afresh(tmp_path, body, name):
+    base = " def reset(self): next(self.cycle)\n def pick(self): return self.place\n"
+    base += " def draw(self): self.task = self.tasks.pop(0)"
+    (path := tmp_path / "walker.py").write_text(
+        f"class Base:\n{base}\nclass Walker(Base):\n def reset(self):\n  {body}"
+    )
+    assert advanced_by_reset(runpy.run_path(str(path))["Walker"]) == (name and f"self.{name}")
 
 
 def test_trl_refuses_a_class_that_walks_through_its_tasks_unless_it_keeps_each_instance(runtime):
-    with pytest.raises(isolate.SpecError, match=r"`place`.*reuse_worker=True"):
+    with pytest.raises(isolate.SpecError, match=r"`self.place`.*reuse_worker=True"):
         isolate.trl.environment(tools.Walker, runtime=runtime)
     walker = isolate.trl.environment(tools.Walker, runtime=runtime, reuse_worker=True)()
     assert [walker.reset() for _ in range(3)] == [0, 1, 2]

@@ -14,10 +14,13 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 from tests.envs import fault
 
@@ -301,7 +304,16 @@ class Workspace:
 
 
 class Walled:
+    DEFAULT_TIMEOUT = 5
+    _lock = None
     walls = sorted({1, 2})
+    tasks = list(range(1000))  # noqa: RUF012
+    timeout = DEFAULT_TIMEOUT
+    grid = np.zeros(2)
+    letters = ", ".join({"a", "b", "c", "d", "e"})
+
+    def __init__(self):
+        type(self)._lock = threading.Lock()
 
 
 class Walker:

@@ -20,6 +20,7 @@ class Copy:
         self.path, self.value, self.lasting = path, value, lasting
         #: The session's episode and number of calls when this last equalled the original.
         self.position: tuple[str | None, int] = None, 0
+        self.looked_at = 0
         self._codec = codec
         self.start_again()
 
@@ -47,6 +48,7 @@ class Copies:
     def __init__(self) -> None:
         self._current: dict[str, Copy] = {}
         self._earlier: collections.deque[Copy] = collections.deque()  # of which each call looks at two
+        self._looks = 0
 
     def __bool__(self) -> bool:
         return bool(self._current or self._earlier)
@@ -54,13 +56,12 @@ class Copies:
     def add(self, copy: Copy) -> Any:
         """Return the value for the caller. That is the one it has already, if the two are equal."""
         if (known := self._current.pop(copy.path, None)) is not None:
-            if known.value is copy.value:
+            if known.value is copy.value or (known.digest == copy.digest and known.position == copy.position):
                 copy = known
-            elif known.digest == copy.digest and known.position[0] == copy.position[0]:
-                known.position, copy = copy.position, known
             else:
                 self._earlier.append(known)
-        self._current[copy.path] = copy
+        self._current[copy.path], copy.looked_at = copy, self._looks
+        copy.watch.widen()
         if len(self._current) > _MOST_CURRENT:
             self._earlier.append(self._current.pop(next(iter(self._current))))
         return copy.value
@@ -75,16 +76,21 @@ class Copies:
 
         A copy that is yielded is watched no longer, unless it is added again.
         """
-        for copy in list(self._current.values()):
-            if (is_written := _is_written(copy)) or not copy.watch.is_shared(besides=1):
-                self._current.pop(copy.path, None)
-            if is_written:
-                yield copy, False
-        for _ in range(min(2, len(self._earlier))):
-            if _is_written(copy := self._earlier.popleft()):
-                yield copy, True
-            elif copy.watch.is_shared(besides=1):
+        self._looks += 1
+        earlier = [self._earlier.popleft() for _ in range(min(2, len(self._earlier)))]
+        for copy in [*self._current.values(), *earlier]:
+            is_late, copy.looked_at = copy.looked_at < self._looks - 1, self._looks
+            is_written = _is_written(copy)
+            is_done = is_written or not copy.watch.narrow()
+            if is_done and self._current.get(copy.path) is copy:
+                del self._current[copy.path]
+            elif not is_done and copy in earlier:
                 self._earlier.append(copy)
+            if is_written:
+                yield copy, is_late
+
+    def holding(self, value: Any) -> Copy | None:
+        return next((copy for copy in self._current.values() if copy.value is value), None)
 
 
 def _is_written(copy: Copy) -> bool:

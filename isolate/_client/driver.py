@@ -274,9 +274,12 @@ class Driver:
     async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
         """A `lasting` assignment is made again on each new environment."""
         copy = self._copies.take(path, value) if self._copies else None  # it goes back with all that was written
-        await self._reach(p.Set(0, None, path, self.codec.encode(value), delete), lasting)
-        if copy is not None:
-            self.watch(path, value, lasting=lasting)
+        await self.send_writes()
+        source = self._copies.holding(value) if self._copies else None
+        sent = p.Reference(0, source.path, ()) if source and source.position == self.position else value
+        await self._reach(p.Set(0, None, path, self.codec.encode(sent), delete), lasting)
+        if sent is value and (lasting or copy is not None):
+            self.watch(path, value, lasting=lasting, exact=False)
 
     def watch(self, path: str, value: Any, *, lasting: bool, exact: bool = True) -> Any:
         """Have what the caller writes into this value, which it has read at `path`, sent there. Return the value.
@@ -299,23 +302,34 @@ class Driver:
         copies, self._copies = self._copies or Copies(), None
         try:
             for copy, is_late in copies.written():
-                if copy.lasting or copy.position[0] == self.episode_id:  # or else it has gone with its episode
-                    position = copy.position[0], -1
-                    try:
-                        await self._send_write(copy, is_late)
-                        position = self.position
-                    finally:
-                        copy.start_again()
-                        copy.position = position
-                        copies.add(copy)
+                if (fate := await self._fate_of(copy)) == "dropped":
+                    continue  # as a write into the original would be
+                position = copy.position[0], -1
+                try:
+                    await self._send_write(copy, is_outdated=is_late or fate == "replaced")
+                    position = self.position
+                finally:
+                    copy.start_again()
+                    copy.position = position
+                    copies.add(copy)
         finally:
             self._copies = copies or None
 
-    async def _send_write(self, copy: Copy, is_late: bool) -> None:
+    async def _fate_of(self, copy: Copy) -> Any:
+        episode_id, calls = copy.position
+        if episode_id != self.episode_id and not copy.lasting:
+            return "dropped"  # with its episode
+        if episode_id not in (None, self.episode_id):
+            return "replaced"
+        if copy.position == self.position or calls < 0:
+            return "unknown"
+        return await self._reach(p.Get(0, None, copy.path, read_at=calls))
+
+    async def _send_write(self, copy: Copy, *, is_outdated: bool) -> None:
         reason = None
         if copy.has_opaque_change:
             reason = "a change to an object of that kind can't be sent"
-        elif is_late or copy.position[0] not in (None, self.episode_id):
+        elif is_outdated:
             reason = "it is out of date"
         elif copy.position != self.position:
             kind, value = await self.probe(copy.path, references=True)

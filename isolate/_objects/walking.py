@@ -2,68 +2,81 @@
 
 from __future__ import annotations
 
-import dis
+import ast
+import contextlib
 import inspect
-import itertools
+import textwrap
 from collections.abc import Iterator
-from typing import Any
 
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
-
-Line = list[dis.Instruction]
+_BRANCHES = (ast.If, ast.While, ast.For, ast.Try)
 
 
 def advanced_by_reset(cls: type) -> str | None:
-    """Return the name of what `reset` counts up, draws from or takes an item of, before it has set that itself."""
-    methods = {name: inspect.unwrap(each) for name, each in inspect.getmembers(cls, inspect.isfunction)}
-    everywhere = [name for method in methods.values() for line in _lines(method) for name in _names(line, _LOADS)]
-    assigned: set[str] = set()
-    for line in _lines_run(methods, "reset", set()):
-        loaded, stored = _names(line, _LOADS), _names(line, _STORES)
-        counts = any(each.opname == "BINARY_OP" and each.argrepr[0] in "+-" for each in line)
-        keeps = any(each.opname.startswith(("STORE_", "RETURN_")) for each in line)
-        found = [name for name in stored if counts and name in loaded and everywhere.count(name) > 1]
-        for name, following in itertools.pairwise(loaded):
-            if name == "next" and following not in ("iter", "reversed") and not _makes_a_generator(line):
-                found.append(following)
-            elif following in ("pop", "popleft") and keeps and not _has_text(line):
-                found.append(name)
-        if name := next((name for name in found if name not in assigned), ""):
-            return name
-        # A list that is filled again once it has run out is walked through all the same.
-        assigned.update(name for name in stored if not _is_tested(methods["reset"], name))
-    return None
+    """Return what `reset` counts up, draws from or takes an item of, before it has set that itself."""
+    methods: dict[str, list[ast.AST]] = {}
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            with contextlib.suppress(OSError, TypeError, SyntaxError):  # it has no source
+                if inspect.isfunction(member):
+                    methods.setdefault(name, []).append(ast.parse(textwrap.dedent(inspect.getsource(member))).body[0])
+    return next(_Walk(methods).through("reset"), None)
 
 
-def _lines_run(methods: dict[str, Any], name: str, seen: set[str]) -> Iterator[Line]:
-    seen.add(name)
-    for line in _lines(methods[name]):
-        for called in _names(line, _LOADS):
-            if called in methods and called not in seen:
-                yield from _lines_run(methods, called, seen)
-        yield line
+class _Walk:
+    def __init__(self, methods: dict[str, list[ast.AST]]) -> None:
+        """`methods` has the definitions of each, nearest first."""
+        nodes = (node for each in methods.values() for method in each for node in ast.walk(method))
+        self._reads = [ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load)]
+        self._methods = methods
+        self._assigned: set[str] = set()
+        self._aliases: dict[str, str] = {}
 
+    def through(self, name: str, *, surely: bool = True) -> Iterator[str]:
+        if self._methods.get(name):
+            method = self._methods[name].pop(0)
+            self._assigned.update(node.arg for node in ast.walk(method) if isinstance(node, ast.arg))
+            yield from self._visit(method, surely)
 
-def _lines(function: Any) -> Iterator[Line]:
-    instructions = dis.get_instructions(function) if hasattr(function, "__code__") else ()
-    for _, line in itertools.groupby(instructions, lambda each: each.positions and each.positions.lineno):
-        yield list(line)
+    def _visit(self, node: ast.AST, surely: bool, used: bool = True) -> Iterator[str]:
+        """A list that is filled again only once it has run out isn't `surely` assigned."""
+        if isinstance(node, ast.Call):
+            yield from self._in_call(node, surely, used)
+        for child in ast.iter_child_nodes(node):
+            is_used = used and not isinstance(node, ast.Expr) if isinstance(child, ast.expr) else True
+            yield from self._visit(child, surely and not isinstance(node, _BRANCHES), is_used)
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value is not None:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if self._counts(name := ast.unparse(target), node) and self._lasts(target):
+                    yield name
+                if isinstance(target, ast.Name):
+                    self._aliases[name] = ast.unparse(node.value)
+                if surely or isinstance(target, ast.Name):
+                    self._assigned.add(name)
 
+    def _in_call(self, call: ast.Call, surely: bool, used: bool) -> Iterator[str]:
+        function = call.func
+        if ast.unparse(function) == "next" and call.args and self._lasts(call.args[0]):
+            yield ast.unparse(call.args[0])
+        elif isinstance(function, ast.Attribute) and ast.unparse(function.value) in ("self", "super()"):
+            yield from self.through(function.attr, surely=surely)
+        elif isinstance(function, ast.Attribute) and function.attr in ("pop", "popleft") and used:
+            by_position = all(ast.unparse(each).removeprefix("-").isdecimal() for each in call.args)
+            if by_position and self._lasts(function.value):
+                yield ast.unparse(function.value)
 
-def _names(line: Line, kinds: tuple[str, ...]) -> list[str]:
-    return [each.argval for each in line if each.opname in kinds]
+    def _counts(self, name: str, assignment: ast.Assign | ast.AnnAssign | ast.AugAssign) -> bool:
+        """Is it given its own value and a little more? A count that nothing else reads changes no episode."""
+        if isinstance(assignment, ast.AugAssign):
+            return isinstance(assignment.op, ast.Add | ast.Sub) and name in self._reads
+        for node in ast.walk(assignment):
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+                left = ast.unparse(node.left)
+                if self._aliases.get(left) == name or (left == name and self._reads.count(name) > 1):
+                    return True
+        return False
 
-
-def _is_tested(function: Any, name: str) -> bool:
-    tests = (line for line in _lines(function) if any("JUMP" in each.opname for each in line))
-    return any(name in _names(line, _LOADS) for line in tests)
-
-
-def _makes_a_generator(line: Line) -> bool:
-    return any(each.opname == "MAKE_FUNCTION" for each in line)
-
-
-def _has_text(line: Line) -> bool:
-    """A `pop` with a text is a dict's."""
-    return any(each.opname == "LOAD_CONST" and isinstance(each.argval, str) for each in line)
+    def _lasts(self, node: ast.expr) -> bool:
+        """Is it an attribute or a global that this reset hasn't set, nor what holds it?"""
+        parts = ast.unparse(node).split(".")
+        holders = {".".join(parts[:length]) for length in range(1, len(parts) + 1)} - {"self"}
+        return all(map(str.isidentifier, parts)) and holders.isdisjoint(self._assigned)

@@ -155,6 +155,7 @@ class Get(Call, tag=4):
     path: str
     probe: bool = False  # answer (kind, value), for integrations that forward attribute access
     references: bool = False  # the kind may then be "reference", with one that has no number
+    read_at: Count | None = None  # only say what has become of the value that was read here after so many calls
 
 
 class Set(Call, tag=5):

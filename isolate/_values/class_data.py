@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
+import enum
 import functools
 import inspect
 import re
 import sys
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from isolate._values import classes
+from isolate._values.codec import Codec
 from isolate._values.writes import PLAIN
-from isolate.errors import SpecError
+from isolate.errors import EncodeError, SpecError
 
 #: The data travels among the constructor's arguments, under this name.
 ARGUMENT = "_class_data"
 
-#: What such an expression gives differs from one import to the next.
-_VARYING = re.compile(r"(?i)\b(os|sys|environ|getenv)\b|rand|rng|time|date|now|uuid|temp|secret|token|socket|path|dir")
+#: What these give differs from one import to the next.
+_VARYING = re.compile(r"(?i)\b(os|sys|environ|getenv|time|datetime|now|tempfile|secrets|socket|Path)\b|uuid|rand|rng")
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-_MOST_OUTLINED = 256  # items of one container. Of a longer one, only the length counts
+_MOST_OUTLINED = 256  # items of one container, at even intervals
+_DEEPEST = 8
+_USES = (ast.Call, ast.Attribute)
 
 
 def arguments_for(target: object) -> dict[str, Any]:
@@ -30,19 +36,20 @@ def arguments_for(target: object) -> dict[str, Any]:
     if not isinstance(target, type) or classes.name_of(target) is None:  # or else its data is sent with its code
         return {}
     values: dict[str, Any] = {}
-    outlines: dict[str, int] = {}
+    outlines: dict[str, tuple[int, int]] = {}
     for cls in reversed(target.__mro__):
         for name, value in vars(cls).items() if _has_source(cls.__module__) else ():
             values.pop(name, None), outlines.pop(name, None)
             source = _assignments(cls.__module__).get((cls.__name__, name))
-            if name.startswith("__") or (source is None and not _is_data(value)):
+            is_cache = name.startswith("_") and type(value) not in PLAIN
+            if name.startswith("__") or is_cache or (source is None and not _is_data(value)):
                 continue
             try:
                 if source is None or not _is_same(value, ast.literal_eval(source)):
-                    values[name] = value
-            except ValueError:  # it may be large or secret, and may differ for other reasons than a program's
-                if _is_data(value) and not _VARYING.search(ast.unparse(source)):  # type: ignore[arg-type]
-                    outlines[name] = _outline(value)
+                    values[name] = Codec(local=True).encode(value)
+            except (ValueError, EncodeError):  # it may be large or secret, and may differ for other reasons
+                if source is not None and not _varies(source):
+                    outlines[name] = _outline(value, ordered=True), _outline(value, ordered=False)
     return {ARGUMENT: [values, outlines]} if values or outlines else {}
 
 
@@ -51,8 +58,9 @@ def adopt(cls: Any, data: list[dict[str, Any]], *, may_differ: bool) -> None:
     values, outlines = data
     for name, value in values.items():
         setattr(next((base for base in cls.__mro__ if name in vars(base)), cls), name, value)
-    for name, outline in outlines.items():
-        if not may_differ and _imported_outline(cls, name) != outline:
+    for name, (ordered, unordered) in outlines.items():
+        expected = _imported_outline(cls, name)
+        if not may_differ and expected != (ordered if _keeps_order(cls, name) else unordered):
             raise SpecError(
                 f"{cls.__name__}.{name} isn't what importing its module gives, and a worker imports it afresh. "
                 "Set it in a subclass or on the instance, or pass it to the constructor."
@@ -62,15 +70,43 @@ def adopt(cls: Any, data: list[dict[str, Any]], *, may_differ: bool) -> None:
 @functools.cache
 def _imported_outline(cls: type, name: str) -> int:
     """It is taken once, since a renewed worker's episodes may change the value."""
-    return _outline(getattr(cls, name, None))
+    return _outline(getattr(cls, name, None), ordered=_keeps_order(cls, name))
 
 
-def _outline(value: Any) -> int:
-    """Return a digest of a value, which no order of its items changes: a set's order differs between processes."""
-    if type(value) not in _CONTAINERS:
-        return xxh3_64_intdigest(ascii(value if type(value) in PLAIN else type(value).__name__).encode())
-    items = list(value.items() if type(value) is dict else value)
-    return xxh3_64_intdigest(b"%d" % (sum(map(_outline, items)) if len(items) <= _MOST_OUTLINED else len(items)))
+def _keeps_order(cls: type, name: str) -> bool:
+    """A list that a function has made may have come from a set, whose order differs between processes."""
+    owner = next((base for base in cls.__mro__ if name in vars(base)), cls)
+    source = _assignments(owner.__module__).get((owner.__name__, name), ast.Constant(None))
+    called = {ast.unparse(node.func) for node in ast.walk(source) if isinstance(node, ast.Call)}
+    return called <= {"list", "tuple", "range", "sorted", "dict"}
+
+
+def _outline(value: Any, *, ordered: bool, depth: int = _DEEPEST) -> int:
+    """Return a digest of it that is the same in every process."""
+    content: Any = value
+    if isinstance(value, np.ndarray | np.generic):
+        content = value.shape, value.ravel()[:: value.size // _MOST_OUTLINED + 1].tolist() if value.dtype != "O" else ()
+    elif isinstance(value, enum.Enum):
+        content = value.name
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        content = _outline(getattr(value, "__dict__", None), ordered=ordered, depth=depth - 1)
+    elif type(value) in _CONTAINERS and depth > 0:
+        items = list(value.items() if type(value) is dict else value)
+        in_order = ordered and not isinstance(value, set | frozenset)
+        chosen = items[:: len(items) // _MOST_OUTLINED + 1] if in_order or len(items) <= _MOST_OUTLINED else []
+        parts = [_outline(item, ordered=ordered, depth=depth - 1) for item in chosen]
+        content = len(items), parts if in_order else sorted(parts)
+    elif type(value) not in PLAIN:
+        content = None
+    return xxh3_64_intdigest(ascii((type(value).__name__, content)).encode())
+
+
+def _varies(source: ast.expr) -> bool:
+    nodes = list(ast.walk(source))
+    used = [node.func if isinstance(node, ast.Call) else node for node in nodes if isinstance(node, _USES)]
+    names = " ".join(ast.unparse(node) for node in used if isinstance(node, ast.Name | ast.Attribute))
+    has_a_set = any(isinstance(node, ast.Set | ast.SetComp) for node in nodes[1:]) or "set" in names.split()
+    return bool(_VARYING.search(names)) or (has_a_set and not names.startswith("sorted"))
 
 
 def _is_data(value: Any) -> bool:

@@ -7,6 +7,7 @@ left alone.
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import operator
 import sys
@@ -28,6 +29,7 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections
 _SEQUENCES = (list, collections.deque)
 _CONSTANTS = (enum.Enum, np.generic, type, frozenset, complex, range, types.FunctionType, types.BuiltinFunctionType)
 _DEEPEST = 100  # the codec refuses what is deeper
+_HELD_BY_A_CALL = sys.version_info < (3, 14)  # later versions only borrow a variable for an argument
 _PICKLING = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__")
 
 
@@ -57,35 +59,47 @@ class Watch:
     def __init__(self, value: Any) -> None:
         self._places: dict[int, Place] = {}
         self._parts: list[tuple[Place, Any, Any]] = []  # each with what it held
+        self._known = collections.Counter({id(value): 1})  # references: one of whoever made this, and the parts' own
         self._note(value, ())
+        self._within_reach = self._parts
 
     def edits(self) -> list[Edit]:
         """Inner parts come first."""
-        return [edit for place, part, held in reversed(self._parts) for edit in self._edits_of(place, part, held)]
+        return [edit for entry in reversed(self._within_reach) for edit in self._edits_of(*entry)]
 
     def opaque(self) -> list[Any]:
         """Return the parts whose changes no edit can express, such as a generator or a data frame."""
         return [part for _, part, held in self._parts if held is None and not isinstance(part, tuple)]
 
-    def is_shared(self, besides: int = 0) -> bool:
-        """Can anything write into it? `besides` is the number of references to the whole that don't count."""
-        ours: collections.Counter[int] = collections.Counter({id(self._parts[0][1]): besides})
-        for _, part, held in self._parts:
-            ours[id(part)] += 1
-            ours.update(id(item) for _, item in _items(part) if id(item) in self._places)
-            ours.update(id(item) for _, item in _items(held) if id(item) in self._places)
-        part = held = None
+    def narrow(self) -> bool:
+        """Look from now on only at the parts that something else can reach, and return whether there are any."""
         unshared: Any = None, [], None  # which shows how many references the counting itself takes
-        overhead, *counts = (sys.getrefcount(entry[1]) for entry in (unshared, *self._parts))
-        known = (overhead - 1 + ours[id(entry[1])] for entry in self._parts)
-        return any(map(operator.gt, counts, known))
+        overhead, *counts = (sys.getrefcount(entry[1]) for entry in (unshared, *self._within_reach))
+        pending = [
+            part
+            for count, (_, part, _) in zip(counts, self._within_reach, strict=True)
+            if count - overhead > self._known[id(part)]
+        ]
+        if not pending or pending[0] is not self._parts[0][1]:
+            reached = set(map(id, pending))
+            while pending:
+                inner = [item for _, item in _items(pending.pop()) if id(item) in self._places]
+                pending += [item for item in inner if id(item) not in reached]
+                reached.update(map(id, inner))
+            self._within_reach = [entry for entry in self._within_reach if id(entry[1]) in reached]
+        return bool(self._within_reach)
+
+    def widen(self) -> None:
+        self._within_reach = self._parts
 
     def _note(self, part: Any, place: Place) -> None:
         self._places[id(part)] = place
-        self._parts.append((place, part, _content(part)))
+        self._parts.append((place, part, held := _content(part)))
         for step, item in _items(part):
-            if may_change(item) and id(item) not in self._places:
-                self._note(item, (*place, step))
+            if may_change(item):
+                self._known[id(item)] += 1 if held is None else 2
+                if id(item) not in self._places:
+                    self._note(item, (*place, step))
 
     def _edits_of(self, place: Place, part: Any, held: Any) -> Iterator[Edit]:
         now = _content(part)
@@ -119,14 +133,22 @@ def arguments_of(args: Iterable[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
     return dict((*enumerate(args), *kwargs.items()))
 
 
+def is_shared(value: Any) -> bool:
+    """Does anything but the caller's one variable reach a part of it? A view of an array is taken to be shared."""
+    watch = Watch(value)
+    watch._known[id(value)] += _HELD_BY_A_CALL
+    is_view = any(getattr(part, "base", None) is not None for _, part, _ in watch._parts if type(part) is np.ndarray)
+    return is_view or watch.narrow()
+
+
 def may_change(value: Any) -> bool:
     if type(value) is tuple:
         return any(map(may_change, value))
     return type(value) not in PLAIN and not isinstance(value, _CONSTANTS)
 
 
-def apply(original: Any, edits: Iterable[Edit], *, moves: bool = True, private: bool = True) -> None:
-    """Without `moves`, this isn't the original that was copied, so a moved part is taken as it was sent.
+def apply(original: Any, edits: Iterable[Edit], *, encode: Any = None, private: bool = True) -> None:
+    """With `encode`, this isn't the original that was copied, so its part stands for a moved one only if they're equal.
 
     Without `private`, no attribute that starts with an underscore may be reached.
     """
@@ -139,7 +161,10 @@ def apply(original: Any, edits: Iterable[Edit], *, moves: bool = True, private: 
 
     def unmarked(value: Any) -> Any:
         if type(value) is Moved:
-            return find(value.place) if moves else value.value
+            with contextlib.suppress(LookupError, TypeError):
+                if encode is None or encode(find(value.place)) == encode(value.value):
+                    return find(value.place)
+            return value.value
         if type(value) is dict:
             return {key: unmarked(item) for key, item in value.items()}
         return type(value)(map(unmarked, value)) if type(value) in (list, tuple) else value
@@ -152,7 +177,10 @@ def apply(original: Any, edits: Iterable[Edit], *, moves: bool = True, private: 
         elif how == "drop":
             _holder(part, place[-1], private).pop(place[-1], None)
         elif isinstance(part, np.ndarray):
+            part.shape = value.shape
             part[...] = value
+        elif part is None:
+            raise LookupError(place)
         else:
             _fill(_holder(part, "_", private), value)
 
@@ -197,7 +225,7 @@ def _content(part: Any) -> Any:
     if kind in _SEQUENCES:
         return list(part)
     if kind is np.ndarray and not part.dtype.hasobject:
-        return part.tobytes()
+        return part.shape, part.dtype, part.tobytes()
     if kind in (set, bytearray):
         return part.copy()
     return dict(_items(part)) if kind in _MAPPINGS or _is_record(part) else None

@@ -89,8 +89,13 @@ class Env(Proxy, gymnasium.Env[Any, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "np_random":
             raise ConfigError("This generator is the host's. set_wrapper_attr('np_random', ...) sets the worker's.")
-        super().__setattr__(name, value)
-        if name == "render_mode":
+        try:
+            super().__setattr__(name, value)
+        except (EncodeError, EpisodeOver):
+            if name not in vars(self) and hasattr(self, name):
+                raise
+            vars(self)[name] = value  # such as a lock, which only this process can mean
+        if name in vars(self) and not self._isolate_keeps(name):  # as `render_mode` is
             vars(self)[name] = value
 
     def _isolate_keeps(self, name: str) -> bool:

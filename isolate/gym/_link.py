@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from isolate._client.lowlevel import Driver, Session, driver_of
 from isolate._objects.link import Link
 from isolate._values.exceptions import as_both
@@ -69,7 +71,8 @@ async def probe(driver: Driver, name: str) -> tuple[bool, Any]:
     kind, value = await driver.probe(name)
     if kind == "missing":
         raise AttributeError(value)
-    return kind == "callable", driver.watch(name, value, lasting=True) if kind == "value" else value
+    is_data = kind == "value" and isinstance(value, list | dict | set | np.ndarray)  # a space is there to be sampled
+    return kind == "callable", driver.watch(name, value, lasting=True) if is_data else value
 
 
 async def call(driver: Driver, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ from isolate.plugins import Adapter
 from ..serving import notices
 from . import inspection
 
+_MOST_READ = 32
 _LIVE = (Iterator, AsyncIterator, MappingView, types.MappingProxyType, memoryview)  # a copy of these would go stale
 
 
@@ -38,9 +41,12 @@ class Attributes:
         self._held: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}  # by the id of what is held
         self._count = 0
+        self._read: dict[tuple[str, int], Any] = {}  # by its path, and the number of calls then
 
     def get(self, call: Get) -> Raw:
         try:
+            if call.read_at is not None:
+                return self.codec.encode(self._fate_of(call.path, call.read_at))
             if call.probe:
                 return self._probe(call, hold=False)
             value = self._resolve(call.path, passive=True)
@@ -53,7 +59,9 @@ class Attributes:
         parent, _, name = call.path.rpartition(".")
         if call.edit is not None:
             self.mutated_by_caller = self.reached_deep = True
-            writes.apply(self._resolve(call.path), value, moves=not again, private=self.codec.local)
+            original = self._resolve(call.path)
+            writes.apply(original, value, encode=self.codec.encode if again else None, private=self.codec.local)
+            self._note_read(call, original)
             return self.codec.encode(None)
         self.mutated_by_caller |= parent != "state"  # a game's `state` goes with its episode
         self.reached_deep |= parent not in ("", "state")
@@ -135,13 +143,32 @@ class Attributes:
             return self.codec.encode(("value", Instance.ITSELF))
         if callable(value) and (inspect.isroutine(value) or not call.references):
             return self.codec.encode(("callable", inspect.iscoroutinefunction(value) if call.references else None))
-        is_fresh = hold and writes.may_change(value) and not writes.Watch(value).is_shared(besides=1)
+        is_fresh = hold and writes.may_change(value) and not writes.is_shared(value)
         kind = "fresh" if is_fresh else "value"  # a property may have made it for this read alone
+        if not is_fresh:
+            self._note_read(call, value)
         if not call.references:
             return self.codec.encode((kind, value), call.path)
         if (isinstance(value, type) or not callable(value)) and (copy := self._copy(value, call.path)):
             return self.codec.encode((kind, copy))
         return self.codec.encode(("reference", self._reference(value, hold=hold)))
+
+    def _note_read(self, call: Get | Set | Invoke, value: Any) -> None:
+        """Hold what a caller has a copy of, unless the environment could tell that it is held."""
+        if writes.may_change(value) and not hasattr(type(value), "__del__") and not weakref.getweakrefcount(value):
+            self._read[call.path, call.seq - isinstance(call, Get)] = value
+            if len(self._read) > _MOST_READ:
+                del self._read[next(iter(self._read))]
+
+    def _fate_of(self, path: str, seq: int) -> str:
+        """Has what was read after so many calls been `replaced` at its path since, or even `dropped` altogether?"""
+        if (value := self._read.get((path, seq))) is None:
+            return "unknown"
+        with contextlib.suppress(AttributeError, LookupError):
+            if self._resolve(path, passive=True) is value:
+                return "there"
+        self._read = {key: each for key, each in self._read.items() if each is not value}
+        return "replaced" if writes.is_shared(value) else "dropped"
 
     def _copy(self, value: Any, name: str) -> Raw | None:
         """Encode it, unless it can't be copied, or holds the environment, or is a view of something else."""
