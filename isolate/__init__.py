@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from isolate._installation import check_installation as _check_installation
-from isolate._spec import Episode, Spec, Step
+from isolate._spec import Episode, Sandbox, Spec, Step
 from isolate.errors import (
     AtCapacity,
     BrokerUnavailable,
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from isolate._client.session import Session, Snapshot
     from isolate._objects.classes import isolated, session_of
     from isolate._runs.episodes import read_run
+    from isolate._shell import Shell
 
 __version__ = "0.1.0"
 
@@ -73,8 +74,10 @@ __all__ = [
     "ReplayDiverged",
     "Report",
     "Runtime",
+    "Sandbox",
     "SeedError",
     "Session",
+    "Shell",
     "Snapshot",
     "Spec",
     "SpecError",
@@ -97,6 +100,7 @@ _HOMES = {
     **dict.fromkeys(("Session", "Snapshot"), "_client.session"),
     **dict.fromkeys(("Finding", "Report"), "_audit.report"),
     **dict.fromkeys(("isolated", "session_of"), "_objects.classes"),
+    "Shell": "_shell",
     "check": "_audit.audit",
     "read_run": "_runs.episodes",
 }
@@ -104,7 +108,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBMODULES or name in _HOMES:
+        if name in _SUBMODULES or (name in _HOMES and name != "Shell"):  # a worker may have that
             _check_installation()
         if name in _SUBMODULES:
             try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -17,6 +17,35 @@ from isolate.errors import SpecError
 STEP_TIMEOUT = 60.0
 RESET_TIMEOUT = 300.0
 CLOSE_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What a sandboxed session may reach besides its own files. `docs/sandbox.md` explains each field."""
+
+    private: Sequence[str | os.PathLike[str]] = ()
+    shared: Sequence[str | os.PathLike[str]] = ()
+    hidden: Sequence[str | os.PathLike[str]] = ()
+    network: Literal["own", "none", "host"] = "own"
+    keep: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("private", "shared", "hidden", "keep"):
+            given = getattr(self, name)
+            items = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+            if not all(isinstance(each, str | os.PathLike) and each and "\0" not in str(each) for each in items):
+                raise SpecError(
+                    f"A Sandbox's {name} must list {'names' if name == 'keep' else 'paths'}, not {given!r}."
+                )
+            if name != "keep":
+                items = tuple(os.path.abspath(os.path.expanduser(each)) for each in items)
+            object.__setattr__(self, name, items)
+        if self.network not in ("own", "none", "host"):
+            raise SpecError(f"A Sandbox's network is 'own', 'none' or 'host', not {self.network!r}.")
+
+
+class Implied(Sandbox):
+    """The sandbox of a spec that says nothing of one, where a model drives it. It is as much as the system can give."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +71,7 @@ class Spec:
     stable_paths: bool = False
     external: Sequence[str] = ()
     close_timeout: float = CLOSE_TIMEOUT
+    sandbox: bool | Sandbox | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, str) and not callable(self.target):
@@ -67,6 +97,8 @@ class Spec:
         for name in ("prebuild", "reuse_worker", "replayable", "renew", "seed_entropy", "stable_paths"):
             if not isinstance(getattr(self, name), bool | None):
                 raise SpecError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if not isinstance(self.sandbox, bool | Sandbox | None):
+            raise SpecError(f"sandbox must be True, False, None or an isolate.Sandbox, not {self.sandbox!r}.")
         if not isinstance(self.private_cwd, bool | str | os.PathLike) or self.private_cwd == "":
             raise SpecError(f"private_cwd must be True, False or a folder, not {self.private_cwd!r}.")
         if self.clock is not None and not (isinstance(self.clock, datetime) and 1970 < self.clock.year < 2262):
@@ -100,6 +132,12 @@ def as_spec(env: EnvLike) -> Spec:
 def _by_name(target: str) -> Spec:
     """A loop may open the same target for each episode, and checking a spec takes as long as a step."""
     return Spec(target)
+
+
+def for_a_model(spec: Spec) -> Spec:
+    """A model is to drive it. So it has a sandbox unless it says otherwise, or is one of a library's games."""
+    is_a_game = isinstance(spec.target, str) and spec.target.startswith(("textarena:", "gym:"))
+    return spec if spec.sandbox is not None or is_a_game else replace(spec, sandbox=Implied())
 
 
 def family_spec(family: str, env: EnvLike, kwargs: Mapping[str, Any]) -> Spec:

@@ -12,7 +12,7 @@ from isolate._objects import classes, faults
 from isolate._objects.faults import CRASHES, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Proxy
-from isolate._spec import Spec
+from isolate._spec import Spec, for_a_model
 from isolate._values.plain import as_json
 from isolate.errors import SpecError
 
@@ -28,7 +28,7 @@ def _environment(cls: Any, runtime: BaseClient | None, fault_reward: float, spec
     if not (isinstance(cls, type) and Env in cls.__mro__):
         raise SpecError(f"environment() takes a subclass of skyrl_gym.Env, not {cls!r}.")
     members = {
-        "_spec": classes.spec_with(cls, spec_fields),
+        "_spec": for_a_model(classes.spec_with(cls, spec_fields)),
         "_fault_reward": faults.as_reward(fault_reward),
         "_isolate_origin": classes.Origin(_environment, cls, runtime, (fault_reward, spec_fields)),
         "aggregate_metrics": staticmethod(getattr(cls, "aggregate_metrics", BaseTextEnv.aggregate_metrics)),

@@ -20,7 +20,7 @@ from isolate._objects import classes, faults, games, walking
 from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, link_of, stand_in
-from isolate._spec import Spec
+from isolate._spec import Spec, for_a_model
 from isolate.errors import SpecError
 
 __all__ = ["CALL_FAILED", "ENVIRONMENT_FAILED", "environment"]
@@ -63,7 +63,12 @@ class TextArenaGame(games.TextArenaGame):
 
 def _factory(env: Any, runtime: BaseClient | None, fault_reward: float, spec_fields: dict[str, Any]) -> Any:
     if isinstance(env, type):
-        cls, build = env, classes.isolated_class(env, runtime, spec_fields, False)
+        cls, build = (
+            env,
+            classes.isolated_class(
+                env, runtime, spec_fields | {"sandbox": for_a_model(classes.spec_with(env, spec_fields)).sandbox}, False
+            ),
+        )
     elif games.is_game(env):
         cls, build = TextArenaGame, functools.partial(TextArenaGame, runtime, classes.spec_with(env, spec_fields))
     else:

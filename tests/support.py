@@ -148,6 +148,20 @@ def as_ordinary_user(*words, namespaces):
     return command if namespaces else ["unshare", "-r", "sh", "-c", one_more, "sh", *command]
 
 
+def without_landlock(*words):
+    """Return the command that runs these words as on a kernel that has no Landlock."""
+    source = """
+import ctypes, os, struct, sys
+program = ((0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50026), (6, 0, 0, 0x7FFF0000))
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+prctl, number = ctypes.CDLL(None).prctl, ctypes.c_ulong
+assert not prctl(38, *map(number, (1, 0, 0, 0)))
+assert not prctl(22, number(2), struct.pack("HP", 4, ctypes.addressof(code)))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+    return [sys.executable, "-c", source, *words]
+
+
 needs_namespaces = pytest.mark.skipif(
     "CI" not in os.environ and not namespaces_work(), reason="this user can't make namespaces; in CI it must"
 )

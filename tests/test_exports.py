@@ -13,7 +13,11 @@ SIGNATURES = {
     "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes record",
     "connect": "address key * timeout",
     "Spec": "target kwargs * environ python step_timeout reset_timeout memory_limit prebuild reuse_worker replayable "
-    "renew private_cwd seed_entropy clock checkpoint stable_paths external close_timeout",
+    "renew private_cwd seed_entropy clock checkpoint stable_paths external close_timeout sandbox",
+    "Sandbox": "private shared hidden network keep",
+    "Shell": "cwd timeout max_output",
+    "Shell.run": "self command timeout max_output",
+    "Shell.service": "self command port timeout",
     "isolated": "cls * runtime spec_fields",
     "session_of": "obj",
     "read_run": "state_dir",
@@ -22,7 +26,7 @@ SIGNATURES = {
     "Step": "observation reward terminated truncated info episode_id seed index",
     "Episode": "episode_id target state pid steps seed node age memory client",
     "check": "env seeds * steps actions timeout runtime calls",
-    "Report": "target alone isolated findings warnings advice seeds steps episodes renewal forkable blocker",
+    "Report": "target alone isolated findings warnings advice seeds steps episodes renewal forkable blocker sandbox",
     "Finding": "cause detail seed step field cure",
     "plugins.Adapter.reset": "self seed episode_id kwargs",
     "plugins.Adapter.suggest": "self observation rng",
@@ -58,7 +62,7 @@ FLAGS = {
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
     "replay": "path --until --pdb --force --json --copy-to",
     "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
-        --allow-external --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
+        --allow-external --sandbox --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
         --step-timeout --reset-timeout --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
     "ps": "--broker --address --key --ray --watch --json",
@@ -88,7 +92,7 @@ def public(thing):
 
 def test_the_names_are_these():
     others = ["Client", "Episode", "Finding", "Report", "Runtime", "Session", "Spec", "Step", "check", "connect"]
-    others += ["isolated", "read_run", "session_of", "Snapshot"]
+    others += ["isolated", "read_run", "session_of", "Snapshot", "Sandbox", "Shell"]
     assert sorted(isolate.__all__) == sorted([*ERRORS.split(), *others])
     assert all(issubclass(getattr(isolate, name), isolate.IsolateError) for name in ERRORS.split())
     assert public(isolate.Client) == {

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
+import isolate
 from tests.envs import fault
 
 
@@ -322,3 +323,31 @@ class Walker:
     def reset(self):
         self.place += 1
         return self.place
+
+
+class Terminal:
+    """A shell for a model."""
+
+    def __init__(self, cwd=None):
+        self.shell = isolate.Shell(cwd)
+
+    def run(self, command: str) -> str:
+        """Run a command."""
+        return self.shell.run(command).output.strip()
+
+    def works(self, command: str) -> bool:
+        """Say whether a command succeeds."""
+        return self.shell.run(command).exit_code == 0
+
+    def serve(self, port: int) -> None:
+        """Serve the present folder."""
+        self.shell.service(f"{sys.executable} -m http.server -b 127.0.0.1 {port}", port)
+
+    def fetch(self, port: int, name: str) -> str:
+        """Get a file from a server."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(f"http://localhost:{port}/{name}", timeout=10).read().decode().strip()
+
+    def evaluate(self, source: str):
+        """Evaluate Python in the tool's own process."""
+        return eval(source)

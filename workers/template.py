@@ -18,6 +18,7 @@ from isolate._protocol.supervisor_messages import Boot, Load, Prebuild, Ready, R
 from isolate._system import system
 from isolate.errors import IsolateError
 
+from .confining import abilities
 from .forking import buffers, heap
 from .forking.blockers import Holdings
 from .forking.process import Process, looked_up, use_as_temporary
@@ -32,7 +33,8 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
     for signum in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those two itself
         if signal.getsignal(signum) == signal.SIG_IGN:  # as under nohup. An episode isn't to depend on that
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
-    system.can_bind()  # once, for all the forks
+    abilities.folder = os.path.dirname(folder)
+    abilities.can_bind(), abilities.level(), abilities.can_filter()  # once, for all the forks
     process = Process(int(control), int(lifeline), int(table_fd), int(slot), int(mark), folder)
     if sys.version_info >= (3, 14):
         faulthandler.enable(c_stack=False)  # which would crowd the environment's last words out of an error

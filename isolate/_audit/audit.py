@@ -128,6 +128,8 @@ class _Audit:
         renewal = self._try("renew", episodes) if repeats and "hang" not in self._findings else None
         can_fork = not self._findings.keys() & {"hang", "crash"}
         blocker = trials.fork_blocker(seeds[0], episodes[seeds[0]][1]) if can_fork else None
+        with trials.baseline(Conditions(0, None, None)) as baseline:
+            sandbox = f"A sandbox {baseline.call('sandbox')}."
         return Report(
             target,
             self._alone and repeats,
@@ -141,6 +143,7 @@ class _Audit:
             renewal,
             blocker is None if can_fork else None,
             blocker,
+            sandbox,
         )
 
     def _find_shared_files(self, cures: Cures) -> None:

@@ -52,6 +52,7 @@ class Report:
     renewal: Renewal | None = None  # None if it wasn't tried
     forkable: bool | None = None  # can it be forked, and so snapshotted and undone, without a replay?
     blocker: str | None = None  # if not, what stands in the way
+    sandbox: str = ""  # what one enforces on the machine of the audit
 
     @property
     def causes(self) -> frozenset[Cause]:

@@ -11,10 +11,10 @@ from msgspec.structs import asdict, replace
 from isolate._broker.reach import Reach, matches
 from isolate._broker.session_table import Peer, SessionEntry
 from isolate._broker.store import Store
-from isolate._files.settings import NamedSpec, Settings
+from isolate._files.settings import NamedSandbox, NamedSpec, Settings
 from isolate._protocol.encoded_specs import encode_spec, without_large
-from isolate._protocol.messages import SEEDING, EncodedSpec
-from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Spec
+from isolate._protocol.messages import SEEDING, Confinement, EncodedSpec
+from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Sandbox, Spec
 from isolate._system import worker_environ
 from isolate._values.codec import is_plain
 from isolate.errors import ConfigError, NotAllowed, SpecError
@@ -36,9 +36,12 @@ class Access:
     def admit(self, spec: EncodedSpec, peer: Peer, owner: str) -> EncodedSpec | None:
         """Return the spec as it will be run, or refuse it. None if its large arguments aren't here."""
         if spec.target in self.named and spec.factory is None:
-            if replace(spec, path=None, cwd=None, host_environ={}) != EncodedSpec(spec.target):
+            implied_only = None if spec.sandbox is None or spec.sandbox.implied else spec.sandbox
+            if replace(spec, path=None, cwd=None, host_environ={}, sandbox=implied_only) != EncodedSpec(spec.target):
                 raise NotAllowed(f"The operator has fixed the spec {spec.target!r}: open it by name alone.")
-            return self.named[spec.target]
+            named = self.named[spec.target]
+            is_open = self._settings.specs[spec.target].sandbox is None and named.sandbox is None
+            return replace(named, sandbox=Confinement(implied=True)) if is_open and spec.sandbox else named
         if peer.guest:
             spec = self._limited(spec)
         folder = spec.stored_in if peer.local and spec.stored_in else self._store.arguments(owner)
@@ -66,6 +69,7 @@ class Access:
         arguments = self._store.arguments("" if spec.alias else entry.owner)
         if entry.peer.guest and spec.alias not in self.named:
             self._check_target(spec.target)
+            spec = self._confined(spec)
         if context is None or context.path is None or entry.peer.guest:
             return worker_environ.relocated(spec, self._path, self._cwd, arguments)
         spec = worker_environ.relocated(spec, context.path, context.cwd or self._cwd, arguments)
@@ -90,6 +94,7 @@ class Access:
                 what = "a callable" if field == "factory" else f"`{field}`"
                 raise NotAllowed(f"A TCP client can't send {what}. The operator may name a spec that has it.")
         self._check_target(spec.target)
+        spec = self._confined(spec)
         for name in spec.kwargs:
             if name.startswith("_") or not matches(name, settings.allow_kwargs):
                 raise NotAllowed(f"A TCP client can't pass {name!r}. The operator may add it to allow_kwargs.")
@@ -116,6 +121,16 @@ class Access:
                     raise NotAllowed(f"The operator's {field} is {limit:g}. Ask for no more than that.")
                 limits[field] = limit
         return replace(spec, **limits)
+
+    def _confined(self, spec: EncodedSpec) -> EncodedSpec:
+        """A guest may only make its sandbox tighter."""
+        sandbox, is_required = spec.sandbox or Confinement(), self._settings.sandbox
+        for field in ("private", "shared", "keep", *["network"] * (is_required and sandbox.network == "host")):
+            if getattr(sandbox, field):
+                raise NotAllowed(
+                    f"A TCP client can't set its sandbox's `{field}`. The operator may name a spec that does."
+                )
+        return replace(spec, sandbox=replace(sandbox, implied=False)) if is_required else spec
 
     def _check_target(self, target: str) -> None:
         patterns = self._settings.allow
@@ -151,6 +166,10 @@ class Access:
         for limit in ("step_timeout", "reset_timeout", "memory_limit"):
             fields[limit] = fields[limit] or getattr(self._settings, limit)
         try:
+            if spec.sandbox is None and self._settings.sandbox:
+                fields["sandbox"] = True
+            elif isinstance(spec.sandbox, NamedSandbox):
+                fields["sandbox"] = Sandbox(**asdict(spec.sandbox))
             return self._placed(replace(encode_spec(Spec(**fields)), alias=name), "")
         except SpecError as error:
             raise ConfigError(f"Setting `specs.{name}`: {error}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import secrets
 
 from isolate._system.shortage import shortage
@@ -15,11 +16,11 @@ from isolate.errors import AtCapacity
 class Folder:
     """It stays while anything holds it: a paused process, or a fork that has its own files mounted on this path."""
 
-    def __init__(self, path: str, everyone: dict[str, Folder]) -> None:
+    def __init__(self, path: str, root: str, everyone: dict[str, Folder]) -> None:
         self.path = path
         #: Does a session keep its files here?
         self.taken = False
-        self._everyone = everyone
+        self._root, self._everyone = root, everyone
         self._holders = 0
         everyone[path] = self
 
@@ -31,19 +32,35 @@ class Folder:
         self._holders -= 1
         if not self._holders:
             del self._everyone[self.path]
-            _discard(self.path, os.path.dirname(self.path))
+            _discard(self.path, self._root)
+            family = os.path.dirname(self.path)
+            if family != self._root and not any(os.path.dirname(path) == family for path in self._everyone):
+                _discard(family, self._root)
 
     def vacate(self) -> None:
         """Its session has ended."""
-        for path in (f"{self.path}/tmp", f"{self.path}/cwd", f"{self.path}.saved"):
-            _discard(path, os.path.dirname(self.path))
+        for part in ("/tmp", "/cwd", "/views", ".saved", ".work"):
+            _discard(f"{self.path}{part}", self._root)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self.path}.wrote")
         self.taken = False
         self.release()
 
     def has_files(self) -> bool:
         with contextlib.suppress(OSError):
-            return os.path.lexists(f"{self.path}/cwd") or bool(os.listdir(f"{self.path}/tmp"))
+            return os.listdir(self.path) != ["tmp"] or bool(os.listdir(f"{self.path}/tmp"))
         return False
+
+    def wrote(self) -> int:
+        """This grows with each file that its session, having no sandbox, writes in the working folder."""
+        with contextlib.suppress(OSError):
+            return os.path.getsize(f"{self.path}.wrote")
+        return 0
+
+    def written_since(self, wrote: int) -> str | None:
+        with contextlib.suppress(OSError), open(f"{self.path}.wrote", "rb") as paths:
+            return os.fsdecode(os.pread(paths.fileno(), 4096, wrote).partition(b"\0")[0]) or None
+        return None
 
 
 class Folders:
@@ -51,12 +68,17 @@ class Folders:
         self._root = os.path.join(os.path.realpath(run_folder), "files")
         self._folders: dict[str, Folder] = {}
 
-    def take(self, wish: str | None) -> Folder:
-        """Return a folder for a session: the one that it wishes for, if that is ours and free."""
+    def take(self, wish: str | None, *, sandboxed: bool) -> Folder:
+        """Return a folder for a session: the one that it wishes for, if that is ours and free.
+
+        A sandboxed session and its forks have theirs side by side in one, which is all that Landlock grants them.
+        """
+        parent = f"{self._root}/{secrets.token_hex(4)}" if sandboxed else self._root
         if (folder := self.at(wish)) is not None and folder.taken:
+            parent = os.path.dirname(folder.path) if sandboxed else parent
             folder.release()
             folder = None
-        folder = folder or Folder(f"{self._root}/{secrets.token_hex(5)}", self._folders).hold()
+        folder = folder or Folder(f"{parent}/{secrets.token_hex(5)}", self._root, self._folders).hold()
         try:
             os.makedirs(f"{folder.path}/tmp", exist_ok=True)
         except OSError as error:
@@ -67,12 +89,12 @@ class Folders:
 
     def at(self, path: str | None) -> Folder | None:
         """Hold the folder at this path, if it is one of ours. An earlier broker of the same host may have made it."""
-        if path is None or os.path.dirname(path) != self._root:
+        if path is None or not re.fullmatch(f"{re.escape(self._root)}(/[0-9a-f]+){{1,2}}", path):
             return None
         if path not in self._folders:
             with contextlib.suppress(OSError):
                 os.makedirs(path, exist_ok=True)
-        return (self._folders.get(path) or Folder(path, self._folders)).hold()
+        return (self._folders.get(path) or Folder(path, self._root, self._folders)).hold()
 
     async def run(self) -> None:
         """An empty temporary folder is the first that a cleaner takes, so keep making them again."""

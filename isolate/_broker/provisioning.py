@@ -53,6 +53,8 @@ class Provisioning:
         self._store = store
         self._folders = folders
         self._shared = shared
+        #: The broker's paths, which a sandbox hides. The first is its run folder.
+        self.ours: list[str] = []
 
     def warm(self) -> list[str]:
         return self._templates.targets()
@@ -64,7 +66,8 @@ class Provisioning:
             entry.spec, entry.template = spec, None if spec is None else self._templates.use(spec)
 
     def take_folder(self, entry: SessionEntry, wish: str | None) -> None:
-        entry.folder = entry.folder or self._folders.take(wish)
+        sandboxed = entry.spec is not None and entry.spec.sandbox is not None
+        entry.folder = entry.folder or self._folders.take(wish, sandboxed=sandboxed)
 
     def end_worker(self, entry: SessionEntry, *, gently: bool = True, replaced: bool = False) -> Child | None:
         """End the session's worker, and return it."""
@@ -97,7 +100,16 @@ class Provisioning:
             on_the_way = each.seq == seq or (replayable and (seq is None or (each.seq or 0) < seq))
             return each.usable and on_the_way and (each.folder is entry.folder or each.copy_blocker is None)
 
-        return max(filter(will_do, paused), key=lambda each: each.seq or 0, default=None)
+        for each in sorted(filter(will_do, paused), key=lambda each: each.seq or 0, reverse=True):
+            if (path := each.left_changed(entry.folder)) is None:
+                return each
+            if not replayable:
+                reason = (
+                    f"Going back would leave {path!r} as it has been written since. Pass sandbox=True or private_cwd, "
+                    "under which such files go back too."
+                )
+                raise error_of(Failure("NotReplayable", reason, details={"reason": reason}))
+        return None
 
     async def build(
         self, entry: SessionEntry, seed: int, on_commit: Callable[[], None] = lambda: None
@@ -171,7 +183,7 @@ class Provisioning:
             on_report(report)
 
         try:
-            paused.process = self._supervisor.pause(entry.worker, note, checkpoint=checkpoint)
+            paused.process = self._supervisor.pause(entry.worker, note, entry.folder.path, checkpoint=checkpoint)
         except AtCapacity:
             paused.end()
             raise
@@ -186,7 +198,7 @@ class Provisioning:
             position,
             journals=(self._store.journals, entry.owner) if self._settings.journal else None,
             checkpoint=any(each.seq == position.seq for each in entry.checkpoints.paused),
-            folder=f"{entry.folder.path}/{'cwd' if entry.spec.private_cwd else 'tmp'}",
+            folder=entry.worker.shown,
         )
 
     async def _fork(self, entry: SessionEntry, paused: PausedProcess | None) -> Child:
@@ -233,7 +245,7 @@ class Provisioning:
             raise error_of(report)
         if not isinstance(report, Ready) or report.position is None:
             raise UnknownEpisode("It has just ended: the environment has been reset since.")
-        entry.capabilities, entry.parent = report.capabilities, report.parent
+        entry.capabilities, entry.parent, entry.worker.shown = report.capabilities, report.parent, report.shown
         entry.checkpoints.keep(entry.checkpoints.paused[-1:])
         self._see_at(entry, report.folder)
         if report.position.episode_id is not None:
@@ -279,6 +291,7 @@ class Provisioning:
             settings.fsync,
             self._shared,
             settings.metrics is not None,
+            self.ours if entry.spec and entry.spec.sandbox else self.ours[:1],
         )
 
 

@@ -31,8 +31,8 @@ from isolate._system import system
 from isolate._system.shortage import PROCESSES, out_of
 from isolate.errors import ConfigError, IsolateError
 
-# The supervisor holds three descriptors for each process. ZeroMQ aborts if it runs out, so we keep room
-# for workers that are still ending, for templates and for clients.
+# The supervisor holds three descriptors for each process, and one for a sandbox. ZeroMQ aborts if it runs out, so we
+# keep room for workers that are still ending, for templates and for clients.
 _FILES_PER_SESSION = 4
 _FILES_IN_RESERVE = 400
 
@@ -91,6 +91,9 @@ async def serve(
         chores.append(asyncio.create_task(_outlive(host)))
     try:
         addresses = [server.bind(address) for address in dict.fromkeys(settings.bind)]
+        supervisor.guard.ports = {int(each.rpartition(":")[2]) for each in addresses if each.startswith("tcp://")}
+        own_sockets = [each.removeprefix("ipc://") for each in addresses if each.startswith("ipc://")]
+        provisioning.ours = [folder, sockets, *own_sockets, *store.folders(), *filter(None, [settings.keys])]
         if settings.metrics is not None:
             metrics = await monitor.serve(settings.metrics)
             monitor.event("metrics", port=metrics.sockets[0].getsockname()[1])

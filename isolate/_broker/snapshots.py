@@ -86,6 +86,7 @@ class Snapshots:
     def lend(self, snapshot: Snapshot, entry: SessionEntry) -> list[PausedProcess]:
         """Make the session one of the snapshot's environment, and return the paused process if there is one."""
         paused = snapshot.place.paused
+        entry.spec = entry.spec or snapshot.spec
         self._provisioning.take_folder(entry, paused[0].folder.path if paused else snapshot.destination.folder)
         if paused and paused[0].copy_blocker and paused[0].folder is not entry.folder and not snapshot.replayable:
             raise self._not_replayable(snapshot, paused[0].copy_blocker)

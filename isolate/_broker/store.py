@@ -7,6 +7,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from isolate import _journal as journal
 from isolate._files.settings import Settings
 from isolate._protocol.messages import Get, Parent, TagClosed
 from isolate._system import run_folder
+from isolate._system.trees import is_within
 from isolate.errors import ConfigError, EpisodeTaken, JournalError
 
 T = TypeVar("T")
@@ -42,6 +44,16 @@ class Store:
                 raise ConfigError(f"Another broker is using the state folder {str(root)!r}. Connect to that one.")
         except OSError as error:
             raise ConfigError(f"Setting `state_dir`: {str(root)!r} can't be used: {error.strerror}.") from None
+
+    def folders(self) -> list[str]:
+        """Return those that a sandbox is to hide. A state folder that people also work in is hidden in parts."""
+        root = os.path.dirname(self.journals)
+        if not any(is_within(os.path.realpath(path), [os.path.realpath(root)]) for path in (".", sys.prefix)):
+            return [root, self.crashes]
+        parts = [self.journals, journal.parents_of(self.journals), journal.copies_of(self.journals), self.arguments("")]
+        for path in (*parts, self.crashes):
+            os.makedirs(path, mode=0o700, exist_ok=True)
+        return [*parts, self.crashes]
 
     def path(self, owner: str, episode_id: str) -> str:
         return journal.path_of(self.journals, owner, episode_id)

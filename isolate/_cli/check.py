@@ -166,6 +166,7 @@ def _print_readably(results: dict[str, Report | IsolateError]) -> None:
                 notes.append(f"forks: {result.blocker}")
             if target_is_tools := result.target.startswith("calls:"):
                 notes += ["forks: It can be forked, snapshotted and undone live."] * bool(result.forkable)
+                notes.append(f"sandbox: {result.sandbox}")
             if result.episodes < 2 and not target_is_tools:
                 notes.append(
                     f"note: {result.episodes} of 2 episodes ended, so the verdict says nothing of what follows."

@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -28,6 +28,14 @@ Size = Annotated[int, Meta(gt=0)]
 Sessions = Annotated[int, Meta(gt=0, le=12_000)]
 
 
+class NamedSandbox(Struct, forbid_unknown_fields=True):
+    private: list[str] = []
+    shared: list[str] = []
+    hidden: list[str] = []
+    network: Literal["own", "none", "host"] = "own"
+    keep: list[str] = []
+
+
 class NamedSpec(Struct, forbid_unknown_fields=True):
     target: Annotated[str, Meta(min_length=1)]
     kwargs: dict[str, Any] = {}
@@ -47,6 +55,7 @@ class NamedSpec(Struct, forbid_unknown_fields=True):
     stable_paths: bool = False
     external: tuple[str, ...] = ()
     close_timeout: Seconds = CLOSE_TIMEOUT
+    sandbox: bool | NamedSandbox | None = None
 
 
 class Settings(Struct, forbid_unknown_fields=True):
@@ -76,6 +85,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     allow_set: list[str] = []
     allow_call: list[str] = []
     allow_external: list[str] = []
+    sandbox: bool = False
     step_timeout: Seconds = STEP_TIMEOUT
     reset_timeout: Seconds = RESET_TIMEOUT
     memory_limit: Size | None = None
@@ -103,7 +113,7 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
     values = {} if config is None else read_toml(config)
     for name in ("keys", "state_dir"):
         if config is not None and isinstance(values.get(name), str) and values[name].strip():
-            values[name] = os.path.join(os.path.dirname(config), os.path.expanduser(values[name]))
+            values[name] = _beside(config, values[name])
     values |= {name: value for name, value in overrides.items() if value is not None}
     for name in _LISTS:
         items = [values[name]] if isinstance(values.get(name), str) else values.get(name)
@@ -118,14 +128,20 @@ def load(config: str | None = None, **overrides: Any) -> Settings:
         values["metrics"] = str(values["metrics"])
     try:
         for name, spec in values["specs"].items() if isinstance(values.get("specs"), dict) else ():
-            if config is not None and isinstance(spec, dict) and isinstance(spec.get("private_cwd"), str):
-                spec["private_cwd"] = os.path.join(os.path.dirname(config), os.path.expanduser(spec["private_cwd"]))
-            _convert(spec, NamedSpec, f"specs.{name}.")
+            named = _convert(spec, NamedSpec, f"specs.{name}.")
+            if config is not None and isinstance(named.private_cwd, str):
+                spec["private_cwd"] = _beside(config, named.private_cwd)
+            for field in ("private", "shared", "hidden") if config and isinstance(named.sandbox, NamedSandbox) else ():
+                spec["sandbox"][field] = [_beside(str(config), path) for path in getattr(named.sandbox, field)]
         settings: Settings = _convert(values, Settings, "")
         _cross_check(settings)
     except ConfigError as error:
         raise ConfigError(f"{config}: {error}" if config else str(error)) from None
     return settings
+
+
+def _beside(config: str, path: str) -> str:
+    return os.path.join(os.path.dirname(config), os.path.expanduser(path))
 
 
 def integer_variable(name: str) -> int | None:

@@ -33,6 +33,7 @@ from isolate._journal.records import (
     digest,
     parents_of,
 )
+from isolate._system import errands
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
 
@@ -141,7 +142,7 @@ class Reader:
         """Yield the files that have records after the start, latest first, each with the size that counts."""
         parent, folder = self.header.parent, parents_of(os.path.dirname(self.path))
         while parent is not None and parent.size > self._start:
-            if not os.path.exists(path := os.path.join(folder, parent.name)):
+            if not errands.exists(path := os.path.join(folder, parent.name)):
                 raise JournalError(
                     f"The journal {self.path!r} begins with {path!r}, which is missing. Keep the whole state folder, "
                     "or copy one journal out of it with `isolate replay JOURNAL --copy-to FILE`."
@@ -165,7 +166,7 @@ class File:
         self.shift = 0
         try:
             # A named pipe is refused, and not waited on.
-            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if fd is None else os.dup(fd)
+            self.fd = errands.run("open", path, os.O_RDONLY | os.O_NONBLOCK) if fd is None else os.dup(fd)
         except OSError as error:
             raise self._unreadable(error) from None
         try:

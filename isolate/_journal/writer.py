@@ -28,7 +28,7 @@ from isolate._journal.records import (
     parents_of,
 )
 from isolate._protocol.messages import Parent
-from isolate._system import system
+from isolate._system import errands, system
 
 #: A journal goes on in a new file once it has so many bytes in one.
 MAX_FILE = 256 << 20
@@ -144,9 +144,9 @@ class Writer:
 
     def move(self, path: str) -> None:
         try:
-            os.rename(self.path, path)
+            errands.run("rename", self.path, path)
         except FileNotFoundError:  # a cleaner has removed it, and only our descriptor is left
-            if os.path.isdir(os.path.dirname(path)):  # or else the next reset tries again
+            if errands.exists(os.path.dirname(path)):  # or else the next reset tries again
                 self.unmap()
                 old, length, self.fd = self.fd, self.length, _create(path)
                 self._window_start = 0
@@ -177,7 +177,7 @@ class Writer:
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(self.path)
+            errands.run("unlink", self.path)
         self.let_go()
 
     def _write(self, data: bytes) -> None:
@@ -244,13 +244,13 @@ def _keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
     """Give an open journal a name in `parents/`, and return that. It is copied only where it can't be linked."""
     if (folder := parents_of(os.path.dirname(path))) == os.path.dirname(path):
         return os.path.basename(path)
-    os.makedirs(folder, mode=0o700, exist_ok=True)
+    errands.run("make_folder", folder)
     kept = os.path.join(folder, new_name())
     with contextlib.suppress(OSError):
-        os.link(path, kept)
+        errands.run("link", path, kept)
         if not _is_at(kept, fd):
-            os.unlink(kept)
-    if not os.path.exists(kept):
+            errands.run("unlink", kept)
+    if not errands.exists(kept):
         with contextlib.closing(Writer(kept, fsync=fsync)) as copy:
             copy._copy(fd, length)
     if fsync:
@@ -259,20 +259,18 @@ def _keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
 
 
 def _create(path: str) -> int:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    fd: int = errands.run("open", path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     fcntl.flock(fd, fcntl.LOCK_EX)  # the file is new, so at most `in_use` or `trim` is ahead of us
     return fd
 
 
 def _is_at(path: str, fd: int) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), os.fstat(fd))
-    except FileNotFoundError:
-        return False
+    status = os.fstat(fd)
+    return bool(errands.run("identify", path) == [status.st_dev, status.st_ino])
 
 
 def _sync_folder_of(path: str) -> None:
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    folder = errands.run("open", os.path.dirname(path), os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

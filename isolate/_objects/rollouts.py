@@ -17,7 +17,7 @@ from isolate._objects.faults import CRASHES, ENVIRONMENT_FAILED, FAULTS, Fate
 from isolate._objects.link import Link
 from isolate._objects.remote import Remote, path_of
 from isolate._protocol.failures import printable
-from isolate._spec import Spec
+from isolate._spec import Spec, for_a_model
 from isolate._values.plain import as_result, without_addresses
 from isolate.errors import (
     ConfigError,
@@ -61,7 +61,7 @@ class Rollouts:
             )
         if not (isinstance(idle_seconds, int | float) and idle_seconds > 0):
             raise ConfigError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
-        self._spec = spec_with(target, spec_fields)
+        self._spec = for_a_model(spec_with(target, spec_fields))
         self._runtime = runtime
         self._fault_reward = faults.as_reward(fault_reward)
         self._idle_seconds = float(idle_seconds)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
 from isolate._protocol.failures import describe
-from isolate._protocol.messages import LARGE, EncodedSpec
-from isolate._spec import Spec
+from isolate._protocol.messages import LARGE, Confinement, EncodedSpec
+from isolate._spec import Implied, Sandbox, Spec
 from isolate._values import class_data, pickles
 from isolate._values.codec import MAX_SIZE, Codec
 from isolate.errors import EncodeError, SpecError
@@ -59,7 +59,12 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
         stable_paths=bool(spec.stable_paths),
         external=tuple(spec.external),
         close_timeout=float(spec.close_timeout),
+        sandbox=_confinement(Sandbox() if spec.sandbox is True else spec.sandbox or None),
     )
+
+
+def _confinement(sandbox: Sandbox | None) -> Confinement | None:
+    return None if sandbox is None else Confinement(**vars(sandbox), implied=isinstance(sandbox, Implied))
 
 
 def without_large(spec: EncodedSpec, *, factory_too: bool = True) -> tuple[EncodedSpec, list[bytes]]:

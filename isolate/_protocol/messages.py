@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct, field
 from msgspec.msgpack import Decoder
@@ -76,6 +76,17 @@ class Filled(NamedTuple):
     arrays: Any  # the edits of its arguments. In journals before format 4, the arrays that it has filled
 
 
+class Confinement(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A `Sandbox` in a form that can be sent and stored."""
+
+    private: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
+    network: Literal["own", "none", "host"] = "own"
+    keep: tuple[str, ...] = ()
+    implied: bool = False  # nobody has asked for it, so as much as the system can give will do
+
+
 class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A `Spec` in a form that can be sent and stored. A field of a later release may be a limit, so isn't ignored."""
 
@@ -106,6 +117,7 @@ class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     stable_paths: bool = False
     external: tuple[str, ...] = ()
     close_timeout: Seconds = CLOSE_TIMEOUT
+    sandbox: Confinement | None = None
 
     def file_of(self, name: str) -> Path:
         """Where the large argument with this name is stored."""

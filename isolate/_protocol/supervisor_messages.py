@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from msgspec import Struct
 
 from isolate._protocol.messages import Capabilities, EncodedSpec, Failure, Levels, Parent, Position
@@ -74,6 +76,7 @@ class SessionConfig(Struct, array_like=True):
     fsync: bool
     shared: bool  # other machines may take the journal over
     metered: bool
+    ours: list[str]  # the broker's paths, which a sandbox hides. The first is its run folder
 
 
 class Destination(Struct, array_like=True):
@@ -111,7 +114,15 @@ class Quit(Instruction, tag=108):
     replaced: bool = False  # by a reset
 
 
-AnyInstruction = Boot | ForkProcess | Pause | NoRoom | Reap | Load | Prebuild | Start | ChangeHolder | Quit
+class ErrandRun(Instruction, tag=112):
+    """To a worker that has sent an `Errand`. If that opens something, a descriptor comes with this."""
+
+    result: Any = None
+    errno: int | None = None
+    has_file: bool = False
+
+
+AnyInstruction = Boot | ForkProcess | Pause | NoRoom | Reap | Load | Prebuild | Start | ChangeHolder | Quit | ErrandRun
 
 
 class Ready(Struct, tag="ready", omit_defaults=True):
@@ -120,6 +131,7 @@ class Ready(Struct, tag="ready", omit_defaults=True):
     position: Position | None = None
     folder: str | None = None  # the path at which a worker sees its session's folder
     parent: Parent | None = None  # of its journal
+    shown: str | None = None  # where another process finds the session's files
     status: int | None = None  # of a child that was reaped
     prebuilds: bool = False  # a target's family does, unless told otherwise
     sources: dict[str, tuple[int, int]] = {}  # a template's editable files, with the time and size of each
@@ -158,4 +170,19 @@ class KeepCheckpoint(Struct, tag=121, array_like=True):
     seq: int | None
 
 
-Unasked = WantsCheckpoint | KeepCheckpoint
+class Errand(Struct, tag=122, array_like=True):
+    """A sandboxed worker waits for this one of `errands` to be run."""
+
+    name: str
+    arguments: list[Any]
+
+
+class Guarded(Struct, tag=123, array_like=True):
+    """The listener of a sandbox's filter comes with this."""
+
+    network: str
+    hidden: list[str]  # no socket there may be reached
+    own: list[str]  # unless it is here
+
+
+Unasked = WantsCheckpoint | KeepCheckpoint | Errand | Guarded

@@ -13,8 +13,7 @@ import signal
 import sys
 import time
 
-from isolate._system import namespaces
-from isolate._system.posix import Lock, Posix, SharedMapping, libc, lower_limit, signal_when_closed
+from isolate._system.posix import Lock, Posix, SharedMapping, checked, libc, lower_limit, signal_when_closed, syscall
 
 _PIDFD_OPEN = 434
 _CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
@@ -85,16 +84,8 @@ class Linux(Posix):
             if not (in_copy := super().fork_apart()):
                 self.adopt_orphans()
             return in_copy
-        pid: int = self._holding_the_gil(*map(ctypes.c_long, (_CLONE, _CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)))
-        if pid < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return pid == 0
-
-    def can_bind(self) -> bool:
-        return namespaces.work()
-
-    def bind(self, folder: str, seen_at: str, *, again: bool) -> None:
-        namespaces.bind(folder, seen_at, again=again)
+        flags = _CLONE_PARENT | signal.SIGCHLD
+        return checked(self._holding_the_gil(*map(ctypes.c_long, (_CLONE, flags, 0, 0, 0, 0)))) == 0
 
     def path_of(self, fd: int) -> str | None:
         return os.readlink(f"/proc/self/fd/{fd}")
@@ -120,6 +111,18 @@ class Linux(Posix):
     def children(self) -> list[int]:
         return _children(os.getpid())
 
+    def descendants(self, pid: int) -> list[int]:
+        for child in (found := _children(pid)):
+            found += _children(child)
+        return found
+
+    def variable_of(self, pid: int, name: str) -> str | None:
+        with contextlib.suppress(OSError):
+            for entry in _read(f"/proc/{pid}/environ").split(b"\0"):
+                if entry.startswith(f"{name}=".encode()):
+                    return os.fsdecode(entry.partition(b"=")[2])
+        return None
+
     def state_of(self, child: int) -> str:
         try:
             letter = _read(f"/proc/{child}/stat").rpartition(b") ")[2][:1]
@@ -137,9 +140,7 @@ class Linux(Posix):
         return self._mapped[1]
 
     def shared_memory(self, size: int) -> int:
-        fd: int = libc.memfd_create(b"isolate", 1)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        fd = checked(libc.memfd_create(b"isolate", 1))
         os.ftruncate(fd, size)
         return fd
 
@@ -168,10 +169,7 @@ class Linux(Posix):
 
 
 def _pidfd_open(pid: int) -> int:
-    fd: int = libc.syscall(_PIDFD_OPEN, pid, 0)  # `os` lacks it in a Python built against older headers, as conda's is
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return syscall(_PIDFD_OPEN, pid, 0)  # `os` lacks it in a Python built against older headers, as conda's is
 
 
 def _children(pid: int) -> list[int]:

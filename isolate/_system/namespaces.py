@@ -1,60 +1,144 @@
-"""Linux's mount namespaces, with which two processes see different folders at one path."""
+"""Linux's namespaces, in which a process has mounts and a network of its own. They need no privilege.
+
+A process that has any keeps a way back to the mounts that it began with, and makes each new set from those. Its copies
+keep its user namespace, since those nest only 32 deep.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import functools
+import fcntl
 import os
+import re
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
 
-from isolate._system.posix import libc
+from isolate._system.posix import checked, libc, syscall
 
-_NEW_MOUNTS, _NEW_USERS = 0x2_0000, 0x1000_0000
+MOUNTS, IPC, USERS, NETWORK = 0x2_0000, 0x800_0000, 0x1000_0000, 0x4000_0000
+READ_ONLY, NO_DEVICES = 1, 4
+
 _BIND, _RECURSIVE, _FOLLOWER = 0x1000, 0x4000, 0x8_0000
-_DETACH = 2
+_MOUNT_SETATTR, _HERE, _AT_RECURSIVE = 442, -100, 0x8000
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _CAPABILITIES_VERSION = 0x2008_0522
+_DROP_FROM_BOUNDING_SET = 24
+#: What root keeps in a sandbox: its rights over files and ids, and its low ports.
+_HARMLESS = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 10))
+_WRITE_MAPS = 'read _; printf %s "$1" > /proc/$PPID/uid_map; printf %s "$2" > /proc/$PPID/gid_map'
+
+_first_mounts: int | None = None
 
 
-@functools.cache
-def work() -> bool:
-    """Try it in a child: some systems grant the namespace and refuse the mount, and there is no way back out."""
-    if not (pid := os.fork()):
-        try:
-            bind("/", "/")
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(pid, 0)[1] == 0
+def own_files() -> list[int]:
+    return [] if _first_mounts is None else [_first_mounts]
 
 
-def bind(folder: str, seen_at: str, *, again: bool = False) -> None:
-    """A process that has a user namespace already makes no other, since they nest only 32 deep."""
-    before = _capabilities()
-    _use(before[1], before[4])
-    if libc.unshare(_NEW_MOUNTS):
-        uid, gid = os.geteuid(), os.getegid()
-        _check(libc.unshare(_NEW_USERS | _NEW_MOUNTS))
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
-    _check(libc.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _FOLLOWER), None))  # so that ours stays ours
-    if again:  # what we had there may hide the very folder
-        _check(libc.umount2(os.fsencode(seen_at), _DETACH))
-    _check(libc.mount(os.fsencode(folder), os.fsencode(seen_at), None, ctypes.c_ulong(_BIND | _RECURSIVE), None))
-    _use(before[0], before[3])  # or the environment could read what its parent couldn't
+@contextlib.contextmanager
+def entering(others: int = 0) -> Iterator[None]:
+    """Take new mounts, which the block may change, and these other namespaces. With `USERS`, root is confined too."""
+    global _first_mounts
+    effective = _capabilities()[0]
+    if _first_mounts is None:
+        if others & USERS or libc.unshare(MOUNTS):
+            _enter_users()
+        if others & USERS:
+            effective &= _HARMLESS
+            for number in range(64 if os.geteuid() == 0 else 0):  # or its programs would get them all back
+                if not _HARMLESS >> number & 1:
+                    libc.prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_ulong(number), 0, 0, 0)
+        _mount(None, "/", None, _RECURSIVE | _FOLLOWER)  # so that ours stay ours
+        _first_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    leave()
+    _use(_capabilities()[1])
+    try:
+        checked(libc.unshare(MOUNTS | others & ~USERS))
+        if others & NETWORK:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+                fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        yield
+    finally:
+        _use(effective)  # or the environment could read what its parent couldn't
 
 
-def _capabilities() -> ctypes.Array[ctypes.c_uint32]:
-    """Return the effective, permitted and inheritable ones: their low words, and then their high words."""
-    _check(libc.capget((ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION), sets := (ctypes.c_uint32 * 6)()))
-    return sets
+def leave() -> None:
+    """Go back to the first mounts. That changes the working folder to the root."""
+    if _first_mounts is not None:
+        effective, permitted = _capabilities()
+        _use(permitted)
+        checked(libc.setns(_first_mounts, MOUNTS))
+        _use(effective)
 
 
-def _use(low: int, high: int) -> None:
-    sets = _capabilities()
-    sets[0], sets[3] = low, high
-    _check(libc.capset((ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION), sets))
+def bind(source: str, at: str) -> None:
+    _mount(source, at, None, _BIND | _RECURSIVE)
 
 
-def _check(result: int) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def overlay(lower: str, upper: str, work: str, at: str) -> None:
+    """Show `lower` there, and keep what is written to it in `upper`. None of the three may have a comma or a colon."""
+    _mount("overlay", at, "overlay", 0, f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile")
+
+
+def mount_empty(at: str) -> None:
+    _mount("tmpfs", at, "tmpfs", 0, "size=4k,mode=755")
+
+
+def mount_terminals() -> None:
+    _mount("devpts", "/dev/pts", "devpts", 0, "newinstance,ptmxmode=666")
+
+
+def change(path: str, *, add: int = 0, remove: int = 0, recursive: bool = False) -> None:
+    attributes = struct.pack("4Q", add, remove, 0, 0)
+    syscall(_MOUNT_SETATTR, _HERE, os.fsencode(path), _AT_RECURSIVE * recursive, attributes, len(attributes))
+
+
+def mount_points() -> list[str]:
+    points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), each)) for each in points]
+
+
+def _mount(source: str | None, at: str, kind: str | None, flags: int, options: str | None = None) -> None:
+    names = (each and os.fsencode(each) for each in (source, at, kind))
+    checked(libc.mount(*names, ctypes.c_ulong(flags), options and options.encode()), at)
+
+
+def _enter_users() -> None:
+    """Keep our own ids. Root keeps everyone's, which only a process that stays outside can grant."""
+    uid, gid = os.geteuid(), os.getegid()
+    with _mapping_everyone() if uid == 0 else contextlib.nullcontext():
+        checked(libc.unshare(USERS | MOUNTS))
+    if not Path("/proc/self/uid_map").read_text():
+        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+    if not Path("/proc/self/gid_map").read_text():
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+
+
+@contextlib.contextmanager
+def _mapping_everyone() -> Iterator[None]:
+    maps = [re.sub(r"(\d+) +\d+ +", r"\1 \1 ", Path(f"/proc/self/{kind}_map").read_text()) for kind in ("uid", "gid")]
+    reading, writing = os.pipe()
+    actions = [(os.POSIX_SPAWN_DUP2, reading, 0), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+    helper = os.posix_spawn("/bin/sh", ["sh", "-c", _WRITE_MAPS, "sh", *maps], {}, file_actions=actions)
+    try:
+        yield
+    finally:
+        os.close(reading)
+        os.close(writing)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(helper, 0)
+
+
+def _capabilities() -> tuple[int, int]:
+    """Return the effective ones and the permitted ones."""
+    checked(libc.capget((ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION), words := (ctypes.c_uint32 * 6)()))
+    return words[3] << 32 | words[0], words[4] << 32 | words[1]
+
+
+def _use(effective: int) -> None:
+    checked(libc.capget(header := (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION), words := (ctypes.c_uint32 * 6)()))
+    words[3], words[0] = divmod(effective, 1 << 32)
+    checked(libc.capset(header, words))

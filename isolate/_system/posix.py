@@ -22,6 +22,19 @@ MARKS = 1 << 26
 libc = ctypes.CDLL(None, use_errno=True)
 
 
+def checked(result: int, path: str | None = None) -> int:
+    """Return what a function of C's has, or raise its error."""
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    return result
+
+
+def syscall(number: int, *arguments: int | bytes) -> int:
+    return checked(
+        libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments)))
+    )
+
+
 @dataclass(frozen=True)
 class Lock:
     kind: str  # POSIX, OFDLCK or FLOCK
@@ -90,11 +103,16 @@ class Posix:
         os.environ["ISOLATE_MARK"] = str(mark)
 
     def mark_of(self, pid: int) -> int | None:
+        mark = self.variable_of(pid, "ISOLATE_MARK") or ""
+        return int(mark) if mark.isdecimal() else None
+
+    def variable_of(self, pid: int, name: str) -> str | None:
+        """Return the value that the process was started with."""
         import psutil
 
         try:
-            return int(psutil.Process(pid).environ()["ISOLATE_MARK"])
-        except (psutil.Error, OSError, KeyError, ValueError):
+            return psutil.Process(pid).environ().get(name)
+        except (psutil.Error, OSError):
             return None
 
     def suspects(self) -> list[int]:
@@ -116,14 +134,6 @@ class Posix:
                 return True
         os._exit(0)
 
-    def can_bind(self) -> bool:
-        """May this user have `bind`?"""
-        return False
-
-    def bind(self, folder: str, seen_at: str, *, again: bool) -> None:
-        """Show a folder at another path, to this process and its descendants alone. `again` replaces the last."""
-        raise NotImplementedError
-
     # What a fork would share
 
     def path_of(self, fd: int) -> str | None:
@@ -141,6 +151,13 @@ class Posix:
         import psutil
 
         return [child.pid for child in psutil.Process().children()]
+
+    def descendants(self, pid: int) -> list[int]:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        return []
 
     def state_of(self, child: int) -> str:
         """Is it `running`, `waiting` or `ended`?"""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Iterable
 
 
 def remove_tree(path: str | os.PathLike[str]) -> None:
@@ -21,3 +22,8 @@ def remove_tree(path: str | os.PathLike[str]) -> None:
                     pending += (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
             if not pending:
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    """Is it one of these, or below one? All are real, absolute paths."""
+    return any(path == folder or path.startswith(f"{folder.rstrip('/')}/") for folder in folders)

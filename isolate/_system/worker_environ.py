@@ -26,6 +26,9 @@ _NO_IDLE_THREADS = {
 }
 # These change all the time and mean nothing to an environment, so they are no reason for a new template.
 _NOISE = ("PYTEST_CURRENT_TEST", "OLDPWD", "_")
+#: The variable that names those which a sandbox withholds.
+WITHHELD = "ISOLATE_WITHHELD"
+_SECRET = re.compile(r"(?i)(KEYS?|TOKEN|AUTH|_PAT|_PASS|_PWD|_DSN)(_|\d|$)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE")
 _ENVIRON = {
     "PYTHONHASHSEED": "0",
     "MALLOC_ARENA_MAX": "1",
@@ -88,7 +91,14 @@ def variables(spec: EncodedSpec) -> dict[str, str]:
     hosts = {**os.environ, **spec.host_environ}
     kept = {name: text for name, text in hosts.items() if text is not None and name not in ours_alone}
     kept.pop("ISOLATE_SLOT", None)
+    if spec.sandbox is not None:
+        withheld = sorted(name for name in kept if is_secret(name) and name not in (*spec.sandbox.keep, *spec.environ))
+        kept = {name: text for name, text in kept.items() if name not in withheld} | {WITHHELD: " ".join(withheld)}
     return kept | _ENVIRON | spec.environ
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name)) and not name.startswith("ISOLATE_AUTHKEY")
 
 
 def stamp_of(path: str) -> tuple[int, int] | None:

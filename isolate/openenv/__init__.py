@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from isolate._client.lowlevel import BaseClient, Driver, Session, client_of, driver_of, wait
-from isolate._spec import EnvLike, as_spec
+from isolate._spec import EnvLike, as_spec, for_a_model
 from isolate._values.classes import name_of
 from isolate.errors import SpecError
 from isolate.openenv._native import NativeProxy
@@ -24,7 +24,7 @@ def isolated(env: EnvLike, *, runtime: BaseClient | None = None, **options: Any)
     The environment is built once here, so a broken one stops the server as it starts. The result has
     `action_cls` and `observation_cls`.
     """
-    spec = dataclasses.replace(as_spec(env), **options)
+    spec = for_a_model(dataclasses.replace(as_spec(env), **options))
     name = getattr(spec.target, "__name__", None)
     if isinstance(spec.target, type) and (path := name_of(spec.target)):
         spec = dataclasses.replace(spec, target=f"openenv:{path}")  # a name also crosses TCP

@@ -20,8 +20,8 @@ from bench.chaos import chaos
 from isolate import _journal as journal
 from isolate._client.launch import EmbeddedBroker
 from isolate._files import settings
-from isolate._system import system
 from tests.support import ROOT, ended, evaluates, family, kill, needs_namespaces, play, script, seen, tiny, wait_until
+from workers.confining import abilities
 
 DRAWS = tiny("Draws", replayable=True)
 
@@ -101,7 +101,7 @@ def test_a_holder_from_before_a_restart_cant_cut_back_a_journal_that_has_moved_o
         assert runtime.attach("contested").last.index == 1
 
 
-LIVE = ["nothing", "file", "temporary file"] if system.can_bind() else ["nothing"]
+LIVE = ["nothing", "file", "temporary file"] if abilities.can_bind() else ["nothing"]
 
 
 @pytest.mark.parametrize("what", [*LIVE, "thread", "child", "shared memory"])

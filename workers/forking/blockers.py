@@ -10,7 +10,7 @@ import socket
 import stat
 import textwrap
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from isolate._system import system
 
@@ -33,12 +33,17 @@ class Holdings:
     def new_files(self, ours: Collection[int] = ()) -> set[int]:
         return system.open_files().difference((0, 1, 2), self.inherited, self._process.own_files(), ours)
 
-    def check(self, carried: Collection[int] = (), carried_mappings: int = 0, *, ended_children: bool = False) -> None:
+    def check(
+        self,
+        carried: Collection[int] = (),
+        carried_mappings: int = 0,
+        is_carried: Callable[[int], bool] = lambda child: False,
+    ) -> None:
         """Raise a `Blocker` that names something that isn't carried."""
         if system.thread_count() > 1:
             others = [each.name for each in threading.enumerate() if each is not threading.current_thread()]
             raise Blocker(f"runs the thread {others[0]!r}" if others else "runs a thread in native code")
-        if children := [pid for pid in system.children() if not (ended_children and system.state_of(pid) == "ended")]:
+        if children := [pid for pid in system.children() if not is_carried(pid)]:
             raise Blocker(f"has the child process {_command_of(children[0])}")
         if files := self.new_files(carried):
             raise Blocker(f"holds {describe_file(min(files))}")

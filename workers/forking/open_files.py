@@ -50,21 +50,24 @@ class OpenFiles(Resource):
         self._mappings: list[SharedMapping] = []
         self._unnamed: dict[int, IO[bytes]] = {}  # a copy of each file that has no name, by its inode
         self._cwd: str | None = None
-        self.mapped_inodes: set[int] = set()
+        #: The files that it maps, by their paths in the session's folder.
+        self.mapped: set[bytes] = set()
         self.writable_mappings = 0
 
     def prepare(self, files: Collection[int]) -> Collection[int]:
         claimed = [fd for fd in sorted(files) if self._claim(fd)]
         if self._has_logs:  # or each copy would write what is held back
             buffers.flush(lambda fd: not any(fd in each.fds for each in self._files))
-        with contextlib.suppress(FileNotFoundError):
+        try:
             self._cwd = cwd if self._folder.holds(cwd := os.getcwd()) else None
+        except FileNotFoundError:
+            raise Blocker("has a working folder that has been removed") from None
         if self._folder.has_files():
             self._mappings = [each for each in system.mappings() if self._folder.holds(each.path)]
             for mapping in self._mappings:
                 if not os.path.exists(mapping.path):
                     raise Blocker(f"maps the file {mapping.path!r}")
-                self.mapped_inodes.add(os.stat(mapping.path).st_ino)
+                self.mapped.add(os.fsencode(self._folder.place_of(mapping.path)))
                 self.writable_mappings += mapping.protection == mmap.PROT_READ | mmap.PROT_WRITE
         return claimed
 
@@ -93,7 +96,7 @@ class OpenFiles(Resource):
             for file in self._files:
                 _open_again(file, copies.get(file.status.st_ino, next(iter(file.fds))))
         named = [each for each in self._files if each.path is not None]
-        sqlite_inodes.translate({os.fstat(next(iter(each.fds))).st_ino: each.status.st_ino for each in named})
+        sqlite_inodes.translate([(os.fstat(next(iter(each.fds))), each.status) for each in named])
         for file in self._files:
             for lock in file.locks:
                 _lock(next(iter(file.fds)), lock)

@@ -9,8 +9,9 @@ import struct
 from collections.abc import Callable, Collection
 
 from isolate._protocol.failures import describe
+from isolate._system import system
 from isolate._system.shortage import shortage
-from isolate.errors import IsolateError
+from isolate.errors import EpisodeOver, IsolateError
 from isolate.plugins import Adapter, Resource
 
 from ..running import families
@@ -24,6 +25,7 @@ from .folders import Folder
 from .open_files import OpenFiles
 from .process import Message, Process
 from .saved_files import SavedFiles
+from .services import Services
 
 _PID = struct.Struct("<I")
 
@@ -72,10 +74,12 @@ class Image:
 
     def wake(self, folder: str) -> None:
         try:
-            self._folder.move_to(folder)
             self._saved.restore(folder)
+            self._folder.move_to(folder)
             for resource in self._resources:
                 resource.wake()
+        except EpisodeOver:
+            raise
         except Exception as error:
             raise shortage(error) or IsolateError(f"A paused process can't be woken: {describe(error)}.") from error
         del self._saved, self._resources
@@ -91,6 +95,7 @@ class Image:
             EventLoops(adapter),
             IdleConnections(adapter),
             Alarms(adapter),
+            services := Services(adapter),
         ]
         left = holdings.new_files(carried)
         for resource in self._resources:
@@ -101,14 +106,17 @@ class Image:
             except Exception as error:
                 raise Blocker(f"holds what {type(resource).__name__} can't carry ({describe(error)})") from error
             left = holdings.new_files(carried) if resource in plugged_in else left.difference(claimed)
-        holdings.check(carried, files.writable_mappings, ended_children=True)
-        self._mapped = files.mapped_inodes
+        holdings.check(
+            carried, files.writable_mappings, lambda pid: system.state_of(pid) == "ended" or services.has(pid)
+        )
+        self._mapped = files.mapped
 
     def _save(self, store: str) -> str:
         """Return what went wrong, if anything did."""
         try:
             for resource in self._resources:
                 resource.pause()
+            self._folder.leave()
             self._saved = SavedFiles(self._folder.real, store, self._mapped)
         except Blocker as blocker:
             return str(blocker)

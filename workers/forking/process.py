@@ -23,9 +23,20 @@ from isolate._protocol.failures import failure_of
 from isolate._protocol.framing import Frames, frame
 from isolate._protocol.messages import AnyCall, Failure
 from isolate._protocol.status_table import DEADLINE, KILL_PENDING, LIMIT
-from isolate._protocol.supervisor_messages import AnyInstruction, ForkProcess, Ready, Reap, Report, Unasked
-from isolate._system import system
+from isolate._protocol.supervisor_messages import (
+    AnyInstruction,
+    Errand,
+    ErrandRun,
+    ForkProcess,
+    Guarded,
+    Ready,
+    Reap,
+    Report,
+    Unasked,
+)
+from isolate._system import errands, system
 from isolate._system.shortage import shortage
+from isolate._system.worker_environ import WITHHELD
 from isolate.errors import AtCapacity
 
 from ..running import own_forks
@@ -34,7 +45,7 @@ from ..seeding import entropy
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)
 
-#: Which of the variables that differ between forks have been looked up.
+#: Which of the variables that differ between forks, or that a sandbox withholds, have been looked up.
 looked_up: set[str] = set()
 
 
@@ -68,8 +79,30 @@ class Process:
             self._fds.extend(array.array("i", fds))
         for raw in self._frames.feed(data):
             content = _decode(raw)
-            ends = (self._fds.popleft(), self._fds.popleft()) if isinstance(content, ForkProcess) else ()
-            self.inbox.append(Message(content, raw, ends))
+            count = 2 if isinstance(content, ForkProcess) else isinstance(content, ErrandRun) and content.has_file
+            self.inbox.append(Message(content, raw, tuple(self._fds.popleft() for _ in range(count))))
+
+    def ask(self, message: Unasked, is_reply: Callable[[Any], bool]) -> Message:
+        """Tell the supervisor this, and wait for its reply. Other messages stay in the inbox."""
+        self.tell(message)
+        while (reply := next((each for each in self.inbox if is_reply(each.content)), None)) is None:
+            self.read()
+        self.inbox.remove(reply)
+        return reply
+
+    def run_errand(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        encoded = [os.fsencode(each) if isinstance(each, str) else each for each in arguments]
+        reply = self.ask(Errand(name, encoded), lambda content: isinstance(content, ErrandRun))
+        if reply.content.errno is not None:
+            raise OSError(reply.content.errno, os.strerror(reply.content.errno), arguments[0])
+        for fd in reply.ends:
+            os.set_inheritable(fd, False)
+        return reply.ends[0] if reply.ends else reply.content.result
+
+    def hand_over(self, rules: Guarded, listener: int) -> None:
+        data = frame(rules)
+        self.control.sendall(data[socket.send_fds(self.control, [data], [listener]) :])
+        os.close(listener)
 
     def tell(self, message: Report | Unasked) -> None:
         self.control.sendall(frame(message))
@@ -169,10 +202,13 @@ class Process:
     def own_output(self) -> None:
         """Print to a file of our own, since a pipe could fill up and block. The supervisor trims it."""
         with contextlib.suppress(OSError):  # with no room for it, our parent's will do
-            output = os.open(f"{self.folder}.out", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            output = self.open_beside(".out")
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.close(output)
+
+    def open_beside(self, suffix: str) -> int:
+        return int(errands.run("open", f"{self.folder}{suffix}", os.O_WRONLY | os.O_APPEND | os.O_CREAT))
 
     def forget_output(self) -> None:
         """What an earlier session has printed is none of the next one's."""
@@ -192,10 +228,10 @@ def refusal_of(error: OSError) -> Failure:
 
 def _note_lookups() -> None:
     environ: Any = os.environ
-    encode = environ.encodekey
+    encode, noted = environ.encodekey, {"TMPDIR", "ISOLATE_SLOT", *os.environ.get(WITHHELD, "").split()}
 
     def noting(name: str) -> Any:
-        if name in ("TMPDIR", "ISOLATE_SLOT"):
+        if name in noted:
             looked_up.add(name)
         return encode(name)
 

@@ -7,6 +7,7 @@ needs, so the file system frees a pack when the last one that needs it has ended
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import shutil
@@ -17,6 +18,8 @@ from typing import BinaryIO
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
+from isolate.errors import EpisodeOver
+
 from ..seeding.entropy import real_seed
 from .blockers import Blocker
 from .folders import empty
@@ -25,6 +28,7 @@ MOST_FILES = 200_000
 MOST_BYTES = 4 << 30
 _SMALL = 64 << 10  # a larger file gets a pack of its own, so that it is freed by itself
 _BLOCK = 1 << 20
+_OPAQUE = "user.overlay.opaque"
 
 #: A file's mode, its time of modification, its size, the digest of its content or the target of its link, and the
 #: path that it is a hard link to.
@@ -43,8 +47,8 @@ _decode_index = msgspec.msgpack.Decoder(_Index).decode
 
 
 class SavedFiles:
-    def __init__(self, folder: str, packs: str, mapped: Collection[int]) -> None:
-        """Save the folder, with links in `packs`. A write to a `mapped` inode may leave no trace in its times."""
+    def __init__(self, folder: str, packs: str, mapped: Collection[bytes]) -> None:
+        """Save the folder, with links in `packs`. A write to a `mapped` path may leave no trace in its times."""
         self._packs = packs
         self._index = _Index()
         if os.listdir(folder) in ([], ["tmp"]) and not _holds_anything(f"{folder}/tmp"):
@@ -52,6 +56,7 @@ class SavedFiles:
         store = _Store(folder)
         with contextlib.ExitStack() as stack, contextlib.closing(store):
             found = _look_at(folder, lambda path, mode: stack.callback(os.chmod, path, mode), 0o500, limited=True)
+            inodes = {found[path].st_ino for path in mapped if path in found}
             entries, stamps, known, stamped = self._index.entries, self._index.stamps, store.index, store.index.stamps
             for path, status in found.items():
                 stamp: Stamp = status.st_ino, status.st_ctime_ns
@@ -60,7 +65,7 @@ class SavedFiles:
                 else:
                     content = known.entries[path][3] if stamp == stamped.get(path) else store.add(path, status)
                     entries[path] = _entry(status, content)
-                stamps[path] = None if status.st_ctime_ns >= store.now or status.st_ino in mapped else stamp
+                stamps[path] = None if status.st_ctime_ns >= store.now or status.st_ino in inodes else stamp
             for path, first in _hard_links(found).items():
                 entries[path] = (*entries[path][:4], first)
         self._index.places = {each[3]: known.places[each[3]] for each in entries.values() if stat.S_ISREG(each[0])}
@@ -75,12 +80,20 @@ class SavedFiles:
         store, wanted, root = _Store(folder), self._index.entries, os.fsencode(f"{folder}/")
         found = _look_at(folder, lambda path, mode: None, 0o700)  # every folder gets its mode at the end
         kept = self._unchanged(found, store)
+        for path in _linked_from_outside(found):
+            if path in wanted and path not in kept and store.content_of(path, found[path]) != wanted[path][3]:
+                raise EpisodeOver(
+                    f"It can't go back: it has changed {os.fsdecode(path)!r}, which is a hard link to a file outside "
+                    "its folder. Copy such a file, or pass its folder as private_cwd. Call reset()."
+                )
         for path, status in reversed(found.items()):
             if path not in kept:
                 os.rmdir(root + path) if stat.S_ISDIR(status.st_mode) else os.unlink(root + path)
         for path in sorted((path for path in wanted if path not in kept), key=lambda path: bool(wanted[path][4])):
             self._make(root, path)
-        for path, (mode, modified, *_) in reversed(wanted.items()):
+        for path, (mode, modified, _, content, _) in reversed(wanted.items()):
+            if stat.S_ISDIR(mode) and content != _opacity(root + path):
+                os.setxattr(root + path, _OPAQUE, content) if content else os.removexattr(root + path, _OPAQUE)
             if stat.S_ISDIR(mode) and ((now := os.lstat(root + path)).st_mode, now.st_mtime_ns) != (mode, modified):
                 os.utime(root + path, ns=(modified, modified))
                 os.chmod(root + path, stat.S_IMODE(mode))
@@ -142,6 +155,8 @@ class _Store:
                 self.index = index
 
     def content_of(self, path: bytes, status: os.stat_result) -> bytes:
+        if stat.S_ISDIR(status.st_mode):
+            return _opacity(self._root + path)
         if not stat.S_ISREG(status.st_mode):
             return os.readlink(self._root + path) if stat.S_ISLNK(status.st_mode) else b""
         digest = xxh3_128()
@@ -226,6 +241,19 @@ def _hard_links(found: dict[bytes, os.stat_result]) -> dict[bytes, bytes]:
     firsts: dict[int, bytes] = {}
     shared = sorted(path for path, each in found.items() if each.st_nlink > 1 and not stat.S_ISDIR(each.st_mode))
     return {path: first for path in shared if (first := firsts.setdefault(found[path].st_ino, path)) != path}
+
+
+def _linked_from_outside(found: dict[bytes, os.stat_result]) -> list[bytes]:
+    linked = {path: each for path, each in found.items() if each.st_nlink > 1 and stat.S_ISREG(each.st_mode)}
+    inside = collections.Counter(each.st_ino for each in linked.values())
+    return [path for path, each in linked.items() if each.st_nlink > inside[each.st_ino]]
+
+
+def _opacity(folder: bytes) -> bytes:
+    """A view marks a folder that was removed and made again, so that the machine's files stay out of it."""
+    with contextlib.suppress(OSError, AttributeError):
+        return os.getxattr(folder, _OPAQUE, follow_symlinks=False)
+    return b""
 
 
 def _link_packs(index: _Index, source: str, target: str) -> None:

@@ -6,21 +6,23 @@ A file that has been put back or copied does have another. So from then on SQLit
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from ..running import sqlite_vfs
 
-_INODE_OFFSET = 8  # in `struct stat`, on every 64-bit system
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, use_errno=True)
 
-_told: dict[int, int] = {}  # the number that SQLite gets for each real one. No two get the same
+Identity = tuple[int, int]  # a device and an inode, with which `struct stat` begins on every 64-bit Linux
+
+_told: dict[Identity, Identity] = {}  # what SQLite gets for each real one. No two get the same
 _hooks: list[Any] = []
 
 
-def translate(earlier: Mapping[int, int]) -> None:
-    """`earlier` maps the inode of each open file to the one that it had in the process that was paused."""
+def translate(files: list[tuple[os.stat_result, os.stat_result]]) -> None:
+    """`files` has the status of each open file, and the one that it had in the process that was paused."""
+    earlier = {(now.st_dev, now.st_ino): (then.st_dev, then.st_ino) for now, then in files}
     if "_sqlite3" not in sys.modules:
         return
     known = {now: _told.get(then, then) for now, then in earlier.items()}
@@ -39,8 +41,8 @@ def _hook(name: bytes) -> None:
 
     def translated(file: int | None, status: int) -> int:
         if not (result := original(file, status)):
-            inode = ctypes.c_uint64.from_address(status + _INODE_OFFSET)
-            inode.value = _told.get(inode.value, inode.value)
+            numbers = (ctypes.c_uint64 * 2).from_address(status)
+            numbers[0], numbers[1] = _told.get(real := (numbers[0], numbers[1]), real)
         return int(result)
 
     _hooks.append(hook := _CALL(translated))

@@ -14,12 +14,14 @@ from typing import Any
 import isolate
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import SEEDING, EncodedSpec
+from isolate._system import errands
 from isolate._values import class_data
 from isolate._values.codec import Codec, is_plain
 from isolate._values.pickles import load_factory
 from isolate.errors import SpecError
 from isolate.plugins import Adapter
 
+from ..confining import sandbox
 from ..seeding import entropy, external, generators, sqlite
 from ..seeding.clock import Clock
 from . import families, own_forks
@@ -61,6 +63,11 @@ class Builder:
     def renewal_unverified(self) -> bool:
         """Is renewal on the user's word alone?"""
         return self._modules is None
+
+    @property
+    def is_known_to_renew(self) -> bool:
+        """Then it is one of a library's games, which keep to their memory."""
+        return self.prebuilt is not None and self._modules is not None
 
     @property
     def renewable(self) -> bool:
@@ -153,7 +160,8 @@ class Builder:
 
     def _may_renew(self) -> bool:
         spec = self.spec
-        return spec.renew is not False and not spec.private_cwd and spec.baseline is None and spec.seeding == SEEDING
+        has_own_files = spec.private_cwd or spec.sandbox
+        return spec.renew is not False and not has_own_files and spec.baseline is None and spec.seeding == SEEDING
 
     def _renewal_modules(self) -> dict[str, bool]:
         """Return the modules whose state an episode may change, if renewal is known to equal a new process.
@@ -168,7 +176,8 @@ class Builder:
         if name not in self.spec.stored:
             return data
         try:
-            return self.spec.file_of(name).read_bytes()
+            with open(errands.run("open", str(self.spec.file_of(name)), os.O_RDONLY), "rb") as file:
+                return file.read()
         except OSError as error:
             raise SpecError(f"A large argument of {self.spec.target} can't be read: {error}.") from None
 
@@ -190,7 +199,7 @@ class Builder:
             raise
         except Exception as error:
             own_forks.end_here(error)
-            advice = ""
+            advice = sandbox.cure_for(error)
             if isinstance(error, ModuleNotFoundError):
                 advice = f". Check the name, or install it for {sys.executable}."
             raise SpecError(f"{self.spec.target} can't be {verb}: {describe(error)}{advice}") from error

@@ -29,9 +29,10 @@ from isolate._protocol.messages import (
 from isolate._values import exceptions
 from isolate._values.codec import Codec, undecodable
 from isolate._values.fingerprint import without_durations
-from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged
+from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged, SpecError
 from isolate.plugins import Adapter, Transition
 
+from ..confining import sandbox
 from ..seeding import external, generators
 from ..serving import notices
 from . import families, inspection, own_forks
@@ -220,6 +221,11 @@ class Executor:
             raise error
         self.on_error(error)
         text = f"The environment raised in {verb_of(call)}: {describe(error)}"
+        if isinstance(call, RESETS) and (cure := sandbox.cure_for(error, surely=True)):
+            (refusal := SpecError(f"{text}.{cure}")).__cause__ = error
+            return Failed(self.seq, failure_of(refusal)), type(error).__name__
+        if isinstance(call, RESETS) and (cure := sandbox.cure_for(error)):
+            error.add_note(cure.strip())
         return Failed(self.seq, failure_of(exceptions.as_env_error(text, error, self.codec))), type(error).__name__
 
     def _suggest(self) -> Any:

@@ -92,14 +92,9 @@ class Checkpoints:
         return self._latest == self._executor.seq
 
     def _ask_supervisor(self) -> Message:
-        process, others = self._process, []
-        process.tell(WantsCheckpoint())
-        while not (
-            isinstance(content := (message := process.receive()).content, NoRoom)
-            or (isinstance(content, Pause) and content.checkpoint)
-        ):
-            others.append(message)
-        process.inbox.extendleft(reversed(others))
-        if isinstance(content, NoRoom):
-            raise error_of(content.failure)
+        message = self._process.ask(
+            WantsCheckpoint(), lambda each: isinstance(each, NoRoom) or (isinstance(each, Pause) and each.checkpoint)
+        )
+        if isinstance(message.content, NoRoom):
+            raise error_of(message.content.failure)
         return message

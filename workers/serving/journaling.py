@@ -14,6 +14,7 @@ from isolate import _journal as journal
 from isolate._journal import Executed, Outcome, series
 from isolate._protocol.messages import Failed, Parent, Reset, Stepped
 from isolate._protocol.supervisor_messages import Destination, SessionConfig
+from isolate._system import errands
 from isolate._values import delta
 from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpisode
 
@@ -85,7 +86,7 @@ class Journal:
         assert self.writer is not None
         path = self._path(call.episode_id)
         if path != self.writer.path:
-            if not self.config.temporary and os.path.exists(path):
+            if not self.config.temporary and errands.exists(path):
                 self._make_way(path)
             self.writer.move(path)
             self._note_name()
@@ -298,9 +299,9 @@ class Journal:
     def _make_way(self, path: str) -> None:
         """An id is being used again: set the earlier episode's journal aside."""
         if self.config.temporary or not path.endswith(journal.SUFFIX):
-            os.unlink(path)
+            errands.run("unlink", path)
         else:
-            os.rename(path, f"{path.removesuffix(journal.SUFFIX)}.{int(real_time() * 1e9)}{journal.SUFFIX}")
+            errands.run("rename", path, f"{path.removesuffix(journal.SUFFIX)}.{int(real_time() * 1e9)}{journal.SUFFIX}")
 
 
 def _checked_size(source: journal.Reader, destination: Destination, known_calls: int) -> int:

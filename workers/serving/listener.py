@@ -18,11 +18,13 @@ from isolate._protocol.framing import LENGTH, QUIETLY, frame
 from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, Failure
 from isolate._protocol.pipes import Pipes
 from isolate._protocol.shelves import Shelf
+from isolate._system import errands
 from isolate.errors import ProtocolError
 
 from ..forking.process import Process
 
 _encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
+_decode = msgspec.msgpack.Decoder(AnyAnswer).decode
 _NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Install the broker's release of isolate.")
 
 
@@ -40,10 +42,23 @@ class Listener:
         self._shelf: Shelf | None = None
         self._relayed = False  # was the latest call?
         if path is not None:
-            self._socket = socket.socket(socket.AF_UNIX)
-            self._socket.bind(path)
-            self._socket.listen(MAX_PENDING)
+            self._socket = socket.socket(
+                socket.AF_UNIX, socket.SOCK_STREAM, 0, errands.run("listen", path, MAX_PENDING)
+            )
             self._poll.register(self._socket, select.POLLIN)
+
+    def translate(self, seen: bytes, real: bytes) -> None:
+        """A fork sees its files at its parent's paths. Its caller is to get its own, which are as long."""
+        receive, send = self.receive, self.send
+
+        def receive_translated(loop: asyncio.AbstractEventLoop | None) -> bytes | memoryview | None:
+            raw = receive(loop)
+            return raw and bytes(raw).replace(real, seen)
+
+        def send_translated(answer: AnyAnswer) -> bool:
+            return send(_decode(data.replace(seen, real)) if seen in (data := _encode(answer)) else answer)
+
+        vars(self).update(receive=receive_translated, send=send_translated)
 
     def files(self) -> list[int]:
         """Return its descriptors, and map nothing for now, so that the rest is known to be the environment's."""

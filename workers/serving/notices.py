@@ -20,7 +20,7 @@ _USUAL = {*vars(logging.makeLogRecord({})), "message", "asctime"}  # of a record
 #: None while there is nothing to tell, which is all that a quiet step looks at.
 waiting: Notices | None = None
 #: A file that has the records which are still waiting. If their call kills the worker, the supervisor reads it.
-spare_copy: str | None = None
+spare_copy: int | None = None
 _dropped = 0
 _levels: Levels = {"": logging.WARNING}
 _own_levels: dict[str, int] = {}  # of the loggers that we have lowered to the host's
@@ -39,8 +39,7 @@ def listen() -> None:
                 entry = Logged(_short(record.name), record.levelno, text, file, record.lineno, trace or None, extra)
                 pending().logged.append(entry)
                 if spare_copy is not None:
-                    with open(spare_copy, "ab", buffering=0) as copy:
-                        copy.write(frame(entry))
+                    os.write(spare_copy, frame(entry))
         call_handlers(logger, record)
 
     def showwarning(message: Any, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:
@@ -86,7 +85,7 @@ def take() -> Notices | None:
     notices, waiting = waiting, None
     if notices is not None and notices.logged and spare_copy is not None:
         with contextlib.suppress(OSError):
-            os.unlink(spare_copy)
+            os.ftruncate(spare_copy, 0)
     if notices is not None and _dropped:
         text = f"{_dropped} more log records and warnings were dropped: one call may bring {MOST_PER_CALL}."
         notices.logged.append(Logged("isolate", logging.WARNING, text))

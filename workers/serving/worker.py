@@ -20,11 +20,13 @@ from isolate._protocol import messages as p
 from isolate._protocol.failures import describe, error_of, failure_of
 from isolate._protocol.status_table import CALLS, EVICTED, NAMINGS, OVER, RESTS, RESTS_UNTIL, STEPS, write_name
 from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Quit, Ready, Reap, Start, Unsafe
-from isolate._system import system
+from isolate._system import namespaces, system
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
 from isolate.plugins import Adapter
 
+from ..confining import sandbox
+from ..confining.file_use import Logs, SharedFiles
 from ..forking import buffers
 from ..forking.blockers import Blocker, Holdings
 from ..forking.folders import Folder
@@ -108,12 +110,15 @@ class Worker:
             notices.pending().advice.append(_SLOT_KEPT)
         os.environb[b"ISOLATE_SLOT"], self._slot = b"%d" % config.slot, config.slot
         notices.set_levels(config.levels)
-        notices.spare_copy = f"{process.folder}.log"
         try:
+            if notices.spare_copy is None:
+                notices.spare_copy = process.open_beside(".log")
             obey(instruction)
             self._listener.close()
             on_wake = self._check_cwd if self._folder.private_cwd else None
             self._listener = Listener(process, config.socket if config.local else None, on_wake)
+            if names := self._folder.names:
+                self._listener.translate(*names)
         except (IsolateError, OSError) as error:
             known = error if isinstance(error, IsolateError) else shortage(error)
             process.report(failure_of(known or IsolateError(f"The worker can't start: {error}.")))
@@ -124,7 +129,7 @@ class Worker:
         self.publish(executor.episode_id, executor.seed)
         parent = self._journal.writer.parent if self._journal.writer else None
         calls = Calls(process, executor, self._journal, self._checkpoints, self)
-        process.report(Ready(None, self._capabilities, calls.position(), self._folder.seen, parent))
+        process.report(Ready(None, self._capabilities, calls.position(), self._folder.seen, parent, self._folder.shown))
         return calls
 
     def _start(self, start: Start) -> None:
@@ -170,7 +175,7 @@ class Worker:
         atexit._clear()  # a template's handlers are of what all its workers share
         notices.hear_deprecations()
         self._process.set_deadline(spec.reset_timeout)
-        self._folder = Folder(start.config.folder, spec, start.destination.folder)
+        self._confine(start)
         if builder.slow_because and not builder.prebuilt:
             started = monotonic()
             modules.note_sources(getattr(builder.load(), "__module__", None))
@@ -182,10 +187,21 @@ class Worker:
         if spec.private_cwd or spec.renew:
             builder.load()
         if spec.private_cwd:
-            self._folder.enter_private_cwd(spec.private_cwd)
+            self._folder.enter_private_cwd()
         if spec.memory_limit is not None:
             system.limit_memory(spec.memory_limit)
         self._renewal = Renewal(builder, self._holds_anything)
+
+    def _confine(self, start: Start) -> None:
+        spec, config = start.spec, start.config
+        sandbox.current = own = sandbox.Sandbox(spec, config.ours) if spec.sandbox else None
+        self._folder = Folder(config.folder, spec, start.destination.folder, own)
+        if own is not None:
+            own.lock(self._process, config)
+            if own.asked.implied:
+                Logs(self._folder, spec.target, own).begin()
+        elif not (spec.private_cwd or spec.baseline is not None or self._builder.is_known_to_renew):
+            SharedFiles(self._folder, spec.target, config).begin()
 
     def _build(self, start: Start, reader: journal.Reader | None) -> None:
         builder, spec, config = self._builder, start.spec, start.config
@@ -230,7 +246,7 @@ class Worker:
         assert self._journal.writer is not None
         # A user's Gymnasium environment is replayed unasked, but only as far as that has no effect outside it.
         unasked = start.spec.replayable is None and families.name_of(start.spec) in ("gym", "python")
-        guard = effects.forbidden(self._folder.seen) if unasked else contextlib.nullcontext()
+        guard = effects.forbidden(self._folder.holds) if unasked else contextlib.nullcontext()
         with journal.Reader(self._journal.writer.path, known_size) as reader, guard:
             if known_size is None:
                 self._build(start, reader)
@@ -325,7 +341,8 @@ class Worker:
             sys.exit("Its private working directory has been removed.")  # a recovery makes its files again
 
     def _own_files(self) -> list[int]:
-        return [*self._listener.files(), *self._journal.files()]
+        log = [] if notices.spare_copy is None else [notices.spare_copy]
+        return [*self._listener.files(), *self._journal.files(), *namespaces.own_files(), *log]
 
     def _holds_anything(self) -> bool:
         return bool(self._holdings.blocker(self._own_files())) or self._folder.has_files()
@@ -378,6 +395,9 @@ class Worker:
     def _let_go(self) -> None:
         self._listener.close()
         self._journal.let_go()
+        if notices.spare_copy is not None:
+            os.close(notices.spare_copy)
+            notices.spare_copy = None
 
     # Ending
 

@@ -22,6 +22,7 @@ from isolate._values.fingerprint import Fingerprint, fingerprint
 from isolate.errors import ReplayDiverged
 from isolate.plugins import Adapter, Transition
 
+from ..confining import abilities
 from ..running import families
 from ..running.builder import Builder
 from ..running.replay import build_for, replay
@@ -48,6 +49,15 @@ class Baseline:
         if module:
             importlib.import_module(module)
         return self._builder.family.names()
+
+    def sandbox(self) -> str:
+        """Say what a sandbox enforces on this machine."""
+        lacking = abilities.lacking()
+        return (
+            "keeps a session's files, ports, signals and secrets to itself here"
+            if lacking is None
+            else f"is only partial here: {lacking}"
+        )
 
     def shuffle_heap(self, seed: int) -> None:
         """Leave holes of every size in the heap, so that new objects get other addresses."""

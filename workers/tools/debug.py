@@ -9,10 +9,12 @@ import sys
 import tempfile
 
 import msgspec
+from msgspec.structs import replace
 
 from isolate import _journal as journal
 from isolate.errors import IsolateError
 
+from ..confining.sandbox import Sandbox
 from ..forking.folders import Folder
 from ..running import families
 from ..running.builder import Builder
@@ -24,16 +26,18 @@ def main(path: str, number: str, context: str) -> None:
     """Debug the journal's call `number`, counting from 1. `context` is JSON: the module path and two folders."""
     faulthandler.enable()
     try:
-        with journal.Reader(path) as reader, tempfile.TemporaryDirectory() as files:
+        with journal.Reader(path) as reader, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as files:
             modules, cwd, arguments = msgspec.json.decode(context)
-            spec = msgspec.structs.replace(reader.header.spec, path=tuple(modules), cwd=cwd, stored_in=arguments)
+            spec = replace(reader.header.spec, path=tuple(modules), cwd=cwd, stored_in=arguments)
             families.enter(spec)
-            folder = Folder(files, spec)
+            # With no supervisor, it has a sandbox's files and the machine's network.
+            spec = replace(spec, sandbox=spec.sandbox and replace(spec.sandbox, network="host"))
+            folder = Folder(f"{files}/session", spec, None, Sandbox(spec, []) if spec.sandbox else None)
             (builder := Builder(spec)).load()
             if spec.prebuild:
                 builder.prebuild()
             if spec.private_cwd:
-                folder.enter_private_cwd(spec.private_cwd)
+                folder.enter_private_cwd()
             for call, answer in replay(reader, executor := build_for(reader, builder), builder):
                 if answer is None and executor.seq + 1 == int(number):
                     _debug(executor, call)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -21,14 +22,15 @@ from isolate._protocol import pipes, status_table
 from isolate._protocol.failures import printable
 from isolate._protocol.framing import Frames, frame
 from isolate._protocol.messages import Failure, Logged, Notices
-from isolate._protocol.supervisor_messages import Instruction, Quit, Report, Unasked, Unsafe
+from isolate._protocol.supervisor_messages import Errand, ErrandRun, Guarded, Instruction, Quit, Report, Unasked, Unsafe
+from isolate._system import errands
 from isolate.errors import ProtocolError
 
 #: How long a process may take to go, once it has been killed or has closed its socket.
 DYING_TIMEOUT = 5.0
 
 _FENCE = threading.Lock()
-_UNASKED = (b"\x91\x78", b"\x92\x79")  # how those messages start
+_UNASKED = (b"\x91\x78", b"\x92\x79", b"\x93\x7a", b"\x94\x7b")  # how those messages start
 _decode_unasked = msgspec.msgpack.Decoder(Unasked).decode
 decode_report: Callable[[Any], Report] = msgspec.msgpack.Decoder(Report).decode
 OnReply = Callable[[memoryview | None], None]  # None if the process died first
@@ -79,6 +81,7 @@ class Child:
         sockets: str,
         mark: int,
         on_ending: Callable[[Child], None],
+        on_guarded: Callable[[int, Guarded], None],
     ) -> None:
         """`on_ending` is called at each sign that the process is about to end."""
         self.slot = slot
@@ -93,9 +96,12 @@ class Child:
         self.suspended_time = 0.0, 0.0  # a deadline, and for how much of its time the job was suspended
         self.levels: dict[str, int] | None = None  # as last relayed
         self._sockets = sockets
-        self._on_ending = on_ending
+        self._on_ending, self._on_guarded = on_ending, on_guarded
+        self._received: list[int] = []  # descriptors
+        self._lent: set[int] = set()  # which are closed once they have been sent
         self.folder = folder  # which it makes if it needs one
         self.output_path = f"{folder}.out"
+        self.shown: str | None = None  # where a worker's client finds its session's files
         self.pid: int | None = None
         self.death: Death | None = None
         self.timed_out = False
@@ -240,12 +246,15 @@ class Child:
 
     def _abandon(self) -> None:
         self._outbox.clear()
+        while self._lent:
+            os.close(self._lent.pop())
         while self._waiting:
             self._waiting.popleft()(None)
 
     def _read(self) -> bool:
         try:
-            data = self._socket.recv(self._frames.want)
+            data, fds, _, _ = socket.recv_fds(self._socket, self._frames.want, 1)
+            self._received += fds
             messages = self._frames.feed(data)
         except BlockingIOError:
             return False
@@ -258,10 +267,31 @@ class Child:
             return False
         for message in messages:
             if message[:2] in _UNASKED:
-                self.on_unasked(_decode_unasked(message))
+                self._on_unasked(_decode_unasked(message))
             elif self._waiting:
                 self._waiting.popleft()(message)
         return True
+
+    def _on_unasked(self, message: Unasked) -> None:
+        if isinstance(message, Guarded) and self._received:
+            os.set_inheritable(self._received[-1], False)
+            self._on_guarded(self._received.pop(), message)
+        elif isinstance(message, Guarded):
+            self.kill()  # we had no descriptor to spare for its listener
+        elif isinstance(message, Errand):
+            self._run(message)
+        else:
+            self.on_unasked(message)
+
+    def _run(self, errand: Errand) -> None:
+        try:
+            result = errands.run(errand.name, *errand.arguments)
+        except OSError as error:
+            self.send(ErrandRun(errno=error.errno or errno.EINVAL))
+            return
+        fds = [result] if errand.name in errands.OPENING else []
+        self._lent.update(fds)
+        self.send(ErrandRun(result, has_file=bool(fds)), fds=fds)
 
     def _write(self) -> bool:
         """Send what the socket will take. Return whether that was all."""
@@ -273,6 +303,9 @@ class Child:
                 return False
             except OSError:
                 sent = len(data)  # it is dying, and its waiters will hear of that
+            for fd in self._lent.intersection(fds):
+                self._lent.remove(fd)
+                os.close(fd)
             if sent < len(data):
                 self._outbox[0] = data[sent:], ()
             else:

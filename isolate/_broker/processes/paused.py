@@ -16,11 +16,16 @@ class PausedProcess:
         self.seq: int | None = None
         #: Why it can be woken only in its own folder.
         self.copy_blocker: str | None = None
+        self._wrote = folder.wrote()
         self._held = [each.hold() for each in (folder, seen_folder) if each is not None]
 
     @property
     def usable(self) -> bool:
         return self.seq is not None and self.process.death is None and not self.process.retired
+
+    def left_changed(self, folder: Folder | None) -> str | None:
+        """Return a file of the working folder that going back to this, in that folder, would leave changed."""
+        return self.folder.written_since(self._wrote) if folder is self.folder else None
 
     def note(self, report: Report | None) -> None:
         if isinstance(report, Paused) and report.blocker is None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 
 from isolate._broker.processes import output
 from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death, decode_report, kill_group
+from isolate._broker.processes.guard import Guard
 from isolate._protocol import status_table
 from isolate._protocol.status_table import DEADLINE, KILL_PENDING
 from isolate._protocol.supervisor_messages import ForkProcess, Pause, Paused, Ready, Reap, Report
@@ -29,7 +30,7 @@ _TICK = 0.025
 _STALL = 0.25  # a tick this late means that the whole job was suspended
 _FORK_TIMEOUT = 30.0
 _STATUS_TIMEOUT = 2.0  # for a parent, which may be a busy worker, to say how its child ended
-_FILES_PER_PROCESS = 3
+_FILES_PER_PROCESS = 4
 _FILES_FOR_CLIENTS = 100  # ZeroMQ aborts if it has no descriptor for a new connection
 _CRASHES = {"Segm": signal.SIGSEGV, "Abort": signal.SIGABRT, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL}
 _MODULES = re.compile(r"\nExtension modules: .*\n?\Z")  # faulthandler's long last line would crowd out the stack
@@ -52,6 +53,7 @@ class Supervisor:
         self._run_mark = run_folder.number_of(folder) * MARKS
         self.children: dict[int, Child] = {}  # by slot
         self._by_pid: dict[int, Child] = {}
+        self.guard = Guard(self._by_pid)
         self._polled: set[Child] = set()  # those for whose end no descriptor stands
         self._started: dict[int, subprocess.Popen[bytes]] = {}
         self._sweep_due = False
@@ -92,9 +94,12 @@ class Supervisor:
         self._have_made(parent, child, instruction, lambda report: None if born.done() else born.set_result(report))
         return child, born
 
-    def pause(self, worker: Child, on_report: Callable[[Report | None], None], *, checkpoint: bool) -> Child:
-        """Have a worker leave a paused process. It may report that there can be none."""
+    def pause(
+        self, worker: Child, on_report: Callable[[Report | None], None], beside: str, *, checkpoint: bool
+    ) -> Child:
+        """Have a worker leave a paused process, with its files `beside` this folder. There may be none."""
         child = self._new_child()
+        child.folder = f"{beside}.{child.mark:x}"
         self._have_made(worker, child, Pause(child.slot, child.folder, child.mark, checkpoint), on_report)
         return child
 
@@ -184,7 +189,7 @@ class Supervisor:
         serial = next(self._serial) % (MARKS - 1) + 1
         folder, sockets = os.path.join(self._folder, f"{serial:x}"), f"{self._sockets}.{serial:x}"
         try:
-            child = Child(slot, self.table, folder, sockets, self._run_mark + serial, self._poll)
+            child = Child(slot, self.table, folder, sockets, self._run_mark + serial, self._poll, self.guard.watch)
         except OSError as error:
             heapq.heappush(self._free, slot)
             raise shortage(error) or AtCapacity(f"The broker can't start another process: {error}.") from None

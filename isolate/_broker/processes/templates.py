@@ -93,7 +93,7 @@ class Templates:
 
     async def best(self, template: Template, spec: EncodedSpec) -> Template:
         """Exchange a target's template for one that has built the instance, where that is safe and worth it."""
-        if isinstance(template.instruction(template), Prebuild) or spec.prebuild is False:
+        if isinstance(template.instruction(template), Prebuild) or spec.prebuild is False or spec.sandbox:
             return template
         await self._ready(template)
         key = _instance_key(spec)
@@ -235,7 +235,7 @@ class Templates:
 def _family_key(spec: EncodedSpec) -> Hashable:
     family = "".join(spec.target.partition(":")[:2])
     variables = tuple(sorted({**spec.host_environ, **spec.environ}.items()))
-    return family, spec.python, variables, spec.path, spec.cwd, spec.seeding
+    return family, spec.python, variables, spec.path, spec.cwd, spec.seeding, spec.sandbox and spec.sandbox.keep
 
 
 def _target_key(spec: EncodedSpec) -> Hashable:

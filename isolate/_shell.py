@@ -1,0 +1,279 @@
+"""A shell for a tool class to hold. It keeps no process between commands, so its session can still be forked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+import weakref
+from dataclasses import dataclass
+from numbers import Real
+from typing import IO, Any
+
+from isolate._system import system
+from isolate._system.ports import listens
+from isolate.errors import ConfigError
+
+#: Those that have services, which a copy of this process has to start again.
+with_services: weakref.WeakSet[Shell] = weakref.WeakSet()
+
+_MARK = "ISOLATE_SHELL"
+#: isolate gives a fork other values of these, so they are the process's unless a command has changed them.
+_OF_THE_PROCESS = ("TMPDIR", "ISOLATE_SLOT", "ISOLATE_MARK")
+_POLL, _PORT_PATIENCE = 0.02, 2.0
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Done:
+    """What came of a command. After a timeout its `exit_code` is 124, and after a signal 128 more than that one's."""
+
+    output: str
+    exit_code: int
+    timed_out: bool
+
+
+@dataclass
+class _Service:
+    command: str
+    port: int
+    timeout: float
+    cwd: str
+    variables: bytes
+    pid: int = 0
+    mark: str = ""
+
+
+class Shell:
+    """Runs commands in bash. Its working folder and its exported variables last from one to the next."""
+
+    def __init__(self, cwd: str | os.PathLike[str] | None = None, timeout: float = 30.0, max_output: int = 16_000):
+        self.cwd = os.path.abspath("." if cwd is None else cwd)
+        if not os.path.isdir(self.cwd):
+            raise ConfigError(f"A Shell's cwd must be a folder, and {self.cwd!r} is none.")
+        self._timeout, self._max_output = _positive("timeout", timeout), int(_positive("max_output", max_output))
+        self._variables = b""  # as a script. Until the first command has run, they are this process's
+        self._services: dict[int, _Service] = {}
+
+    def run(self, command: str, timeout: float | None = None, max_output: int | None = None) -> Done:
+        """Run a command with no input. Whatever it has started ends with it."""
+        deadline = time.monotonic() + (self._timeout if timeout is None else _positive("timeout", timeout))
+        output = _Output(self._max_output if max_output is None else int(_positive("max_output", max_output)))
+        if "\0" in command:
+            return Done("A command can't have a NUL character in it.\n", 2, False)
+        if not os.access(f"{self.cwd}/.", os.X_OK):
+            gone = self.cwd
+            while not os.access(f"{self.cwd}/.", os.X_OK):
+                self.cwd = os.path.dirname(self.cwd)
+            return Done(f"The command wasn't run, since {gone} is gone. The folder is {self.cwd} now.\n", 1, False)
+        with _scratch() as state:
+            process, mark = _start(command, self.cwd, self._variables, subprocess.PIPE, state)
+            with process:
+                try:
+                    timed_out = _read_until_it_ends(process, output, deadline)
+                finally:
+                    _end(process.pid, mark)
+                assert process.stdout is not None
+                while select.select([process.stdout], [], [], 0)[0] and output.read(process.stdout.fileno()):
+                    pass
+            state.seek(0)
+            if len(kept := state.read().split(b"\0")) > 2 and not timed_out:
+                cwd = os.fsdecode(kept[-3])
+                self.cwd, self._variables = cwd if os.path.isabs(cwd) else self.cwd, kept[-2] or b":"
+        code = process.returncode
+        return Done(output.text(), 124 if timed_out else code if code >= 0 else 128 - code, timed_out)
+
+    def service(self, command: str, port: int, timeout: float | None = None) -> None:
+        """Start a command that is to go on running, in place of any earlier one on that port, and wait for the port."""
+        if not (isinstance(port, int) and 0 < port < 65536):
+            raise ConfigError(f"A service's port is a number from 1 to 65535, not {port!r}.")
+        if (earlier := self._services.pop(port, None)) is not None:
+            _stop(earlier)
+        patience = self._timeout if timeout is None else _positive("timeout", timeout)
+        _launch(service := _Service(command, port, patience, self.cwd, self._variables))
+        self._services[port] = service
+        with_services.add(self)
+
+    def close(self) -> None:
+        """End its services. They also end with the session."""
+        while self._services:
+            _stop(self._services.popitem()[1])
+
+    def __repr__(self) -> str:
+        return f"<Shell in {self.cwd}>"
+
+
+def is_of_a_service(pid: int) -> bool:
+    services = [service for shell in with_services for service in shell._services.values()]
+    with contextlib.suppress(ProcessLookupError):
+        return any(os.getsid(pid) == each.pid or system.variable_of(pid, _MARK) == each.mark for each in services)
+    return False
+
+
+def running_services() -> list[_Service]:
+    services = (service for shell in with_services for service in shell._services.values())
+    return sorted((each for each in services if listens(os.getpid(), each.port)), key=lambda each: int(each.mark))
+
+
+def start_again(services: list[_Service]) -> None:
+    for service in services:
+        _launch(service)
+
+
+class _Output:
+    """Keeps the start and the end. A character may take four bytes."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._size = most, 0
+        self._head, self._tail = bytearray(), bytearray()
+
+    def read(self, fd: int) -> bool:
+        self._size += len(data := os.read(fd, 1 << 16))
+        room = max(0, 4 * self._most - len(self._head))
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: -4 * self._most]
+        return bool(data)
+
+    def text(self) -> str:
+        whole = (self._head + self._tail).decode(errors="replace")
+        if len(whole) <= self._most:
+            return whole
+        half = max(0, self._most - len(_cut(self._size))) // 2
+        start, end = whole[:half], whole[len(whole) - half :]
+        return f"{start}{_cut(max(1, self._size - len(f'{start}{end}'.encode())))}{end}"
+
+
+def _cut(size: int) -> str:
+    return f"\n[... {size:,} bytes cut ...]\n"
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"A Shell's {name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def _scratch() -> IO[bytes]:
+    """It has no name, so it is none of the session's files."""
+    return open(system.shared_memory(0), "r+b", buffering=0)
+
+
+def _start(
+    command: str, cwd: str, variables: bytes, output: Any, state: IO[bytes] | None
+) -> tuple[subprocess.Popen[bytes], str]:
+    """The command comes in a file, since an argument's length is limited. Our script is one line long."""
+    mark, own = str(next(_numbers)), {name: os.environ[name] for name in _OF_THE_PROCESS if name in os.environ}
+    with _scratch() as source:
+        fd, script = source.fileno(), ""
+        source.write(variables + b"\0" + command.encode(errors="replace") + b"\0")
+        source.seek(0)
+        if state is not None:
+            unchanged = "".join(f"[[ ${name} == {shlex.quote(text)} ]] && unset {name}; " for name, text in own.items())
+            script = (
+                f"__keep() {{ local code=$?; set +eux; {unchanged} unset {_MARK} SHLVL; printf '%s\\0' \"$PWD\"; "
+                f"export -p; printf '\\0'; return $code; }} >&{state.fileno()} 2>/dev/null; trap __keep EXIT; "
+            )
+        script += f'IFS= read -rd "" -u {fd} __text; eval "$__text" 2>/dev/null; PWD={shlex.quote(cwd)}; '
+        script += f'IFS= read -rd "" -u {fd} __text; exec {fd}<&-; eval "$__text"'
+        process = subprocess.Popen(
+            ["bash", "--norc", "-c", script],
+            cwd=cwd,
+            env={**(own if variables else os.environ), "PWD": cwd, _MARK: mark},
+            executable=_bash(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[fd] if state is None else [fd, state.fileno()],
+            start_new_session=True,
+        )
+    return process, mark
+
+
+def _bash() -> str:
+    if (path := shutil.which("bash")) is None:
+        raise ConfigError("A Shell needs bash, and there is none on the PATH.")
+    return path
+
+
+def _read_until_it_ends(process: subprocess.Popen[bytes], output: _Output, deadline: float) -> bool:
+    """Return whether it ran out of time. What it has started may hold its output open, or it may have closed that."""
+    assert process.stdout is not None
+    poll = select.poll()
+    poll.register(process.stdout, select.POLLIN)
+    if (ended := system.exit_descriptor(process.pid)) is not None:
+        poll.register(ended, select.POLLIN)
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            ready = [fd for fd, _ in poll.poll(1000 * (left if ended is not None else min(left, _POLL)))]
+            if process.stdout.fileno() in ready and not output.read(process.stdout.fileno()):
+                poll.unregister(process.stdout)
+            if ended in ready or (ended is None and system.has_ended(process.pid)):
+                return False
+        return True
+    finally:
+        if ended is not None:
+            os.close(ended)
+
+
+def _end(leader: int, mark: str) -> None:
+    """End a bash that hasn't been reaped, and all that it has started, even in a session of its own."""
+    for _ in range(100):  # one may be starting another
+        below = set(system.descendants(leader))
+        others = (pid for pid in system.descendants(os.getpid()) if pid != leader)
+        doomed = [pid for pid in others if pid in below or _session_of(pid) == leader or _has_mark(pid, mark)]
+        for pid in doomed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+        if not doomed:
+            return
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):  # a worker adopts orphans, and any other process doesn't
+                os.waitpid(pid, 0)
+        time.sleep(0.001)
+
+
+def _has_mark(pid: int, mark: str) -> bool:
+    return system.variable_of(pid, _MARK) == mark
+
+
+def _session_of(pid: int) -> int | None:
+    with contextlib.suppress(ProcessLookupError):
+        return os.getsid(pid)
+    return None
+
+
+def _launch(service: _Service) -> None:
+    deadline = time.monotonic() + _PORT_PATIENCE  # for one that is being ended
+    while listens(os.getpid(), service.port):
+        if time.monotonic() > deadline:
+            raise ConfigError(f"Port {service.port} is in use. In a sandbox, each session has ports of its own.")
+        time.sleep(_POLL)
+    with open(os.path.join(tempfile.gettempdir(), f"service-{service.port}.log"), "w+b", buffering=0) as log:
+        process, service.mark = _start(service.command, service.cwd, service.variables, log, None)
+        service.pid, process.returncode = process.pid, 0  # it is ours to wait for, and no copy's
+        deadline = time.monotonic() + service.timeout
+        while not listens(os.getpid(), service.port):
+            ended = os.waitid(os.P_PID, service.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if (ended is not None and ended.si_status) or time.monotonic() > deadline:
+                _stop(service)
+                said = os.pread(log.fileno(), 2000, max(0, log.seek(0, os.SEEK_END) - 2000)).decode(errors="replace")
+                how = "has ended" if ended and ended.si_status else f"didn't open its port in {service.timeout:g} s"
+                raise ConfigError(f"The service for port {service.port} {how}. Its output ends with: {said}")
+            time.sleep(_POLL / 4)
+
+
+def _stop(service: _Service) -> None:
+    if service.pid in system.children():
+        _end(service.pid, service.mark)
+        os.waitpid(service.pid, 0)

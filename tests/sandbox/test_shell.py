@@ -1,0 +1,80 @@
+import copy
+import os
+import re
+
+import pytest
+
+import isolate
+from tests.support import ended, free_port
+from tests.tools import Terminal
+
+
+@pytest.fixture
+def shell(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (shell := isolate.Shell(tmp_path, timeout=20)).run("cd sub; export KEPT='a \"b\"\nc'; NOT_KEPT=1; unset HOME")
+    return shell
+
+
+def is_as_it_was(shell):
+    return shell.run('echo "${PWD##*/} $KEPT $NOT_KEPT$HOME"').output == 'sub a "b"\nc \n'
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "exit_code"),
+    [
+        ("echo out; echo error >&2; echo out; false", "out\nerror\nout\n", 1),
+        ("exit 7", "", 7),
+        ("set -eux; trap 'echo bye' EXIT", None, 0),
+        ("cat; read line", "", 1),
+        (r"printf 'a\xff\0b'", "a\ufffd\0b", 0),
+        ("if then", None, 2),
+        ("echo 'open", None, 2),
+        ("kill -9 $$", "", 137),
+        ("exec >/dev/null 2>&1; sleep 0.1", "", 0),
+        ("echo a\0b", None, 2),
+        pytest.param(f"echo {'x' * 300_000} | wc -c", "300001\n", 0, id="long"),
+    ],
+)
+def test_a_command_costs_only_itself(shell, command, output, exit_code):
+    done = shell.run(command)
+    assert (done.exit_code, done.timed_out) == (exit_code, False) and output in (None, done.output)
+    assert is_as_it_was(shell)
+
+
+def test_a_flood_keeps_its_start_and_its_end_and_says_how_much_was_cut(shell):
+    output = shell.run("echo start; head -c 100000000 /dev/zero | tr '\\0' x; echo end", max_output=200).output
+    start, cut, end = re.fullmatch(r"(start\nx+)\n\[\.\.\. ([\d,]+) bytes cut \.\.\.\]\n(x+end\n)", output).groups()
+    assert len(output) <= 200 and len(start) + int(cut.replace(",", "")) + len(end) == 100_000_010
+
+
+def test_a_folder_that_is_gone_costs_one_command(shell):
+    shell.run("mkdir gone; cd gone; rmdir ../gone")
+    assert "is gone" in shell.run("touch misplaced").output and is_as_it_was(shell) and not os.listdir(shell.cwd)
+
+
+def test_a_timeout_ends_the_command_and_its_children_and_nothing_else(shell, decoy):
+    done = shell.run("cd ..; sleep 99 & echo $!; setsid sleep 99 & echo $!; yes > /dev/null", timeout=0.5)
+    assert done.timed_out and [ended(int(pid)) for pid in done.output.split()] == [True, True]
+    assert decoy.poll() is None and is_as_it_was(shell)
+
+
+def test_it_keeps_no_process_so_its_session_forks_live(runtime, tmp_path):
+    tool = isolate.isolated(Terminal, runtime=runtime, private_cwd=True)()
+    tool.run("export NAME=parent; sleep 99 & (setsid sleep 99 &)")
+    assert copy.deepcopy(tool).run("echo $NAME $ISOLATE_SLOT") != tool.run("echo $NAME $ISOLATE_SLOT")
+    assert copy.deepcopy(tool).run("echo $NAME") == "parent"
+
+
+def test_a_service_that_fails_says_why_and_one_that_works_ends_with_its_shell(shell, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(isolate.ConfigError, match=r"has ended.*no such module"):
+        shell.service("echo no such module; exit 1", free_port())
+    with pytest.raises(isolate.ConfigError, match="didn't open"):
+        shell.service("sleep 99", free_port(), timeout=0.1)
+    tool, port = Terminal(tmp_path), free_port()
+    tool.run("echo served > name"), tool.serve(port), tool.serve(port), tool.run("true")
+    assert tool.fetch(port, "name") == "served"
+    tool.shell.close()
+    with pytest.raises(OSError, match="refused"):
+        tool.fetch(port, "name")
