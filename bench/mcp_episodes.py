@@ -51,7 +51,8 @@ async def measure(few: int, many: int) -> dict[str, dict[str, float]]:
         return Client(stdio_client(StdioServerParameters(command=sys.executable, args=["-c", _OWN_SERVER])))
 
     def episode() -> Any:
-        with urllib.request.urlopen(f"{address}/episodes", b"{}") as reply:
+        request = urllib.request.Request(f"{address}/episodes", b"{}", {"Authorization": f"Bearer {token}"})
+        with urllib.request.urlopen(request) as reply:
             return Client(json.load(reply)["url"])
 
     rows = {"a server process for each": await _one_more(own_server, os.getpid(), few)}
@@ -59,6 +60,7 @@ async def measure(few: int, many: int) -> dict[str, dict[str, float]]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, contextlib.ExitStack() as stack:
         stack.callback(server.terminate)
         address = server.stdout.readline().split()[-1]
+        token = Path(server.stdout.readline().split()[-1]).read_text().strip()
         return rows | {"isolate mcp": await _one_more(episode, server.pid, many)}
 
 

@@ -29,7 +29,8 @@ def as_tool(key: str, name: str, description: str, parameters: dict) -> object:
 @solver
 def start():
     async def solve(state, generate):
-        state.messages.append(ChatMessageUser(content=await rollouts.start(state.uuid, **state.metadata)))
+        first = await rollouts.start(state.uuid, seed=state.sample_id, **state.metadata)
+        state.messages.append(ChatMessageUser(content=first))
         state.tools = [as_tool(state.uuid, **tool) for tool in rollouts.tools]
         return state
 
@@ -39,7 +40,8 @@ def start():
 @scorer(metrics=[mean()])
 def reward():
     async def score(state, target):
-        return Score(value=await rollouts.finish(state.uuid))
+        reward = await rollouts.finish(state.uuid)
+        return None if reward is None else Score(value=reward)  # a lost rollout stays unscored
 
     return score
 

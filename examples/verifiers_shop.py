@@ -1,13 +1,15 @@
 """A verifiers 0.4 task set whose tools have a light process for each rollout.
 
 In this folder, start `isolate mcp shop:Shop --option checkpoint=1`, and then run
-`PYTHONPATH=. vf-eval verifiers_shop --no-push --model MODEL --client.base-url URL`.
+`SHOP_TOKEN_FILE=FILE PYTHONPATH=. vf-eval verifiers_shop --no-push --model MODEL --client.base-url URL`,
+where FILE is the one that the server has named.
 
 verifiers doesn't tell a shared tool server when a rollout ends. So the task starts and finishes each episode at
 isolate's server, and the tool server only passes calls on.
 """
 
 import os
+from pathlib import Path
 
 import httpx
 import mcp
@@ -40,11 +42,13 @@ class Order(vf.TaskData):
 
 class ShopTask(vf.Task[Order, Episode]):
     async def setup(self, trace, runtime) -> None:
-        episode = await ask("POST", "/episodes", json={"row": {"wanted": self.data.wanted}})
+        episode = await ask("POST", "/episodes", json={"seed": self.data.wanted, "row": {"wanted": self.data.wanted}})
         trace.state.id, trace.state.url = episode["id"], episode["url"]
 
     async def finalize(self, trace, runtime) -> None:
-        trace.state.reward = (await ask("DELETE", f"/episodes/{trace.state.id}"))["reward"]
+        if (reward := (await ask("DELETE", f"/episodes/{trace.state.id}"))["reward"]) is None:
+            raise RuntimeError("The rollout was lost to a fault, so it has no reward.")
+        trace.state.reward = reward
 
     @vf.reward
     async def served(self, trace) -> float:
@@ -62,7 +66,8 @@ class ShopTaskset(vf.Taskset[ShopTask]):
 
 
 async def ask(method: str, path: str, **options: object) -> dict:
-    async with httpx.AsyncClient(timeout=60) as client:
+    token = Path(os.environ["SHOP_TOKEN_FILE"]).read_text().strip()
+    async with httpx.AsyncClient(timeout=60, headers={"Authorization": f"Bearer {token}"}) as client:
         return (await client.request(method, SERVER + path, **options)).raise_for_status().json()
 
 

@@ -43,14 +43,20 @@ class _Start(msgspec.Struct, forbid_unknown_fields=True):
     row: dict[str, Any] = {}
 
 
+class McpRollouts(Rollouts):
+    _styles = "json", "blocks"
+
+
 def app(cls: Any, token: str | None = None, *, hosts: Collection[str] = (), **options: Any) -> Starlette:
     """Return an ASGI app that serves the tools of `cls`. `options` are those of `Rollouts`.
 
-    `hosts` are names under which it may be reached, besides its addresses and this machine's own name.
+    With no `token`, it makes one for the trainer's routes, which is in `app.state.token`. `hosts` are names under
+    which it may be reached, besides its addresses and this machine's own name.
     """
     if token is not None and not (isinstance(token, str) and token.strip() == token != "" and token.isprintable()):
         raise ConfigError("A token is one line of text that isn't empty, with no spaces around it.")
-    rollouts, guard = Rollouts(cls, **options), _Guard(token, hosts)
+    token = token or secrets.token_urlsafe(32)
+    rollouts, guard = McpRollouts(cls, **options), _Guard(token, hosts)
     server = _server(rollouts, lambda context: context.request.path_params["secret"])
     manager = StreamableHTTPSessionManager(server, stateless=True, json_response=True, max_request_body_size=MAX_BODY)
 
@@ -84,10 +90,12 @@ def app(cls: Any, token: str | None = None, *, hosts: Collection[str] = (), **op
         Route("/episodes/{id}", finish, methods=["DELETE"]),
         Route("/mcp/{secret}", _Asgi(use), methods=["POST"], name="mcp"),  # with no GET, no stream stays open
     ]
-    return Starlette(routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _refusal})
+    served = Starlette(routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _refusal})
+    served.state.token = token
+    return served
 
 
-async def serve_stdio(rollouts: Rollouts, seed: Any, row: dict[str, Any]) -> float:
+async def serve_stdio(rollouts: Rollouts, seed: Any, row: dict[str, Any]) -> float | None:
     """Serve one episode until the input ends, and return its reward. Its first observation is in `instructions`."""
     async with rollouts:
         first = await rollouts.start("", seed, **row)
@@ -116,7 +124,8 @@ def _server(rollouts: Rollouts, key_of: Callable[[Any], str], instructions: str 
             text, failed = await rollouts.attempt(key_of(context), params.name, params.arguments)
         except UnknownEpisode:
             text, failed = _UNKNOWN, True
-        return types.CallToolResult(content=[types.TextContent(type="text", text=as_unicode(text))], is_error=failed)
+        content = [{"type": "text", "text": text}] if isinstance(text, str) else text
+        return types.CallToolResult.model_validate({"content": content, "isError": failed})
 
     return Server("isolate", instructions=instructions, on_list_tools=list_tools, on_call_tool=call_tool)
 
@@ -129,28 +138,25 @@ def _secret_of(episode_id: str) -> str:
 class _Guard:
     """Keeps out web pages, which can reach loopback under a name of their own, and strangers."""
 
-    def __init__(self, token: str | None, hosts: Collection[str]) -> None:
-        self._authorization = None if token is None else f"Bearer {token}".encode()
+    def __init__(self, token: str, hosts: Collection[str]) -> None:
+        self._authorization = f"Bearer {token}".encode()
         self._names = {"localhost", socket.gethostname().lower(), *(host.lower() for host in hosts)}
 
     def admit(self, request: Request) -> None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if (name := _name_in(f"//{host}")) not in self._names and _address(name) is None:
             raise HTTPException(421, "This server doesn't go by that name. Its --allow-host adds one.")
-        if origin is not None and origin.partition("://")[2] != host and not is_loopback(_name_in(origin)):
+        if origin is not None and origin.partition("://")[2] != host and not _is_loopback(_name_in(origin)):
             raise HTTPException(403, "A page of that origin may not use this server.")
-        arrived_at = _address((request.scope.get("server") or [""])[0])  # a Unix socket has no address
-        if self._authorization is None and arrived_at is not None and not arrived_at.is_loopback:
-            raise HTTPException(403, "This server has no token, so it answers only on loopback.")
 
     def admit_trainer(self, request: Request) -> None:
         self.admit(request)
         given = request.headers.get("authorization", "").encode("latin-1")
-        if self._authorization is not None and not hmac.compare_digest(given, self._authorization):
+        if not hmac.compare_digest(given, self._authorization):
             raise HTTPException(401, "This route needs the server's token.", {"WWW-Authenticate": "Bearer"})
 
 
-def is_loopback(name: str) -> bool:
+def _is_loopback(name: str) -> bool:
     return name == "localhost" or bool((address := _address(name)) and address.is_loopback)
 
 

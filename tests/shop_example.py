@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from isolate._objects.faults import CALL_FAILED
+from isolate._values.results import CALL_FAILED
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"

@@ -35,7 +35,10 @@ SIGNATURES = {
     "Session.step": "self action timeout",
     "Session.restore": "self snapshot",
     "aio.isolated": "cls * runtime spec_fields",
-    "aio.Rollouts": "target * fault_reward idle_seconds runtime spec_fields",
+    "aio.Rollouts": "target * fault_reward idle_seconds max_result_chars runtime spec_fields",
+    "aio.Rollouts.fork": "self key new_keys",
+    "aio.Rollouts.tag": "self key tags",
+    "aio.Rollouts.resume": "self key calls",
     "aio.Rollouts.start": "self key seed row",
     "aio.Rollouts.call": "self key name arguments",
     "Session.fork": "self n",
@@ -62,7 +65,7 @@ FLAGS = {
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
     "replay": "path --until --pdb --force --json --copy-to",
     "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
-        --allow-external --sandbox --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
+        --allow-external --tools --sandbox --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
         --step-timeout --reset-timeout --memory-limit --fsync --metrics --record""",
     "keygen": "names --dir",
     "ps": "--broker --address --key --ray --watch --json",

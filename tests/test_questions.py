@@ -15,8 +15,8 @@ import sys
 import pytest
 
 import isolate
-from isolate._objects.faults import CALL_FAILED
 from isolate._values import delta
+from isolate._values.results import CALL_FAILED
 from tests.envs import Base
 from tests.support import command, evaluates, play, tiny
 from tests.tools import Database, Notes

@@ -1,15 +1,22 @@
 """Objects that are awaited, and `Rollouts`."""
 
 import asyncio
+import inspect
 import json
+import os
+import random
+import re
 import threading
+import time
 
+import numpy as np
+import psutil
 import pytest
 
 import isolate
-from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
+from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED
 from tests.envs import Repl
-from tests.support import command
+from tests.support import EVERYTHING, Served, command, kill, script, wait_until
 from tests.test_data_model import Bag
 from tests.test_objects import Shelf
 from tests.tools import Notes
@@ -65,13 +72,15 @@ async def test_a_rollout_from_start_to_finish_is_in_the_run(tmp_path):
     ):
         add = rollouts.tools[0]
         assert [tool["name"] for tool in rollouts.tools] == ["add", "fail", "read"]
-        assert add["description"] == "Add a note." and add["parameters"]["required"] == ["text"]
+        assert add["description"] == inspect.getdoc(Notes.add) and add["parameters"]["required"] == ["text"]
         assert add["parameters"]["properties"]["times"] == {
             "default": 1,
             "description": "How often.",
             "type": "integer",
         }
-        firsts = [await rollouts.start(key, task=task) for key, task in (("a", "T1"), ("b", "T1"), ("c", "T2"))]
+        firsts = [
+            await rollouts.start(key, seed=task, task=task) for key, task in (("a", "T1"), ("b", "T1"), ("c", "T2"))
+        ]
         assert firsts[0] == firsts[1] != firsts[2]
         assert await rollouts.call("a", "add", json.dumps({"text": "pear", "times": 2})) == "Noted."
         assert [await rollouts.call("b", *each) for each in (["fail", {"how": "segfault"}], ["read"])] == [
@@ -114,7 +123,7 @@ async def test_a_class_with_no_reset_is_built_once_under_its_seed(runtime, tmp_p
         def look(self):
             return self.items
 
-    async with isolate.aio.Rollouts(build, runtime=runtime) as rollouts:
+    async with isolate.aio.Rollouts(build, runtime=runtime, sandbox=False) as rollouts:
         (tmp_path / "built").write_text("")
         for key, seed in enumerate((1, 1, 2)):
             assert await rollouts.start(key, seed=seed) is None
@@ -169,3 +178,191 @@ async def test_results_have_one_text_in_every_process_and_in_the_run_which_also_
     first, second = map(json.loads, out.read_text().splitlines())
     assert [each["content"] for each in first["messages"][2::2]] == said
     assert (first["steps"], first["reward"], second["reward"]) == (4, 0, -1)
+
+
+class Walk:
+    """Its rewards are all negative."""
+
+    def reset(self, log=None):
+        self.log, self.path = log, [random.random()]
+        return f"You are at {self.path[0]}."
+
+    def go(self, by: float = 1) -> str:
+        self.path.append(self.path[-1] + by * random.random())
+        return f"You are at {self.path[-1]}."
+
+    def run(self, code: str):
+        return eval(code)
+
+    def get_reward(self):
+        return -self.path[-1]
+
+    def close(self):
+        if self.log:
+            time.sleep(0.2)
+            open(f"{self.log}/{os.getpid()}", "w").close()
+
+
+@awaited
+async def test_a_lost_rollout_has_no_reward_unless_one_was_chosen(runtime):
+    for given, expected in (({}, None), ({"fault_reward": np.float32(-2)}, -2.0)):
+        async with isolate.aio.Rollouts(Walk, runtime=runtime, **given) as rollouts:
+            await rollouts.start(0)
+            assert await rollouts.call(0, "run", {"code": "os._exit(1)"}) == ENVIRONMENT_FAILED
+            assert await rollouts.finish(0) == expected
+    for wrong in (float("nan"), "1", [1]):
+        with pytest.raises(isolate.ConfigError, match="fault_reward"):
+            isolate.aio.Rollouts(Walk, fault_reward=wrong)
+
+
+@awaited
+async def test_a_group_shares_any_plain_seed_and_with_none_each_rollout_draws_its_own(runtime):
+    async with isolate.aio.Rollouts(Walk, runtime=runtime) as rollouts:
+        seeds = [(3, "a"), (3, "a"), (4, "a"), None, None]
+        firsts = [await rollouts.start(key, seed=seed) for key, seed in enumerate(seeds)]
+    assert firsts[0] == firsts[1] and len(set(firsts)) == 4
+
+
+@awaited
+async def test_forks_go_on_from_where_their_parent_stands_and_each_has_its_key_in_the_run(tmp_path):
+    async with (
+        isolate.aio.Runtime(tmp_path, record=True) as runtime,
+        isolate.aio.Rollouts(Walk, runtime=runtime) as rollouts,
+    ):
+        await rollouts.start(("p", 1), seed=1)
+        await rollouts.call(("p", 1), "go", "")
+        await rollouts.fork(("p", 1), "same", "other")
+        await rollouts.tag("other", step=7)
+        with pytest.raises(isolate.EpisodeExists):
+            await rollouts.fork("same", "new", "other")
+        assert "new" not in rollouts
+        for key, by in ((("p", 1), 1), ("same", 1), ("other", 2)):
+            await rollouts.call(key, "go", {"by": by})
+        rewards = [await rollouts.finish(key) for key in (("p", 1), "same", "other")]
+    assert rewards[0] == rewards[1] != rewards[2]
+    found = {json.dumps(each.tags): (each.reward, each.steps) for each in isolate.read_run(tmp_path)}
+    keys = ['{"key": ["p", 1]}', '{"key": "same"}', '{"key": "other", "step": 7}']
+    assert found == {key: (reward, 2) for key, reward in zip(keys, rewards, strict=True)}
+
+
+async def begin_fifty(rollouts):
+    """Each gets as far as its key says. One call of some is refused, and never reaches its environment."""
+
+    async def begin(key):
+        seen = [await rollouts.start(key, seed=("step", key))]
+        for name in ["go", "fly", "go"][: key % 4]:
+            seen.append(await rollouts.call(key, name))
+        return seen
+
+    return await asyncio.gather(*map(begin, range(50)))
+
+
+@pytest.mark.full
+@awaited
+async def test_a_new_process_finishes_the_rollouts_of_a_trainer_that_was_killed(runtime, tmp_path):
+    async def finish(rollouts, key):
+        return await rollouts.call(key, "go"), await rollouts.finish(key)
+
+    async with isolate.aio.Rollouts(Walk, runtime=runtime) as rollouts:
+        seen = await begin_fifty(rollouts)
+        undisturbed = [await finish(rollouts, key) for key in range(50)]
+    source = """
+        import asyncio, sys, isolate
+        from tests.test_rollouts import Walk, begin_fifty
+        async def main():
+            rollouts = isolate.aio.Rollouts(Walk, runtime=await isolate.aio.Runtime(sys.argv[1]), replayable=True)
+            await begin_fifty(rollouts)
+            await rollouts.start("done"), await rollouts.finish("done")
+            for key in range(0, 50, 5):  # the trainer's own checkpoint doesn't have these calls
+                await rollouts.call(key, "go", {"by": 9})
+            print("ready")
+            await asyncio.sleep(300)
+        asyncio.run(main())
+    """
+    with script(source, tmp_path) as trainer:
+        assert trainer.stdout.readline() == "ready\n"
+        for process in [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children()]:
+            kill(process.pid)
+    async with (
+        isolate.aio.Runtime(tmp_path) as again,
+        isolate.aio.Rollouts(Walk, runtime=again, replayable=True) as rollouts,
+    ):
+        assert sorted(await rollouts.unfinished()) == list(range(50))
+        with pytest.raises(isolate.ConfigError, match="only 1 calls"):
+            await rollouts.resume(1, 2)
+        resumed = [await rollouts.resume(key, None if key % 5 else key % 4) for key in range(50)]
+        assert resumed == seen and [await finish(rollouts, key) for key in range(50)] == undisturbed
+        assert await rollouts.unfinished() == []
+        with pytest.raises(isolate.UnknownEpisode, match="no unfinished rollout 'done'"):
+            await rollouts.resume("done")
+
+
+@awaited
+async def test_a_rollout_that_isnt_replayable_is_never_resumed(tmp_path):
+    async with isolate.aio.Runtime(tmp_path) as runtime:
+        async with isolate.aio.Rollouts(Walk, runtime=runtime) as rollouts:
+            await rollouts.start(0)
+        async with isolate.aio.Rollouts(Walk, runtime=runtime, replayable=True) as rollouts:
+            assert await rollouts.unfinished() == []
+
+
+@awaited
+async def test_a_result_is_bounded_valid_text_or_costs_only_its_call(runtime):
+    async with isolate.aio.Rollouts(Walk, runtime=runtime, max_result_chars=200, checkpoint=1, step_timeout=2) as each:
+        await each.start(0)
+
+        def run(code):
+            return each.call(0, "run", {"code": code})
+
+        assert len(long := await run("'a' * 999 + 'z'")) <= 200 and re.fullmatch(r"a+\n.*cut.*\na+z", long)
+        assert (await run("'\\udcff'")).encode() and "0x" not in await run("{'a': [object(), len, [].pop]}")
+        assert "holds itself" in await run("(x := [], x.append(x))")
+        assert "levels deep" in await run("__import__('functools').reduce(lambda x, _: [x], range(9999), 0)")
+        slow = "type('Slow', (), {'__repr__': lambda self: time.sleep(60)})()"
+        assert await run(slow) == CALL_FAILED and await run("1") == "1"
+
+
+@pytest.mark.parametrize("cancelled", ["start", "finish"])
+@awaited
+async def test_a_start_or_a_finish_that_is_cancelled_still_closes_the_object(tmp_path, cancelled):
+    class Slow(Walk):
+        def reset(self, log):
+            super().reset(log)
+            open(f"{log}/begun", "w").close()
+            time.sleep(0.3)
+
+    async with isolate.aio.Runtime() as runtime:
+        async with isolate.aio.Rollouts(Slow, runtime=runtime, sandbox=isolate.Sandbox(shared=[tmp_path])) as rollouts:
+            task = asyncio.create_task(rollouts.start(0, log=str(tmp_path)))
+            await asyncio.to_thread(wait_until, (tmp_path / "begun").exists)
+            if cancelled == "finish":
+                await task
+                task = asyncio.create_task(rollouts.finish(0))
+                await asyncio.sleep(0.05)
+            assert task.cancel() and (await asyncio.wait([task]))[0].pop().cancelled() and 0 not in rollouts
+        (pid,) = (int(each.name) for each in tmp_path.iterdir() if each.name != "begun")
+        await asyncio.to_thread(wait_until, lambda: not psutil.pid_exists(pid))
+
+
+@pytest.mark.full
+@awaited
+async def test_a_broker_serves_a_tool_class_with_one_line_and_by_name(tmp_path):
+    settings = 'tools = ["tests.test_rollouts:Walk"]\n[specs.walk]\ntarget = "object:tests.test_rollouts:Walk"\n'
+    (tmp_path / "broker.toml").write_text(settings)
+    with Served("--config", tmp_path / "broker.toml") as served:
+        played = []
+        for target in (Walk, "walk"):
+            async with isolate.aio.connect(served.address) as client, isolate.aio.Rollouts(target, runtime=client) as r:
+                said = [r.tools, await r.start(0, seed=1), await r.call(0, "go", '{"by": 2}')]
+                played.append([*said, await r.call(0, "go", {"by": "far"}), await r.finish(0)])
+        assert played[0] == played[1] and "Wrong arguments" in played[0][3] and played[0][4] < 0
+
+
+@pytest.mark.full
+@awaited
+async def test_a_tool_that_the_broker_refuses_is_raised():
+    with Served(*EVERYTHING[:4]) as served:
+        async with isolate.aio.connect(served.address) as client, isolate.aio.Rollouts(Walk, runtime=client) as each:
+            await each.start(0)
+            with pytest.raises(isolate.NotAllowed):
+                await each.call(0, "go")

@@ -133,7 +133,7 @@ class Access:
         return replace(spec, sandbox=replace(sandbox, implied=False)) if is_required else spec
 
     def _check_target(self, target: str) -> None:
-        patterns = self._settings.allow
+        patterns = [*self._settings.allow, *(f"object:{name}" for name in self._settings.tools if ":" in name)]
         if target.startswith("gym:") and target.count(":") > 1:
             # This form imports the module that it names, so `gym:*` mustn't stand for it.
             patterns = [pattern for pattern in patterns if pattern == "*" or pattern.count(":") > 1]

@@ -13,6 +13,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from isolate import _journal as journal
+from isolate._broker import resuming
 from isolate._broker.access import Access
 from isolate._broker.monitor import Monitor
 from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death
@@ -93,6 +94,11 @@ class Broker:
                 if self._sessions.holder(peer.owner, request.episode_id) is not None:
                     raise EpisodeTaken("Another session has taken its id, or has attached to it.")
                 await self._store.tag_closed(peer.owner, request)
+            case p.FindResumable():
+                journals = self._store.journals
+                return p.Resumables(await asyncio.to_thread(resuming.resumable, journals, peer.owner, request.target))
+            case p.LocateCall():
+                return await self._store.locate_call(peer.owner, request)
             case p.Deposit():
                 await asyncio.to_thread(self._store.deposit, peer.owner, request.data)
             case p.Retain():
@@ -343,7 +349,7 @@ class Broker:
             if point.parent is None:
                 raise NotReplayable("The snapshot has been closed, or its broker has died, and it has no journal.")
             path = self._store.parent(point.parent)
-            destination = Destination(point.seq, path, point.parent.size)
+            destination = Destination(point.seq, path, point.parent.size, recall=point.recall)
             destination = await self._from_journal(entry, path, destination, request.context)
             return await self._go_to_branch(entry, request.episode_id, destination, [], replayable=True)
 

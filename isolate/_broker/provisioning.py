@@ -268,6 +268,7 @@ class Provisioning:
         try:
             place.needed = bool(entry.spec.checkpoint)
             self._sessions.reserve(place, "a checkpoint", evict=place.needed)
+            place.is_standing = place.needed
             place.keep(place.paused[-1:])
             place.paused.append(self.pause(entry, lambda _: keep(lambda each: each.usable), checkpoint=True))
         except AtCapacity as error:

@@ -6,6 +6,7 @@ there, and by a method that it asks an adapter to call. All of those are held to
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -16,7 +17,7 @@ from msgspec import Raw
 from isolate._files.settings import Settings
 from isolate._protocol import messages as p
 from isolate._protocol.failures import failure_of
-from isolate._values import classes
+from isolate._values import classes, inert
 from isolate._values.codec import ENUM, OBJECT, PICKLE, raise_plain
 from isolate.errors import EncodeError, NotAllowed
 
@@ -33,7 +34,6 @@ _TABLES = {"@attributes": "", "@state": "state."}
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_table = msgspec.msgpack.Decoder(dict[str, Raw]).decode
-_decode_answer = msgspec.msgpack.Decoder(p.AnyAnswer).decode
 
 
 class Reach:
@@ -50,8 +50,10 @@ class Reach:
             limit = max(capabilities.step_timeout or 0, self._settings.step_timeout)
         if not isinstance(call, p.GetPosition) and (call.timeout is None or call.timeout > limit):
             raise NotAllowed(f"The operator's limit for this call is {limit:g} s. Ask for no more than that.")
+        is_served = spec.alias in self._settings.tools or spec.target.removeprefix("object:") in self._settings.tools
         for verb, path in _named_by(call, spec):
-            if reason := self._why_not(verb, path):
+            is_a_tool = is_served and verb == "call" and path.isidentifier() and not path.startswith("_")
+            if not is_a_tool and (reason := self._why_not(verb, path)):
                 raise NotAllowed(f"A TCP client can't {verb} {path!r}{reason}")
 
     def screen(self, call: p.AnyCall, spec: p.EncodedSpec, data: memoryview) -> Raw:
@@ -62,7 +64,7 @@ class Reach:
             path, field = call.path, "value"
         else:
             return Raw(data)  # a step's result, or that of an allowed method, is what the environment chose to give
-        answer = _decode_answer(data)
+        answer = p.decode_answer(data)
         if hasattr(answer, field):
             try:
                 setattr(answer, field, self._screened(path, getattr(answer, field), spec))
@@ -121,6 +123,8 @@ def _named_by(call: p.AnyCall, spec: p.EncodedSpec) -> Iterator[tuple[str, str]]
     elif isinstance(call, p.Invoke):
         yield "get" if call.read else "call", call.path
         yield from _stood_for(call.arguments)
+        if call.path == "@tool":
+            yield "call", _tool_in(call.arguments)
     elif isinstance(call, p.RESETS) and spec.target.startswith("object:"):
         if (method := _method_in(call.kwargs)) not in (None, "reset"):
             yield "call", str(method)
@@ -135,6 +139,14 @@ def _method_in(envelope: Raw) -> object:
         return None if method is None else msgspec.msgpack.decode(method, type=str)
     except msgspec.DecodeError:
         raise NotAllowed("A TCP client must name an object's method in a plain dict.") from None
+
+
+def _tool_in(arguments: Raw) -> str:
+    with contextlib.suppress(EncodeError, ValueError, TypeError):
+        (name, _), keywords = inert.decode(arguments)
+        if type(name) is str and not keywords and not _objects_in(arguments):
+            return name
+    raise NotAllowed("A TCP client must name a tool in plain text, and give it plain arguments.")
 
 
 def _stood_for(arguments: Raw) -> Iterator[tuple[str, str]]:

@@ -159,6 +159,7 @@ async def _warm(access: Access, provisioning: Provisioning, sessions: SessionTab
             raise ConfigError(f"Setting `specs.{name}`: {cause}") from None
         finally:
             provisioning.release_folders(entry, provisioning.end_worker(entry))
+            entry.checkpoints.is_standing = False
             sessions.free(entry.checkpoints)
 
     await asyncio.gather(*map(warm, access.named))

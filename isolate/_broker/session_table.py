@@ -41,6 +41,7 @@ class Place:
 
     peer: Peer
     needed: bool = False  # if not, it gives way to any that is
+    is_standing: bool = False  # it is kept while it is empty, since its session can't recover without it
     paused: list[PausedProcess] = field(default_factory=list)
 
     def keep(self, kept: Collection[PausedProcess] = ()) -> None:
@@ -131,6 +132,7 @@ class SessionTable:
         self.name(entry, None)
         del self.by_session[entry.session]
         entry.peer.sessions.discard(entry)
+        entry.checkpoints.is_standing = False
         self.free(entry.checkpoints)
         if entry.admitted:
             self._vacate(entry, worker)
@@ -256,7 +258,7 @@ class SessionTable:
 
     def free(self, place: Place) -> None:
         place.keep()
-        if place in self._places:
+        if place in self._places and not place.is_standing:
             del self._places[place]
             self._give_back(place.peer)
 

@@ -16,8 +16,10 @@ from typing import Any, TypeVar
 from xxhash import xxh3_128_hexdigest
 
 from isolate import _journal as journal
+from isolate._broker import resuming
 from isolate._files.settings import Settings
-from isolate._protocol.messages import Get, Parent, TagClosed
+from isolate._protocol.addresses import state_home
+from isolate._protocol.messages import Get, LocateCall, Parent, Point, TagClosed
 from isolate._system import run_folder
 from isolate._system.trees import is_within
 from isolate.errors import ConfigError, EpisodeTaken, JournalError
@@ -35,8 +37,7 @@ class Store:
         root = Path(settings.state_dir or folder)
         self.journals = str(root / "journals")
         # Without a state folder, crashes go to the user's own, so that their commands outlive the runtime.
-        home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "isolate")
-        self.crashes = str((home if self.temporary else root) / "crashes")
+        self.crashes = str((state_home() if self.temporary else root) / "crashes")
         try:
             os.makedirs(self.journals, mode=0o700, exist_ok=True)
             # A broker that was killed a moment ago may still be going down.
@@ -74,6 +75,10 @@ class Store:
 
     async def file_to_show(self, owner: str, episode_id: str) -> str:
         return await _writing(journal.series.file_to_show, self.journals, owner, episode_id)
+
+    async def locate_call(self, owner: str, request: LocateCall) -> Point:
+        path = await self.file_to_show(owner, request.episode_id)
+        return await _writing(resuming.point_of, path, request.calls, fsync=self._fsync)
 
     async def tag_closed(self, owner: str, request: TagClosed) -> None:
         def append(path: str) -> None:

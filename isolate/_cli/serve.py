@@ -27,6 +27,7 @@ from isolate._system import run_folder
 @click.option("--allow-set", multiple=True, metavar="PATH", help="What else it may set.")
 @click.option("--allow-call", multiple=True, metavar="PATH", help="What else it may call.")
 @click.option("--allow-external", multiple=True, metavar="NAME", help="Functions that it may name in `external`.")
+@click.option("--tools", multiple=True, metavar="MODULE:CLASS", help="A class that it may open, and call the tools of.")
 @click.option("--sandbox", is_flag=True, help="Give each of its sessions a sandbox, which it can't weaken.")
 @click.option("--keys", metavar="DIR", help="The folder from `isolate keygen`. TCP clients then need a key.")
 @click.option("--insecure", is_flag=True, help="Listen past loopback with no keys.")

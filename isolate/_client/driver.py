@@ -359,12 +359,13 @@ class Driver:
         *,
         lasting: bool = False,
         references: bool = False,
+        form: p.Form | None = None,
     ) -> Any:
         """If a `lasting` call changes the environment, resets go on with that one."""
         timeout = timeout or self.machine.capabilities.step_timeout
         encoded = self.codec.encode_arguments(args, kwargs or {})
         compare = lasting and not (self.changed and self.episode_id)
-        call = p.Invoke(0, timeout, arguments.check_path(path), encoded, compare, False, references, references)
+        call = p.Invoke(0, timeout, arguments.check_path(path), encoded, compare, False, references, references, form)
         return self.codec.decode((await self.run(machine.Change(call, False) if lasting else call)).value)
 
     async def tag(self, tags: dict[str, Any]) -> None:

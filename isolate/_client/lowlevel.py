@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from isolate._client import awaited
+from isolate._client import awaited, machine
 from isolate._client.arguments import as_seed, as_timeout, fresh_seed
 from isolate._client.base import BaseClient
 from isolate._client.blocking import Client, Runtime, connect
@@ -21,6 +21,8 @@ from isolate._client.driver import NO_OPTIONS, Driver, Options
 from isolate._client.session import BaseSession, Session, together, wait
 from isolate._client.waiting import ASYNC, BLOCKING, drive, drive_all
 from isolate._files.settings import Settings
+from isolate._journal import series
+from isolate._protocol import messages as p
 from isolate._protocol.messages import EncodedSpec
 from isolate._spec import Spec
 from isolate.errors import ConfigError, IsolateError
@@ -48,6 +50,8 @@ __all__ = [
     "open_object",
     "open_object_async",
     "portable",
+    "resumable",
+    "resume",
     "shares_modules",
     "succeeded",
     "together",
@@ -115,6 +119,23 @@ async def open_async(
 
 async def open_object_async(client: Client, spec: Spec, seed: int | None) -> awaited.Session:
     return await open_async(client, spec, Options(seed), "object")
+
+
+async def resumable(client: Client, spec: Spec) -> list[p.Resumable]:
+    pool = client._pool
+    await pool.ready(ASYNC)
+    request = p.FindResumable(pool.encode(spec, "object").target)
+    return (await ASYNC.expect(await pool.place(ASYNC, None), request, p.Resumables)).rollouts
+
+
+async def resume(client: Client, spec: Spec, episode_id: str, calls: int | None) -> awaited.Session:
+    """Open a branch of a stored rollout, after so many of its model's calls."""
+    pool = client._pool
+    connection = await pool.place(ASYNC, None)
+    point = await ASYNC.expect(connection, p.LocateCall(episode_id, calls), p.Point, episode_id)
+    driver = Driver.at(pool, ASYNC, connection, pool.encode(spec, "object"), NO_OPTIONS)
+    history = machine.History(point.seq, was_reset=True, running=True)
+    return awaited.Session(await driver.opened_by(machine.Rewind(point, series.Ids().new(), history)))
 
 
 def portable(runtime: BaseClient | None) -> Any:

@@ -85,6 +85,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     allow_set: list[str] = []
     allow_call: list[str] = []
     allow_external: list[str] = []
+    tools: list[str] = []
     sandbox: bool = False
     step_timeout: Seconds = STEP_TIMEOUT
     reset_timeout: Seconds = RESET_TIMEOUT
@@ -105,7 +106,7 @@ class Embedding(Struct):
     revived: bool = False  # it follows a broker that died
 
 
-_LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call", "allow_external")
+_LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call", "allow_external", "tools")
 
 
 def load(config: str | None = None, **overrides: Any) -> Settings:
@@ -191,6 +192,9 @@ def _cross_check(settings: Settings) -> None:
     for pattern in settings.allow:
         if "," in pattern or not (":" in pattern or pattern.endswith("*")):
             raise ConfigError(f"Setting `allow`: {pattern!r} matches no target. List patterns such as 'gym:Cart*'.")
+    for name in settings.tools:
+        if name not in settings.specs and not re.fullmatch(r"[\w.]+:\w+", name):
+            raise ConfigError(f"Setting `tools`: {name!r} is neither a class, as in shop:Shop, nor the name of a spec.")
     for name in settings.specs:
         if ":" in name:
             raise ConfigError(f"Setting `specs.{name}`: a spec's name has no colon, or it would be a target.")

@@ -6,6 +6,7 @@ from isolate._journal.records import (
     GIVEN_REWARD,
     GONE,
     SERIES,
+    SHOWN,
     SUFFIX,
     Episode,
     Executed,
@@ -23,18 +24,20 @@ from isolate._journal.records import (
     copies_of,
     digest,
     draft_of,
+    is_the_models,
     pack,
     parents_of,
     path_of,
     replay_command,
 )
-from isolate._journal.writer import MAX_FILE, Writer, append_to_finished, in_use, trim
+from isolate._journal.writer import MAX_FILE, Writer, append_to_finished, in_use, keep, new_name, trim
 
 __all__ = [
     "GIVEN_REWARD",
     "GONE",
     "MAX_FILE",
     "SERIES",
+    "SHOWN",
     "SUFFIX",
     "Episode",
     "Executed",
@@ -57,6 +60,9 @@ __all__ = [
     "digest",
     "draft_of",
     "in_use",
+    "is_the_models",
+    "keep",
+    "new_name",
     "pack",
     "parents_of",
     "path_of",

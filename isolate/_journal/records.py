@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
-from isolate._protocol.messages import NOTHING, AnyCall, EncodedSpec, Parent
+from isolate._protocol.messages import NOTHING, AnyCall, EncodedSpec, Invoke, Parent, StepCall, Tag
 from isolate._values import delta
 
 VERSION = 4
@@ -22,6 +22,8 @@ SUFFIX = ".journal"
 SERIES = ".series"
 #: The tag for a rollout's reward that didn't come from its `get_reward`.
 GIVEN_REWARD = "isolate_reward"
+#: The tag for what a model was shown of a call that its environment never got, or that was undone.
+SHOWN = "isolate_shown"
 
 digest = xxh3_64_intdigest
 
@@ -139,6 +141,13 @@ Record = Header | Executed | NewHolder | Fatal | Sealed | External | Episode | T
 _SHA256 = hashlib.sha256()  # a copy is quicker than having OpenSSL look the algorithm up for each episode
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def is_the_models(call: AnyCall) -> bool:
+    """Does this stand for a call that a rollout's model has made?"""
+    if isinstance(call, Tag):
+        return bytes(call.tags).startswith(b"\x81" + encode(SHOWN))
+    return isinstance(call, StepCall) or (isinstance(call, Invoke) and call.form is not None)
 
 
 def path_of(folder: str, owner: str, episode_id: str) -> str:

@@ -82,7 +82,7 @@ class Writer:
             self._copy(source.fd, size - source.shift)
             self.parent = source.header.parent
         else:
-            name = _keep(source.path, source.fd, size - source.shift, fsync=self._fsync)
+            name = keep(source.path, source.fd, size - source.shift, fsync=self._fsync)
             self.start(replace(source.header, parent=Parent(name, size)))
         self._shift = size - self.length
 
@@ -139,7 +139,7 @@ class Writer:
         """Keep this journal as far as it goes now, whatever becomes of its name."""
         os.fchmod(self.fd, 0o600)  # retention leaves a parent whose inode has just changed
         if self._kept is None or not _is_at(f"{parents_of(os.path.dirname(self.path))}/{self._kept}", self.fd):
-            self._kept = _keep(self.path, self.fd, self.length, fsync=self._fsync)
+            self._kept = keep(self.path, self.fd, self.length, fsync=self._fsync)
         return Parent(self._kept, self.size)
 
     def move(self, path: str) -> None:
@@ -240,7 +240,7 @@ def append_to_finished(reader: Reader, record: Record, *, fsync: bool) -> None:
             system.sync(file.fileno())
 
 
-def _keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
+def keep(path: str, fd: int, length: int, *, fsync: bool) -> str:
     """Give an open journal a name in `parents/`, and return that. It is copied only where it can't be linked."""
     if (folder := parents_of(os.path.dirname(path))) == os.path.dirname(path):
         return os.path.basename(path)

@@ -97,7 +97,7 @@ class Link:
         return self.run(self._set, path, value, delete)
 
     def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.run(self._call, owner, path, args, kwargs)
+        return self.run(self.invoke, owner, path, args, kwargs)
 
     def step(self, action: Any) -> Any:
         """Only for a blocking link."""
@@ -108,11 +108,11 @@ class Link:
         raise raised
 
     def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
-        async def reset() -> Any:
-            goes_on = seed is None and self.driver.running and self.driver.episode_id is not None  # as the original
-            return self._result(owner, (await self.driver.reset(seed, None, envelope, reseed=not goes_on)).observation)
+        return self.run(self.begin, owner, seed, envelope)
 
-        return self.run(reset)
+    async def begin(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
+        goes_on = seed is None and self.driver.running and self.driver.episode_id is not None  # as the original
+        return self._result(owner, (await self.driver.reset(seed, None, envelope, reseed=not goes_on)).observation)
 
     def check_current(self, remote: Remote) -> None:
         path = path_of(remote)
@@ -153,7 +153,7 @@ class Link:
         lasting = self.lasts(path, setting=True) and not (isinstance(value, Remote) and path_of(value).startswith("#"))
         await self.driver.set(path, self._sendable(value), lasting=lasting, delete=delete)
 
-    async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def invoke(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.driver.machine.episode_id is None:
             await self.before_call()
         if self._released:

@@ -1,256 +1,357 @@
-"""What every trainer needs, with no trainer in it: objects by key, their tools, and one policy for faults."""
+"""What every trainer needs, with no trainer in it: rollouts by key, their tools, forks, and a way to go on."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import json
 import time
-from collections.abc import Callable, Generator, Hashable
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Hashable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from isolate._client.lowlevel import BaseClient, Options, client_of, open_async, open_object_async
-from isolate._journal import GIVEN_REWARD
-from isolate._objects import faults, games
-from isolate._objects.classes import class_in, reset_arguments, spec_for, spec_with
-from isolate._objects.faults import CRASHES, ENVIRONMENT_FAILED, FAULTS, Fate
+from isolate._client.lowlevel import BaseClient, Options, client_of, fresh_seed, open_async, resumable, resume
+from isolate._objects import games
+from isolate._objects.classes import class_in, spec_for, spec_with
 from isolate._objects.link import Link
-from isolate._objects.remote import Remote, path_of
-from isolate._protocol.failures import printable
+from isolate._objects.rollout import Rollout, as_reward, log, seed_from, tags_of
+from isolate._protocol import messages as p
 from isolate._spec import Spec, for_a_model
-from isolate._values.plain import as_result, without_addresses
+from isolate._values.plain import as_json
+from isolate._values.results import ENVIRONMENT_FAILED, MOST_CHARS
 from isolate.errors import (
     ConfigError,
     EncodeError,
     EpisodeExists,
     EpisodeOver,
+    IsolateError,
     SpecError,
+    StepTimeout,
     UnknownEpisode,
+    WorkerDied,
 )
 
+if TYPE_CHECKING:
+    from isolate._values.tools import Tools
 
-class _Rollout:
+T = TypeVar("T")
+
+
+class _Slot:
+    """A key's place. It has no rollout while that is being opened, or if it crashed as it was built."""
+
     def __init__(self) -> None:
-        self.fate = Fate()
-        self.link: Link | None = None
-        self.game: games.TextArenaGame | None = None
+        self.rollout: Rollout | None = None
         self.turn = asyncio.Lock()
         self.used_at = time.monotonic()
 
 
 class Rollouts:
-    """A process for each rollout of a class, of a function that builds an object, or of a `textarena:` target.
+    """A process for each rollout of a class, a function that builds an object, a game, or a broker's named spec.
 
     `spec_fields` are those of `Spec`. A rollout that gets no call for `idle_seconds` is closed.
     """
+
+    #: How a reset's result and a tool's are to come.
+    _styles: tuple[p.Style, p.Style] = "value", "text"
 
     def __init__(
         self,
         target: Callable[..., Any] | str | Spec,
         *,
-        fault_reward: float = 0.0,
+        fault_reward: float | None = None,
         idle_seconds: float = 1800.0,
+        max_result_chars: int = MOST_CHARS,
         runtime: BaseClient | None = None,
         **spec_fields: Any,
     ) -> None:
-        self._is_game = games.is_game(target)
         builds = target.target if isinstance(target, Spec) else target
-        if not (self._is_game or callable(builds)):
+        is_named = isinstance(builds, str) and (":" not in builds or builds.startswith("object:"))
+        if not (games.is_game(target) or is_named or callable(builds)):
             raise SpecError(
-                f"Rollouts takes a class, a function that builds an object or a 'textarena:' target, not {target!r}."
+                "Rollouts takes a class, a function that builds an object, a 'textarena:' target or the name of a "
+                f"broker's spec, not {target!r}."
             )
         if not (isinstance(idle_seconds, int | float) and idle_seconds > 0):
             raise ConfigError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
+        if not (isinstance(max_result_chars, int) and 100 <= max_result_chars <= 10**8):
+            raise ConfigError(f"max_result_chars must be from 100 to 100,000,000, not {max_result_chars!r}.")
         self._spec = for_a_model(spec_with(target, spec_fields))
         self._runtime = runtime
-        self._fault_reward = faults.as_reward(fault_reward)
-        self._idle_seconds = float(idle_seconds)
-        self._class: Any = games.TextArenaGame if self._is_game else builds if isinstance(builds, type) else None
-        self._tools: dict[str, Any] | None = None
-        self._rollouts: dict[Hashable, _Rollout] = {}
+        self._fault_reward = as_reward(fault_reward)
+        self._idle_seconds, self._most_chars = float(idle_seconds), max_result_chars
+        self._class: Any = (
+            games.TextArenaGame if games.is_game(target) else builds if isinstance(builds, type) else None
+        )
+        self._described: dict[str, Any] | None = None  # by a worker, if only the broker has the class
+        self._tools: Tools | None = None
+        self._slots: dict[Hashable, _Slot] = {}
+        self._stored: dict[str, p.Resumable] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()  # that go on although their callers have been cancelled
         self._reaper: asyncio.Task[None] | None = None
         self._closed = False
 
     @property
     def tools(self) -> list[dict[str, Any]]:
         """Each tool's `name`, `description` and `parameters`, which is a JSON Schema."""
-        return json.loads(json.dumps([tool.schema for tool in self._tools_by_name().values()]))  # type: ignore[no-any-return]
+        return copy.deepcopy(self._described["tools"] if self._described else self._own_tools().schemas)
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._rollouts
+        return key in self._slots
 
     async def start(self, key: Hashable, /, seed: Any = None, **row: Any) -> Any:
-        """Build a rollout under its seed, and return what its `reset` gave. With no seed, the row stands for one."""
-        if self._closed:
-            raise EpisodeOver("These rollouts have been closed.")
-        if key in self._rollouts:
-            raise EpisodeExists(f"There is a rollout {key!r} already. Finish it first, or choose another key.")
-        self._rollouts[key] = rollout = _Rollout()
-        if self._reaper is None or self._reaper.done():
-            self._reaper = asyncio.create_task(self._close_idle())
-        try:
-            async with rollout.turn:
-                return await self._start(rollout, faults.seed_from(row if seed is None else seed), seed, row)
-        except BaseException as error:
-            if isinstance(error, CRASHES):
-                return rollout.fate.after(error)
-            if self._rollouts.get(key) is rollout:
-                del self._rollouts[key]
-            if rollout.link is not None:
-                rollout.link.driver.release()
-            raise
-        finally:
-            rollout.used_at = time.monotonic()
-            if self._closed and rollout.link is not None:
-                rollout.link.driver.release()
+        """Build a rollout under its seed, and return what its `reset` gave. With no seed, it draws its own."""
+        (slot,) = self._reserve(key)
+        return await self._filling({key: slot}, self._start(key, slot, seed, row))
 
     async def call(self, key: Hashable, name: str, arguments: Any = None) -> str:
         """Call a tool, and return what the model should see. `arguments` is a dict, or its JSON."""
         return (await self.attempt(key, name, arguments))[0]
 
-    async def finish(self, key: Hashable) -> float:
-        """Return the rollout's reward, or `fault_reward` if it was lost, and close it."""
-        rollout = self._find(key)
-        del self._rollouts[key]
-        async with rollout.turn:
+    async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
+        """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
+        from isolate._values.tools import WrongCall
+
+        async with self._turn(key) as rollout:
+            if rollout is None or rollout.lost:
+                return ENVIRONMENT_FAILED, True
             try:
-                return await (_given(rollout, self._fault_reward) if rollout.fate.lost else self._reward(rollout))
-            except FAULTS as fault:
-                rollout.fate.after(fault)
-                return self._fault_reward
-            finally:
-                await self._close(rollout)
+                if self._described is None:
+                    args, kwargs = self._own_tools().arguments(str(name), arguments)
+                else:
+                    name, args, kwargs = "@tool", (str(name), arguments), {}
+                rollout.link.driver.codec.encode_arguments(args, kwargs)
+            except (WrongCall, EncodeError) as error:
+                prefix = "" if isinstance(error, WrongCall) else f"Wrong arguments for {name}. "
+                return await rollout.refuse(f"{prefix}{error}"), True
+            return await rollout.use(name, args, kwargs, self._styles[1])
+
+    async def tag(self, key: Hashable, /, **tags: Any) -> None:
+        """Attach JSON values to the rollout's episode in the run."""
+        if "key" in tags:
+            raise ConfigError("The tag `key` is always the rollout's key. Choose another name.")
+        async with self._turn(key) as rollout:
+            if rollout is not None:
+                await rollout.tag(tags)
+
+    async def fork(self, key: Hashable, /, *new_keys: Hashable) -> None:
+        """Make rollouts that go on from where this one stands."""
+        self._find(key)
+        slots = dict(zip(new_keys, self._reserve(*new_keys), strict=True))
+        await self._filling(slots, self._fork(key, slots))
+
+    async def finish(self, key: Hashable) -> float | None:
+        """Return the rollout's reward, and close it. One that was lost has `fault_reward`, which is None by default."""
+        slot = self._find(key)
+        del self._slots[key]
+        return await asyncio.shield(self._task(self._finish(slot)))
+
+    async def unfinished(self) -> list[Hashable]:
+        """Return the keys of this class's rollouts in the runtime's state folder that can be resumed."""
+        self._stored = None
+        keys = [_as_key(json.loads(name)) for name, each in (await self._find_stored()).items() if not each.finished]
+        return [key for key in keys if key not in self._slots]
+
+    async def resume(self, key: Hashable, calls: int | None = None) -> list[Any]:
+        """Go on with a rollout after its first `calls` calls, or after all. Return what its model has seen."""
+        if calls is not None and not (isinstance(calls, int) and calls >= 0):
+            raise ConfigError(f"calls must be a number of calls or None, not {calls!r}.")
+        (slot,) = self._reserve(key)
+        return await self._filling({key: slot}, self._resume(key, slot, calls))
 
     async def close(self) -> None:
-        """Close every rollout, with no reward."""
-        self._closed, rollouts, self._rollouts = True, self._rollouts, {}
+        """Close every rollout, with no reward. Those that are replayable can still be resumed."""
+        self._closed, slots, self._slots = True, self._slots, {}
         if self._reaper is not None:
             self._reaper.cancel()
-        await asyncio.gather(*map(self._close, rollouts.values()))
+        await asyncio.gather(*(slot.rollout.close() for slot in slots.values() if slot.rollout is not None))
+        deadline = time.monotonic() + self._spec.close_timeout
+        while self._tasks and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._tasks, timeout=left)
+        for task in self._tasks:
+            task.cancel()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if self._class is None:  # only by calling the function can its tools be known
+        if self._class is None and self._described is None:  # only by building one can its tools be known
             link = await self._open(0)
             try:
-                self._class = await link.run(class_in, link)
+                await self._learn(link)
             finally:
-                await link.session.close()
+                await link.driver.close(replaced=True)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
-        """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
-        rollout = self._find(key)
-        async with rollout.turn:
-            try:
-                if rollout.fate.lost or rollout.link is None:
-                    return ENVIRONMENT_FAILED, True
-                if (tool := self._tools_by_name().get(name) if isinstance(name, str) else None) is None:
-                    return f"There is no tool {name!r}. The tools are: {', '.join(self._tools_by_name())}.", True
-                try:
-                    given = json.loads(arguments) if isinstance(arguments, str) else arguments
-                    args, kwargs = tool.arguments({} if given is None else given)
-                    rollout.link.driver.codec.encode_arguments(args, kwargs)
-                except EncodeError as error:
-                    return f"Wrong arguments for {name}. {error}", True
-                except (ValueError, RecursionError) as error:
-                    prefix = "" if type(error) is ValueError else f"The arguments for {name} aren't JSON: "
-                    return f"{prefix}{error}", True
-                return await self._use(rollout, rollout.link, name, args, kwargs)
-            finally:
-                rollout.used_at = time.monotonic()
+    # Filling a key's place
 
-    async def _use(self, rollout: _Rollout, link: Link, name: str, args: Any, kwargs: Any) -> tuple[str, bool]:
+    def _reserve(self, *keys: Hashable) -> list[_Slot]:
+        if self._closed:
+            raise EpisodeOver("These rollouts have been closed.")
+        for index, key in enumerate(keys):
+            if key in self._slots or key in keys[:index]:
+                raise EpisodeExists(f"There is a rollout {key!r} already. Finish it first, or choose another key.")
+        self._slots.update({key: _Slot() for key in keys})
+        if self._reaper is None or self._reaper.done():
+            self._reaper = asyncio.create_task(self._close_idle())
+        return [self._slots[key] for key in keys]
+
+    async def _filling(self, slots: dict[Hashable, _Slot], work: Coroutine[Any, Any, T]) -> T:
+        """If this fails or is cancelled, the keys are free at once, and what it has opened is closed when it can be."""
+        for slot in slots.values():
+            await slot.turn.acquire()  # it is new, so this doesn't wait
+        task = self._task(work)
         try:
-            if (game := rollout.game) is not None:
-                step = None if game.done else await link.run(link.driver.step, kwargs["action"])
-                return games.GAME_OVER if step is None else game._show(step), False
-            return await _as_text(link, await link.call(None, name, args, kwargs)), False
-        except FAULTS as fault:
-            return rollout.fate.after(fault, link.driver), True
-        except BaseException as error:
-            if error.__cause__ is None:  # it is ours, as a cancellation is. The tool's own has its traceback there
-                raise
-            return f"{type(error).__name__}: {error}", True
+            result = await asyncio.shield(task)
+            if self._closed:
+                raise EpisodeOver("These rollouts have been closed.")
+            return result
+        except BaseException:
+            for key in [key for key, slot in slots.items() if self._slots.get(key) is slot]:
+                del self._slots[key]
+            self._task(self._discard(task, list(slots.values())))
+            raise
+        finally:
+            for slot in slots.values():
+                slot.used_at = time.monotonic()
+                slot.turn.release()
 
-    async def _start(self, rollout: _Rollout, seed: int, given_seed: Any, row: dict[str, Any]) -> Any:
-        rollout.link = link = await self._open(seed)
-        if self._is_game:
-            rollout.game = games.TextArenaGame()
-            first = rollout.game._show(await link.run(link.driver.reset, seed, None, games.reset_options(row)))
-        else:
-            self._class = self._class or await link.run(class_in, link)
-            envelope: dict[str, Any] = {"task": row}
-            if callable(reset := getattr(self._class, "reset", None)):
-                kwargs = {**row, "seed": seed if given_seed is None else given_seed}
-                envelope = reset_arguments(reset, (), kwargs)[1]
-            first = await link.reset(None, seed, {**envelope, "fault_reward": self._fault_reward})
-        if tags := faults.tags_of(row):
-            await link.session.tag(**tags)
+    async def _discard(self, task: asyncio.Task[Any], slots: list[_Slot]) -> None:
+        try:
+            await asyncio.wait([task])
+            await asyncio.gather(*(slot.rollout.close(finished=True) for slot in slots if slot.rollout))
+        finally:
+            for slot in slots:
+                if slot.rollout is not None:
+                    slot.rollout.link.driver.release()
+
+    async def _start(self, key: Hashable, slot: _Slot, given: Any, row: dict[str, Any]) -> Any:
+        seed = fresh_seed() if given is None else seed_from(given)
+        try:
+            link = await self._open(seed)
+        except (WorkerDied, StepTimeout) as fault:
+            log.warning("A rollout is lost: %s", fault)
+            return ENVIRONMENT_FAILED
+        slot.rollout = rollout = await self._rollout_on(link)
+        envelope = {"task": row, "offered": {"seed": given if isinstance(given, str | float) else seed}}
+        first = await link.run(rollout.begin, seed, row, envelope, self._styles[0])
+        await rollout.tag({**tags_of(row), "key": as_json(key)})
         return first
 
+    async def _fork(self, key: Hashable, slots: dict[Hashable, _Slot]) -> None:
+        async with self._turn(key) as parent:
+            if parent is None or parent.lost:
+                return  # and so are they
+            for slot, session in zip(slots.values(), await parent.link.session.fork(len(slots)), strict=True):
+                slot.rollout = parent.copied_to(Link(session))
+        await asyncio.gather(*(slot.rollout.tag({"key": as_json(key)}) for key, slot in slots.items() if slot.rollout))
+
+    async def _resume(self, key: Hashable, slot: _Slot, calls: int | None) -> list[Any]:
+        name = json.dumps(as_json(key))
+        if name not in await self._find_stored():
+            self._stored = None
+        stored = (await self._find_stored()).pop(name, None)  # it is about to have a later episode
+        if stored is None or (stored.finished and calls is None):
+            raise UnknownEpisode(
+                f"There is no unfinished rollout {key!r} of this class. Resuming one takes replayable=True, and a "
+                "runtime on the state folder that it had."
+            )
+        link = Link(await resume(client_of(self._runtime), self._own_spec(), stored.episode_id, calls))
+        slot.rollout = rollout = await self._rollout_on(link)
+        return await rollout.recall()
+
+    async def _find_stored(self) -> dict[str, p.Resumable]:
+        if self._stored is None:
+            self._stored = {each.key: each for each in await resumable(client_of(self._runtime), self._own_spec())}
+        return self._stored
+
+    def _own_spec(self) -> Spec:
+        return spec_for(self._spec, (), {})
+
     async def _open(self, seed: int) -> Link:
-        client = client_of(self._runtime)
-        if self._is_game:
-            return Link(await open_async(client, self._spec, Options(seed)))
-        return Link(await open_object_async(client, spec_for(self._spec, (), {}), seed))
+        return Link(await open_async(client_of(self._runtime), self._own_spec(), Options(seed), "object"))
 
-    async def _reward(self, rollout: _Rollout) -> float:
-        if rollout.game is not None:
-            return rollout.game.reward
-        if rollout.link is None or not hasattr(self._class, "get_reward"):
-            return await _given(rollout, 0.0)
-        return float(await rollout.link.call(None, "get_reward", (), {}))
+    async def _rollout_on(self, link: Link) -> Rollout:
+        if self._class is None and self._described is None:
+            await self._learn(link)
+        is_game = self._class is games.TextArenaGame
+        return Rollout(link, self._fault_reward, is_game=is_game, most_chars=self._most_chars)
 
-    async def _close(self, rollout: _Rollout) -> None:
-        if (link := rollout.link) is not None:
+    async def _learn(self, link: Link) -> None:
+        if not isinstance(self._spec.target, str):
+            self._class = await link.run(class_in, link)
+        elif (await link.driver.probe("@tools"))[0] == "callable":
+            self._described = await link.driver.get("@tools")
+        elif (await link.driver.probe("@observe"))[0] == "callable":
+            self._class = games.TextArenaGame
+        else:
+            raise SpecError(
+                f"{self._spec.target} is neither a game nor a class. Its target must be object:module:Class."
+            )
+
+    # Using and ending one
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, key: Hashable) -> AsyncIterator[Rollout | None]:
+        slot = self._find(key)
+        async with slot.turn:
             try:
-                await link.driver.close(replaced=True)
-            except CRASHES as fault:  # it costs this rollout no reward, and the trainer no step
-                faults.log.warning("A rollout wasn't closed well: %s", printable(str(fault)))
+                yield slot.rollout
+            finally:
+                slot.used_at = time.monotonic()
+
+    async def _finish(self, slot: _Slot) -> float | None:
+        async with slot.turn:
+            if (rollout := slot.rollout) is None:
+                return self._fault_reward
+            has_own = self._described["has_reward"] if self._described else hasattr(self._class, "get_reward")
+            reward, self._stored = None, None
+            try:
+                given = await rollout.link.run(rollout.reward) if has_own or rollout.game or rollout.lost else 0.0
+                reward = None if given is None else float(given)
+                return reward
+            finally:
+                has_crashed = rollout.lost and not rollout.link.driver.running  # which the run has a record of
+                await rollout.close(finished=rollout.lost or not has_own, reward=None if has_crashed else reward)
 
     async def _close_idle(self) -> None:
-        while self._rollouts:
+        while self._slots:
             await asyncio.sleep(min(self._idle_seconds / 4, 30))
             stale = time.monotonic() - self._idle_seconds
-            for key, rollout in list(self._rollouts.items()):
-                if rollout.used_at < stale and not rollout.turn.locked() and self._rollouts.get(key) is rollout:
-                    del self._rollouts[key]
-                    with contextlib.suppress(*FAULTS):
-                        await self._close(rollout)
+            for key, slot in list(self._slots.items()):
+                if slot.used_at < stale and not slot.turn.locked() and self._slots.get(key) is slot:
+                    del self._slots[key]
+                    with contextlib.suppress(IsolateError):
+                        await (slot.rollout.close() if slot.rollout else asyncio.sleep(0))
 
-    def _find(self, key: Hashable) -> _Rollout:
-        if (rollout := self._rollouts.get(key)) is None:
+    def _task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # its caller may have gone
+        return task
+
+    def _find(self, key: Hashable) -> _Slot:
+        if (slot := self._slots.get(key)) is None:
             raise UnknownEpisode(
                 f"There is no rollout {key!r}. It was never started, has been finished, or was idle for "
                 f"{self._idle_seconds:g} s."
             )
-        return rollout
+        return slot
 
-    def _tools_by_name(self) -> dict[str, Any]:
-        from isolate._objects.tools import tools_of  # pydantic takes a while to import
+    def _own_tools(self) -> Tools:
+        from isolate._values.tools import Tools  # pydantic takes a while to import
 
         if self._class is None:
-            raise ConfigError("The tools of what a function builds are known once these rollouts have been awaited.")
-        if self._tools is None:
-            self._tools = tools_of(self._class)
+            raise ConfigError(
+                "The tools of a function or a named spec are known once these rollouts have been awaited."
+            )
+        self._tools = self._tools or Tools(self._class)
         return self._tools
 
 
-async def _given(rollout: _Rollout, reward: float) -> float:
-    """Note it for the run. If the worker has died, the crash stands for that."""
-    if rollout.link is not None and rollout.link.driver.running:
-        with contextlib.suppress(*FAULTS):
-            await rollout.link.session.tag(**{GIVEN_REWARD: reward})
-    return reward
-
-
-async def _as_text(link: Link, result: Any) -> str:
-    if isinstance(result, Remote):
-        return without_addresses(await link.call(None, f"{path_of(result)}.__str__", (), {}))
-    return as_result(result)
+def _as_key(value: Any) -> Any:
+    """JSON has made a list of each tuple."""
+    return tuple(map(_as_key, value)) if isinstance(value, list) else value

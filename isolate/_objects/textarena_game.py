@@ -206,11 +206,11 @@ class Game(Link):
         self.final.pop(path, None)
         await super()._set(path, value, delete)
 
-    async def _call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def invoke(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._touched = True
         if path.endswith("set_lang"):  # of TextArena's main branch
             return await self.driver.configure(path, args, kwargs)
-        result = await super()._call(owner, path, args, kwargs)
+        result = await super().invoke(owner, path, args, kwargs)
         if self.awaited:  # now, since `get_observation` can't wait
             await self.look()
         return result

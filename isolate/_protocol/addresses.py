@@ -44,6 +44,11 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
+def state_home() -> Path:
+    """Return this user's own folder for what outlives a runtime that has no state folder."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "isolate")
+
+
 def short_temp() -> str:
     """Return the temporary folder, unless its name leaves no room for those of sockets."""
     folder = tempfile.gettempdir()

@@ -178,6 +178,16 @@ class Set(Call, tag=5):
     edit: str | None = None
 
 
+Style = Literal["value", "json", "text", "python", "blocks"]
+
+
+class Form(Struct, array_like=True, frozen=True):
+    """In what form a result is to come, since a model is to see it."""
+
+    style: Style
+    most_chars: Count
+
+
 class Invoke(Call, tag=6):
     path: str
     arguments: Raw  # [args, kwargs]
@@ -185,6 +195,7 @@ class Invoke(Call, tag=6):
     read: bool = False  # `path` is a property, which runs code as a method does. Answer as for a `probe`
     references: bool = False  # answer with a `Reference` to a result that can't be copied, or would go stale
     fills: bool = False  # a `Filled` has edits. Earlier journals have digests of one with arrays
+    form: Form | None = None
 
 
 class Reset(Call, tag=1):
@@ -326,6 +337,7 @@ class Shelved(Answer, tag=6):
 
 
 AnyAnswer = Stepped | Returned | Failed | Position | Declined
+decode_answer: Callable[[Raw | memoryview | bytes], AnyAnswer] = Decoder(AnyAnswer).decode
 
 
 # Requests, which the broker answers.
@@ -387,6 +399,20 @@ class Point(Struct, tag="point", frozen=True):
     snapshot: Token
     seq: Count
     parent: Parent | None
+    recall: bool = False  # a worker that replays up to it keeps what the model has seen
+
+
+class FindResumable(Struct, tag="find_resumable"):
+    """Which rollouts of this target does the state folder have?"""
+
+    target: str
+
+
+class LocateCall(Struct, tag="locate_call"):
+    """Answer with the `Point` of a rollout that lies after so many of its model's calls, or after all."""
+
+    episode_id: EpisodeId
+    calls: Count | None
 
 
 class Restore(Struct, tag="restore"):
@@ -470,6 +496,8 @@ Request = (
     | Retain
     | TakeSnapshot
     | CloseSnapshot
+    | FindResumable
+    | LocateCall
     | Restore
     | Attach
     | Fork
@@ -527,6 +555,16 @@ class Listing(Struct, tag="listing"):
     warm: list[str]  # targets that have a template, unless a guest asks
 
 
+class Resumable(Struct, array_like=True):
+    key: str  # as JSON
+    episode_id: str
+    finished: bool
+
+
+class Resumables(Struct, tag="resumables"):
+    rollouts: list[Resumable]
+
+
 class Done(Struct, tag="done", omit_defaults=True):
     warning: str | None = None  # after a `Close`: the environment's own `close` raised, or was cut short
     cut_short: bool = False
@@ -537,7 +575,18 @@ class Missing(Struct, tag="missing"):
 
 
 Reply = (
-    Welcome | WorkerAssigned | WorkersAssigned | Point | Relayed | Gone | Printed | Listing | Done | Missing | Failure
+    Welcome
+    | WorkerAssigned
+    | WorkersAssigned
+    | Point
+    | Relayed
+    | Gone
+    | Printed
+    | Listing
+    | Done
+    | Missing
+    | Failure
+    | Resumables
 )
 
 

@@ -87,6 +87,7 @@ class Destination(Struct, array_like=True):
     size: int | None = None  # of the journal at that place, if that is known
     holder: str | None = None  # the session that must be the journal's last
     folder: str | None = None  # the path at which the episode has seen its folder so far
+    recall: bool = False  # keep what its model has seen
 
 
 class Start(Instruction, tag=105):

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Container, Iterator
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from isolate import _journal as journal
 from isolate._journal import Fatal
@@ -65,6 +65,7 @@ class StoredEpisode(Struct):
     step_method: str | None = None  # of an object, if only one of its methods is the agent's
     fault_reward: float | None = None  # what its trainer gives for a crash, if the run was recorded
     lost: bool = False  # its last call killed its worker
+    finished: bool = False  # a trainer has taken its reward
 
     @property
     def task(self) -> dict[str, Any]:
@@ -206,7 +207,9 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
     """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
     header = reader.header
     target, inode = header.spec.alias or header.spec.target, os.fstat(reader.file.fd).st_ino
-    playback = transcript.Playback(reader.path, inode, header.session, header.is_object, header.parameters)
+    playback = transcript.Playback(
+        reader.path, inode, header.session, header.is_object, header.parameters, header.owner, header.replayable
+    )
     episode: Any = None
     name, resets, calls, sealed = "", 0, 0, False
     for record in reader:
@@ -239,7 +242,7 @@ def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> boo
             episode.episode_id = name = record.episode_id
             episodes[:], resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
         elif isinstance(record, journal.Tagged) and episode is not None:
-            episode.tags |= inert.decode(record.tags)
+            _note_tags(episode, record.tags)
         else:
             sealed |= isinstance(record, journal.Sealed)
     if episode is not None:
@@ -267,18 +270,25 @@ def _count_other(
     elif isinstance(record.outcome, str):
         episode.errors += (record.outcome,) * (record.outcome not in episode.errors)
     elif isinstance(call, p.Tag):
-        episode.tags |= inert.decode(call.tags)
-        if (given := episode.tags.pop(journal.GIVEN_REWARD, None)) is not None and record.recorded is not None:
-            episode.reward, episode.outcome = given, "done"
+        _note_tags(episode, call.tags)
     elif transcript.is_step(record, is_object, episode.step_method):
         episode.steps += 1
         if episode.step_method and record.recorded and isinstance(step := inert.decode(_value_of(record)), dict):
             episode.reward = (episode.reward or 0.0) + transcript.as_number(step.get("reward"))
             episode.outcome = "done" if step.get("done") else episode.outcome
     elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD:
-        episode.outcome = "done"
-        if record.recorded is not None:
+        episode.outcome, episode.finished = "done", True
+        if record.recorded is not None and _value_of(record) != bytes(p.NOTHING):
             episode.reward = _reward_in(_value_of(record))
+
+
+def _note_tags(episode: StoredEpisode, tags: Raw) -> None:
+    episode.tags |= inert.decode(tags)
+    episode.tags.pop(journal.SHOWN, None)
+    if journal.GIVEN_REWARD in episode.tags:
+        given, episode.finished = episode.tags.pop(journal.GIVEN_REWARD), True
+        if given is not None and episode.playback.parameters:  # which only a recorded run of an object has
+            episode.reward, episode.outcome = given, "done"
 
 
 def _value_of(record: Any) -> bytes:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
 from isolate._runs.episodes import StoredEpisode
 from isolate._runs.transcript import REWARD_METHOD, Turn
 from isolate._values.delta import new_text
-from isolate._values.plain import as_json, as_result, as_text
+from isolate._values.plain import as_json, as_text
+from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, as_result, cleaned
 
 Message = dict[str, Any]
 
@@ -46,7 +46,11 @@ def _of_tools(episode: StoredEpisode, turns: Sequence[Turn]) -> Iterator[Message
             arguments = as_json(episode.playback.by_name(name, turn.action["args"], turn.action["kwargs"]))
             call = {"type": "function", "function": {"name": name, "arguments": arguments}}
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            text = _error_of(turn, episode.lost and turn is turns[-1]) if turn.error else as_result(turn.observation)
+            text = (
+                _error_of(turn, episode.lost and turn is turns[-1])
+                if turn.error
+                else cleaned(as_result(turn.observation))
+            )
             yield {"role": "tool", "name": name, "content": text}
 
 

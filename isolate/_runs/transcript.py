@@ -6,6 +6,7 @@ import atexit
 import collections
 import contextlib
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,7 +19,7 @@ from msgspec import Struct
 from isolate import _journal as journal
 from isolate._protocol import messages as p
 from isolate._values import inert
-from isolate._values.plain import without_addresses
+from isolate._values.results import cleaned
 from isolate.errors import IsolateError, JournalError
 
 #: An isolated object's episode ends when this is called, with its result for a reward, as in TRL.
@@ -72,7 +73,7 @@ def _is_turn(call: p.AnyCall, step_method: str | None) -> bool:
     method = method_of(call)
     return (
         method is not None
-        and not (method.startswith("@") or _shows_a_reference(call))
+        and not ((method.startswith("@") and method != "@tool") or _shows_a_reference(call))
         and step_method in (None, method)
     )
 
@@ -111,6 +112,8 @@ class Playback:
     session: str
     is_object: bool
     parameters: dict[str, list[str]]
+    owner: str
+    replayable: bool
     calls: int = 0  # that the journal had when it was listed
 
     def open(self) -> journal.Reader:
@@ -146,7 +149,7 @@ class Playback:
                 yield from filter(None, [latest])
                 latest = turn
             elif latest and _shows_a_reference(record.call) and isinstance(text := _value_in(result), str):
-                latest.observation = without_addresses(text)
+                latest.observation = cleaned(text)
             elif latest and method_of(record.call) == "@observe" and (seen := _value_in(result)):
                 # The caller changed the game, as `add_observation` does, and its agent saw that too.
                 is_raw = isinstance(seen[1], list) and isinstance(latest.observation, list)
@@ -176,6 +179,11 @@ class Playback:
 def action_of(call: p.AnyCall) -> Any:
     if isinstance(call, p.Invoke):
         args, kwargs = inert.decode(call.arguments) or ((), {})
+        if call.path == "@tool":  # its arguments were checked in the worker
+            name, given = list(args)
+            with contextlib.suppress(ValueError, RecursionError):
+                given = json.loads(given) if isinstance(given, str) else given
+            return {"method": name, "args": [], "kwargs": given if isinstance(given, dict) else {}}
         return {"method": call.path, "args": list(args), "kwargs": kwargs}
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None
 

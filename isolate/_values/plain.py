@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,18 +43,6 @@ def as_json(value: Any) -> Any:
 def as_text(value: Any) -> str:
     """Return text as it is, and anything else as JSON."""
     return plain if isinstance(plain := as_json(value), str) else json.dumps(plain, ensure_ascii=False)
-
-
-def as_result(value: Any) -> str:
-    """Return what a model is shown of a tool's result. It is the same in every process."""
-    if isinstance(value, str) or value is None or isinstance(value, bool | float):
-        return str(value)
-    plain = as_json(value)
-    return without_addresses(plain) if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-
-
-def without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-f]+>", ">", text)
 
 
 def _with_text_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:

@@ -70,7 +70,9 @@ def test_a_fault_ends_one_rollout_of_a_batch_and_a_group_agrees(tmp_path):
         entry_point = isolate.skyrl.environment(Dice, runtime=runtime, step_timeout=2, fault_reward=-5)
         entry_point = pickle.loads(pickle.dumps(entry_point))
         batch = [(1, "stop"), (1, "stop"), (2, "stop"), (3, "segfault"), (4, "hang")]
-        results = list(pool.map(lambda row: roll_out(entry_point, ["go", row[1]], extras={"task": row[0]}), batch))
+        results = list(
+            pool.map(lambda row: roll_out(entry_point, ["go", row[1]], extras={"task": row[0], "seed": row[0]}), batch)
+        )
     assert results[0] == results[1] != results[2]
     assert [(seen[-1]["reward"], seen[-1]["done"]) for seen, _ in results] == [(1, True)] * 3 + [(-5, True)] * 2
     assert entry_point.aggregate_metrics([metrics for _, metrics in results]) == {"rolls": 3}
@@ -82,9 +84,21 @@ def test_a_fault_ends_one_rollout_of_a_batch_and_a_group_agrees(tmp_path):
 
 
 def test_a_read_before_init_changes_nothing_and_a_rollout_that_is_cut_short_has_metrics(runtime):
-    touched, untouched = (isolate.skyrl.environment(Dice, runtime=runtime)(extras={}) for _ in "12")
+    touched, untouched = (isolate.skyrl.environment(Dice, runtime=runtime)(extras={"seed": 1}) for _ in "12")
     assert touched.max_turns == 1 and touched.init(PROMPT) == untouched.init(PROMPT)
     assert touched.step("go") == untouched.step("go") and touched.get_metrics() == {"rolls": 2}
+
+
+def test_by_default_a_lost_rollout_is_below_every_honest_one_and_out_of_the_metrics(runtime):
+    class Strict(Dice):
+        @staticmethod
+        def aggregate_metrics(metrics):
+            return {"most": max(each["rolls"] for each in metrics)}
+
+    entry_point = isolate.skyrl.environment(Strict, runtime=runtime)
+    results = [roll_out(entry_point, ["go", last], extras={}) for last in ("stop", "stop", "segfault")]
+    assert [sum(step["reward"] for step in seen[1:]) for seen, _ in results] == [2, 2, isolate.skyrl.LOST_REWARD]
+    assert results[0] != results[1] and entry_point.aggregate_metrics([each for _, each in results]) == {"most": 3}
 
 
 def test_another_kind_of_class_is_refused():

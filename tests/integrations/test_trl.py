@@ -27,7 +27,7 @@ def test_the_trainer_sees_the_same_tools_all_async_and_they_run_side_by_side(run
     async def meet(group):
         return await asyncio.gather(*(each.later(str(tmp_path)) for each in group))
 
-    factory = environment(Repl, runtime=runtime)
+    factory = environment(Repl, runtime=runtime, sandbox=isolate.Sandbox(shared=[tmp_path]))
     group = [factory(), factory()]
     names = [name for name, _ in inspect.getmembers(factory, inspect.isfunction) if not name.startswith("_")]
     assert names == ["get_reward", "later", "reset", "run"] and inspect.iscoroutinefunction(group[0].run)
@@ -45,28 +45,26 @@ def test_a_fault_costs_its_rollout_and_the_instance_is_used_again(runtime, where
     code = {"tool": "fault('segfault')", "memory": "x = bytearray(1 << 30)"}.get(where, "x = 'crash the grader'")
     first, said = env.reset(seed=1, fault="segfault" if where == "reset" else None), asyncio.run(env.run(code))
     assert (first == ENVIRONMENT_FAILED, said == ENVIRONMENT_FAILED) == (where == "reset", where != "get_reward")
-    assert env.get_reward() == -2 and env.reward == (-2 if where == "reset" else 0.5)
+    assert env.get_reward() == -2
     assert (env.reset(seed=1), asyncio.run(env.run("x = 1")), env.get_reward()) == ("ready", "1", 1.0)
 
 
-def test_a_lost_rollouts_attributes_are_those_of_its_own_game_though_the_row_had_no_seed(runtime):
+def test_a_lost_rollout_has_no_reward_and_no_invented_attributes(runtime):
     env = environment(Repl, runtime=runtime)()
     env.reset(prompt=[])
-    secret = env.secret
-    assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.secret == secret
+    assert asyncio.run(env.run("fault('segfault')")) == ENVIRONMENT_FAILED and env.get_reward() is None
+    with pytest.raises(AttributeError, match="lost to a fault"):
+        _ = env.secret
 
 
-def test_a_rollout_whose_reset_crashed_has_the_attributes_of_another_and_the_fault_reward_in_the_run(tmp_path):
+def test_a_rollout_whose_reset_crashed_has_the_fault_reward_in_the_run(tmp_path):
     with isolate.Runtime(tmp_path, record=True) as runtime:
         factory = environment(Repl, fault_reward=-1, runtime=runtime)
-        early, good, lost = factory(), factory(), factory()
-        early.reset(seed=1, fault="segfault")
-        assert (early.secret, early.reward) == (0.0, -1)
+        good, lost = factory(), factory()
         good.reset(seed=2, **{f"column{number}": "字" * 1000 for number in range(20)})
         lost.reset(seed=3, fault="segfault")
-        assert lost.secret == good.secret and good.get_reward() == 1.0
-    found = [(each.seed, each.reward, "stand_in" in each.tags) for each in isolate.read_run(tmp_path)]
-    assert sorted(found, key=repr) == [(1, -1.0, False), (2, 1.0, False), (2, None, True), (3, -1.0, False)]
+        assert (good.get_reward(), lost.get_reward()) == (1.0, -1)
+    assert sorted((each.seed, each.reward) for each in isolate.read_run(tmp_path)) == [(2, 1.0), (3, -1.0)]
 
 
 @pytest.mark.parametrize("error", ["StopIteration", "KeyboardInterrupt", "__import__('asyncio').CancelledError"])

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 
+import pytest
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -113,12 +114,48 @@ def test_prompts_tool_results_and_rewards_are_those_of_stock(runtime, tmp_path):
 
 
 def test_the_trainers_seed_repeats_a_run_and_rollouts_overlap(runtime, tmp_path):
-    factory, runs = isolate.trl.environment(Till, runtime=runtime), []
+    factory, runs = isolate.trl.environment(Till, runtime=runtime, sandbox=isolate.Sandbox(shared=[tmp_path])), []
     for _ in range(2):
         (folder := tmp_path / "meeting").mkdir()
         runs.append(train(factory, tmp_path, [("meet", {"folder": str(folder)})], [{"draw": True}])[0])
         folder.rename(tmp_path / f"met {len(runs)}")
     assert runs[0] == runs[1] and runs[0][0] != runs[0][1] and all("met 2" in prompt for prompt in runs[0][2:4])
+
+
+def test_a_lost_rollout_leaves_the_advantages_of_its_group_as_they_are_without_it(runtime, tmp_path):
+    class Fragile(Till):
+        def add(self, amount: int) -> int:
+            """Add to the total.
+
+            Args:
+                amount: How much.
+            """
+            return super().add(amount) if amount else os._exit(1)
+
+    def advantages(amounts):
+        class Scripted(GRPOTrainer):
+            def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+                calls = [json.dumps({"name": "add", "arguments": {"amount": amount}}) for amount in amounts]
+                is_first = "<tool_response>" not in tokenizer.decode(prompt_ids[0])
+                texts = (
+                    [f"<tool_call>\n{call}\n</tool_call>" for call in calls] if is_first else ["."] * len(prompt_ids)
+                )
+                return [tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False) for text in texts], None, None
+
+        async def squared(environments, **kwargs):
+            return [-float(env.total**2) for env in environments]
+
+        model, tokenizer = tiny_model()
+        sizes = {"per_device_train_batch_size": len(amounts), "num_generations": len(amounts), "max_steps": 1}
+        config = GRPOConfig(tmp_path, use_cpu=True, bf16=False, save_strategy="no", max_completion_length=999, **sizes)
+        rows = Dataset.from_list([{"prompt": [{"role": "user", "content": "Go."}]}])
+        factory = isolate.trl.environment(Fragile, runtime=runtime)
+        trainer = Scripted(model, squared, config, rows, processing_class=tokenizer, environment_factory=factory)
+        trainer.train()
+        return list(trainer._logs["advantages"])
+
+    first, lost, *rest = advantages([-1, 0, -2, -5])
+    assert [first, *rest] == pytest.approx(advantages([-1, -2, -5])) and lost == 0 and first > 0.5
 
 
 def test_two_ranks_record_one_run(tmp_path):

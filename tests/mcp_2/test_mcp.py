@@ -2,28 +2,44 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
 from http.client import HTTPConnection
+from pathlib import Path
+from typing import Annotated, Literal
 
 import pytest
 from mcp import Client, StdioServerParameters, stdio_client
+from mcp.server.mcpserver import Image, MCPServer
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
 
 import isolate
-from bench.offline import offline
-from isolate._objects.faults import CALL_FAILED, ENVIRONMENT_FAILED
-from tests.support import command, ended, family, needs_namespaces, started, wait_until
+from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED
+from tests.support import command, ended, family, started, wait_until
 
 NOTES = "tests.tools:Notes"
 
 
+TOKENS = {}  # that the servers have made, by their addresses
+
+
 @contextlib.contextmanager
-def served(*flags):
-    with started("-m", "isolate", "mcp", NOTES, "--port", 0, *flags) as server:
-        yield server.stdout.readline().split()[-1]
+def served(*flags, target=NOTES):
+    with started("-m", "isolate", "mcp", target, "--port", 0, *flags) as server:
+        address, token_file = server.stdout.readline().split()[-1], None
+        if "--token-file" not in flags:
+            token_file = Path(server.stdout.readline().split()[-1])
+            TOKENS[f"{address}/episodes"] = token_file.read_text().strip()
+            assert token_file.stat().st_mode & 0o777 == 0o600
+        yield address
         pids = family(server.pid)
     wait_until(lambda: all(map(ended, pids)))
+    assert not (token_file and token_file.exists())
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +51,8 @@ def address():
 def http(method, url, body=None, **headers):
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
     headers = {"content-type": "application/json", "accept": "application/json, text/event-stream", **headers}
+    for route, token in TOKENS.items():
+        headers = {"authorization": f"Bearer {token}", **headers} if url.startswith(route) else headers
     _, _, host, path = url.split("/", 3)
     with contextlib.closing(HTTPConnection(host, timeout=60)) as connection:
         connection.request(method, f"/{path}", data, headers)
@@ -102,19 +120,69 @@ def test_pages_large_bodies_and_bad_bodies_are_refused(address):
     assert http("POST", start, {"row": {"seed": 3}}, origin="http://localhost:3000")[0] == 200
 
 
-@needs_namespaces
-def test_off_loopback_a_token_is_required():
-    assert "--token-file" in command("mcp", NOTES, "--host", "0.0.0.0").stderr
-    source = """
-import os, threading, uvicorn, isolate, socket
-from tests.tools import Notes
-from tests.mcp_2.test_mcp import http
-os.system("ip address add 10.1.2.3/32 dev lo")
-server = uvicorn.Server(uvicorn.Config(isolate.mcp.app(Notes), log_level="error"))
-threading.Thread(target=server.run, args=[[socket.create_server(("", 8000))]], daemon=True).start()
-print([http("POST", f"http://{host}:8000/episodes")[0] for host in ("10.1.2.3", "127.0.0.1")])
-"""
-    assert subprocess.check_output(offline(sys.executable, "-c", source), text=True) == "[403, 200]\n"
+def test_the_trainers_routes_always_need_a_token(address):
+    assert http("POST", f"{address}/episodes", authorization="")[0] == 401
+    assert len(isolate.mcp.app(Kit).state.token) > 30
+
+
+class Point(TypedDict):
+    x: int
+
+
+class Size(BaseModel):
+    width: float = 1.0
+
+
+class Kit:
+    def search(self, query: str = Field(description="What for."), limit: int = Field(5, ge=1)):
+        """Search the index.
+
+        Use quotes for a phrase.
+
+        Returns:
+            The hits.
+        """
+        return [query, limit]
+
+    def plot(self, at: Point, size: Size | None = None, *, kind: Literal["dot", "bar"] = "dot"):
+        return [at, size and size.width, kind]
+
+    def total(self, numbers: Iterable[int], scale: Annotated[float, Field(gt=0, description="A factor.")] = 1):
+        return [sum(numbers) * scale]
+
+    def untyped(self, anything, tags: set[str] = frozenset()):
+        return [anything, sorted(tags)]
+
+    def picture(self):
+        return ["Here:", Image(data=b"\x89PNG", format="png")]
+
+
+def test_schemas_and_arguments_are_those_of_the_sdk():
+    def plain(schema):
+        if isinstance(schema, dict):
+            return {name: plain(part) for name, part in schema.items() if name not in ("title", "additionalProperties")}
+        return schema
+
+    calls = [("search", {"query": "a"}), ("search", {"query": "a", "limit": 0}), ("search", {})]
+    calls += [("plot", {"at": '{"x": "1"}', "size": {}}), ("plot", {"at": {}}), ("total", {"numbers": [1, "2"]})]
+    calls += [("untyped", {"anything": 3, "tags": ["b", "a"]}), ("picture", {})]
+
+    async def use_all(server):
+        async with Client(server) as client:
+            tools = (await client.list_tools()).tools
+            results = [await client.call_tool(*call) for call in calls]
+        schemas = {tool.name: (inspect.cleandoc(tool.description), plain(tool.input_schema)) for tool in tools}
+        return schemas, [each.is_error or each.content for each in results]
+
+    sdk = MCPServer("kit")  # it would give a block for each item of a list, where we give the list's JSON
+    for name in ("search", "plot", "total", "untyped"):
+        method = getattr(Kit(), name)
+        as_text = functools.wraps(method)(lambda _method=method, **kwargs: json.dumps(_method(**kwargs)))
+        sdk.add_tool(as_text, structured_output=False)
+    sdk.add_tool(Kit().picture, structured_output=False)
+    with served(target=f"{__name__}:Kit") as address:
+        ours = asyncio.run(use_all(http("POST", f"{address}/episodes")[1]["url"]))
+    assert ours == asyncio.run(use_all(sdk)) and ours[1].count(True) == 3 and ours[1][-1][1].type == "image"
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

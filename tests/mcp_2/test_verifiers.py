@@ -18,6 +18,7 @@ def test_the_example_scores_every_rollout_though_each_crashes(tmp_path):
             "null",
         ]
         variables = {"KEY": "none", "SHOP_SERVER": server.stdout.readline().split()[-1], "UV_SYSTEM_CERTS": "1"}
+        variables["SHOP_TOKEN_FILE"] = server.stdout.readline().split()[-1]
         run("vf-eval", "verifiers_shop", *words, cwd=tmp_path, **variables)
     (traces,) = tmp_path.rglob("traces.jsonl")
     rewards = [trace["rewards"]["served"] for line in traces.open() for trace in json.loads(line)["traces"]]

@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from isolate._protocol.messages import Instance
-from isolate._values import classes
-from isolate._values.signatures import signature_of, takes
+from isolate._protocol.messages import Form, Instance
+from isolate._values import classes, results
+from isolate._values.signatures import accepted, signature_of, takes
 from isolate.plugins import Adapter, Transition
 
 from ..running.one_task import OneTask
@@ -19,7 +19,7 @@ _NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)
 
 
 class ObjectAdapter(Adapter):
-    queries = ("class", "itself", "variables", "parameters")
+    queries = ("class", "itself", "variables", "parameters", "tools")
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -35,6 +35,10 @@ class ObjectAdapter(Adapter):
         result = None
         if "args" in kwargs:
             result = self.call(getattr(self.env, kwargs.get("method", "reset")), kwargs["args"], kwargs["kwargs"])
+        elif "offered" in kwargs and callable(reset := getattr(self.env, "reset", None)):  # a rollout's seed
+            result = self.call(reset, (), kwargs["task"] | accepted(reset, kwargs["offered"]))
+        if "form" in kwargs:
+            result = results.in_form(result, Form(*kwargs["form"]))
         return result, 0.0, False, False, {}
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,12 +67,29 @@ class ObjectAdapter(Adapter):
             "itself": lambda: self.env,
             "variables": lambda: list(getattr(self.env, "__dict__", ())),
             "parameters": lambda: _parameters_of(self.env.__class__),
+            "tools": lambda: {
+                "tools": _tools_of(self.env.__class__).schemas,
+                "has_reward": hasattr(self.env, "get_reward"),
+            },
+            "tool": self._use_tool,
         }
+
+    def _use_tool(self, name: str, given: Any) -> Any:
+        """For a client that doesn't have the class, and so can't check a model's arguments itself."""
+        args, kwargs = _tools_of(self.env.__class__).arguments(name, given)
+        return getattr(self.env, name)(*args, **kwargs)
 
     def _class(self) -> type | str:
         """Its name also crosses TCP, where the client may know it."""
         cls: type = type(self.env)
         return classes.name_of(cls) or cls
+
+
+@functools.cache
+def _tools_of(cls: type) -> Any:
+    from isolate._values.tools import Tools  # pydantic takes a while to import
+
+    return Tools(cls)
 
 
 @functools.cache

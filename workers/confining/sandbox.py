@@ -10,6 +10,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 
+from isolate._protocol.addresses import state_home
 from isolate._protocol.messages import Confinement, EncodedSpec
 from isolate._protocol.supervisor_messages import Guarded, SessionConfig
 from isolate._system import errands, landlock, namespaces, seccomp
@@ -48,6 +49,7 @@ class Sandbox:
         self.shared, private, self._secret = (_existing(asked, field) for field in ("shared", "private", "hidden"))
         home, temporary = os.path.expanduser("~"), {*_TEMPORARY, *(os.path.dirname(each) for each in ours[:1])}
         usual = [*(f"{home}/{name}" for name in _CREDENTIALS), *_OF_THE_SYSTEM, ".env", *ours, *_found(temporary)]
+        usual.append(str(state_home()))
         usual = [path for path in _real(usual) if path not in (*self.shared, *private)]
         if os.path.isdir(".env"):  # a virtualenv
             usual = [path for path in usual if path != os.path.realpath(".env")]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
-from isolate._values import pickles, writes
+from isolate._values import pickles, results, writes
 from isolate._values.codec import CantCopy, Codec
 from isolate._values.writes import PLAIN
 from isolate.errors import NotAllowed
@@ -35,6 +35,8 @@ class Attributes:
         self.mutated_by_caller = False
         #: Or anything that could reach what copies of the environment share?
         self.reached_deep = False
+        #: In a rollout that has been resumed: the answers that its model has seen.
+        self.recalled: list[bytes] = []
         self._adapter = adapter
         self._target = target
         self._suggest = suggest
@@ -52,7 +54,9 @@ class Attributes:
             value = self._resolve(call.path, passive=True)
         except _Computed:
             return self.codec.encode(Instance.COMPUTED)
-        is_query = call.path == "@suggest" or (call.path[0] == "@" and call.path[1:] in self._adapter.queries)
+        is_query = call.path in ("@suggest", "@recalled") or (
+            call.path[0] == "@" and call.path[1:] in self._adapter.queries
+        )
         return self.codec.encode(value() if is_query else value, call.path)
 
     def set(self, call: Set, value: Any, *, again: bool = False) -> Raw:
@@ -114,6 +118,8 @@ class Attributes:
                 f"{path}() {'may have ' * (before is None)}changed {self._target}. So that this lasts, seeded resets "
                 "now go on with the same object, and may depend on earlier episodes."
             )
+        if call.form is not None:
+            return self.codec.encode(results.in_form(result, call.form), path)
         if type(result) in PLAIN:
             return self.codec.encode(result, path)
         if call.references:
@@ -197,6 +203,10 @@ class Attributes:
             return self._resolve(value.path)
         return self._adapter.env if value is Instance.ITSELF else value
 
+    def _take_recalled(self) -> list[bytes]:
+        recalled, self.recalled = self.recalled, []
+        return recalled
+
     def release_all(self) -> None:
         self._held.clear()
         self._numbers.clear()
@@ -209,7 +219,7 @@ class Attributes:
     def _resolve(self, path: str, *, passive: bool = False) -> Any:
         """If it is `passive`, raise `_Computed` rather than run any of the environment's code."""
         if path[0] == "@":
-            ours: dict[str, Any] = {"suggest": self._suggest, "drop": self._release}
+            ours: dict[str, Any] = {"suggest": self._suggest, "drop": self._release, "recalled": self._take_recalled}
             ours["release"] = self._release  # in earlier journals, where it moves the clock on
             if service := {**ours, **self._adapter.services()}.get(path[1:]):
                 return service

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import msgspec
 
 from isolate._protocol.framing import LENGTH, QUIETLY, frame
-from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, Failure
+from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, Failure, decode_answer
 from isolate._protocol.pipes import Pipes
 from isolate._protocol.shelves import Shelf
 from isolate._system import errands
@@ -24,7 +24,6 @@ from isolate.errors import ProtocolError
 from ..forking.process import Process
 
 _encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
-_decode = msgspec.msgpack.Decoder(AnyAnswer).decode
 _NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Install the broker's release of isolate.")
 
 
@@ -56,7 +55,7 @@ class Listener:
             return raw and bytes(raw).replace(real, seen)
 
         def send_translated(answer: AnyAnswer) -> bool:
-            return send(_decode(data.replace(seen, real)) if seen in (data := _encode(answer)) else answer)
+            return send(decode_answer(data.replace(seen, real)) if seen in (data := _encode(answer)) else answer)
 
         vars(self).update(receive=receive_translated, send=send_translated)
 

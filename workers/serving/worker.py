@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from isolate import _journal as journal
@@ -254,6 +255,11 @@ class Worker:
             for call, answer in replay(reader, self._executor, self._builder):
                 if answer is None:
                     self._process.set_deadline(call.timeout)
+                elif start.destination.recall and (isinstance(call, p.Reset) or journal.is_the_models(call)):
+                    if isinstance(call, p.Tag):
+                        codec = self._executor.codec
+                        answer = p.Returned(answer.seq, codec.encode(codec.decode(call.tags)[journal.SHOWN]))
+                    self._executor.attributes.recalled.append(msgspec.msgpack.encode(answer))
         notices.take()  # the host has heard all that before
         notices.pending().advice += advice
         self._checkpoints.after_replay(monotonic() - started)

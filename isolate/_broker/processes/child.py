@@ -104,7 +104,7 @@ class Child:
         self.shown: str | None = None  # where a worker's client finds its session's files
         self.pid: int | None = None
         self.death: Death | None = None
-        self.timed_out = False
+        self.timed_out = self.was_pausing = False
         self.retired = False  # we asked it to end, so its death is no fault
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Death] = self._loop.create_future()

@@ -110,12 +110,14 @@ class Supervisor:
             for fd in child.far_ends:
                 os.close(fd)
             report = None if data is None else decode_report(data)
+            maker.was_pausing &= report is None
             if isinstance(report, Ready | Paused) and report.pid is not None:
                 self._watch(child, report.pid)
             else:
                 self._release(child)
             on_report(report)
 
+        maker.was_pausing = isinstance(instruction, Pause)
         maker.set_deadline(_FORK_TIMEOUT)
         maker.send(instruction, on_reply, child.far_ends, awaited=getattr(instruction, "checkpoint", False))
 
@@ -229,6 +231,8 @@ class Supervisor:
         parent, status = system.post_mortem(pid) or (0, None)
         if parent:
             kill_group(pid)
+        if child.was_pausing and parent in self._by_pid:
+            self._loop.call_later(_STATUS_TIMEOUT, self._reap_unreported, self._by_pid[parent])
         if process := self._started.pop(pid, None):
             code = process.wait()
             status = -code if code < 0 else code << 8
@@ -245,6 +249,17 @@ class Supervisor:
             self._loop.call_later(_STATUS_TIMEOUT, self._account, child, None)
             return
         self._account(child, status)
+
+    def _reap_unreported(self, parent: Child) -> None:
+        """A worker's paused copy is its sibling. If the worker died before it reported one, nobody waits for that."""
+        if parent.death is None and parent.pid is not None:
+            for pid in system.descendants(parent.pid):
+                if (
+                    pid not in self._by_pid
+                    and (system.post_mortem(pid) or (0,))[0] == parent.pid
+                    and system.has_ended(pid)
+                ):
+                    parent.send(Reap(pid))
 
     def _account(self, child: Child, status: int | None) -> None:
         if self.children.get(child.slot) is child:

@@ -1,0 +1,178 @@
+"""One rollout's life, which `Rollouts`, TRL, SkyRL and MCP share: what its model sees, and what a fault costs it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import logging
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from isolate._journal import GIVEN_REWARD, SHOWN, digest
+from isolate._objects import games
+from isolate._objects.link import Link
+from isolate._protocol import messages as p
+from isolate._protocol.failures import error_of, printable
+from isolate._values.plain import as_json
+from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, MOST_CHARS, cleaned
+from isolate.errors import (
+    ConfigError,
+    EncodeError,
+    EnvError,
+    EpisodeOver,
+    EpisodeTaken,
+    IsolateError,
+    NotReplayable,
+    ReplayDiverged,
+    StepTimeout,
+    WorkerDied,
+)
+
+log = logging.getLogger("isolate")
+
+#: What can befall one rollout and spare the next. Any other error would hit them all alike, so its trainer gets it.
+FAULTS = (WorkerDied, StepTimeout, MemoryError, EpisodeOver, EpisodeTaken, NotReplayable, ReplayDiverged)
+
+_LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
+_LONGEST_REFUSAL = 4000
+
+
+class Rollout:
+    """Its coroutines are for its link's `run`, but for `close`."""
+
+    def __init__(self, link: Link, fault_reward: float | None, *, is_game: bool, most_chars: int = MOST_CHARS) -> None:
+        self.link, self.fault_reward, self._most_chars = link, fault_reward, most_chars
+        self.game = games.TextArenaGame() if is_game else None
+        self.lost = False
+
+    def copied_to(self, link: Link) -> Rollout:
+        twin = copy.copy(self)
+        twin.link, twin.game = link, copy.deepcopy(self.game)
+        return twin
+
+    async def begin(self, seed: int, row: dict[str, Any], envelope: dict[str, Any], style: p.Style = "value") -> Any:
+        """Return what its reset gave. `envelope` says how an object is reset. What that raises is raised."""
+        self.lost = False
+        try:
+            if self.game is not None:
+                return self._text(self.game._show(await self.link.driver.reset(seed, None, games.reset_options(row))))
+            about = {"fault_reward": self.fault_reward, "form": [style, self._most_chars]}
+            return await self.link.begin(None, seed, envelope | about)
+        except (WorkerDied, StepTimeout) as fault:
+            return self.after(fault)
+
+    async def tag(self, tags: dict[str, Any]) -> None:
+        if tags and not self.lost:
+            try:
+                await self.link.driver.tag(tags)
+            except FAULTS as fault:
+                self.after(fault)
+
+    async def use(self, name: str, args: Any, kwargs: dict[str, Any], style: p.Style | None) -> tuple[Any, bool]:
+        """Return a tool's result in this style, and whether the call failed. With none, what it raises is raised."""
+        if self.lost:
+            return ENVIRONMENT_FAILED, True
+        driver = self.link.driver
+        try:
+            if self.game is not None and self.game.done:
+                return await self.refuse(games.GAME_OVER), False
+            if self.game is not None:
+                return self._text(self.game._show(await driver.step(str(*args, *kwargs.values())))), False
+            if style is None:
+                return await self.link.invoke(None, name, args, kwargs), False
+            return await driver.invoke(name, args, kwargs, form=p.Form(style, self._most_chars)), False
+        except FAULTS as fault:
+            return await self.refuse(self.after(fault, may_go_on=True)), True
+        except (EnvError, EncodeError) as error:
+            if "MemoryError" in getattr(error, "raised", ()):
+                return self.after(error), True
+            if style is None:
+                raise
+            return self._text_of(error, style), True
+
+    async def refuse(self, text: str) -> str:
+        """Answer a call that the environment doesn't get. The journal has to have it, for `resume` to count it."""
+        text = cleaned(text, min(self._most_chars, _LONGEST_REFUSAL))
+        if self.link.driver.replayable:
+            await self.tag({SHOWN: text})
+        return ENVIRONMENT_FAILED if self.lost else text
+
+    async def reward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return what its `get_reward` gives, or the fault reward if it is lost."""
+        try:
+            if self.game is not None and not self.lost:
+                return self.game.reward
+            return self.fault_reward if self.lost else await self.link.invoke(None, "get_reward", args, kwargs)
+        except FAULTS as fault:
+            self.after(fault)
+            return self.fault_reward
+
+    async def recall(self) -> list[Any]:
+        """After a `resume`: return what the model has seen."""
+        driver, seen = self.link.driver, []
+        for answer in map(p.decode_answer, await driver.get("@recalled")):
+            if isinstance(answer, p.Failed):
+                seen.append(self._text_of(error_of(answer.failure), "text"))
+            elif isinstance(answer, p.Stepped) and self.game is not None:
+                seen.append(self._text(self.game._show(driver.step_of(answer))))
+            elif isinstance(answer, p.Stepped | p.Returned):
+                seen.append(driver.codec.decode(answer.observation if isinstance(answer, p.Stepped) else answer.value))
+        return seen
+
+    async def close(self, *, finished: bool = False, reward: float | None = None) -> None:
+        """If it is `finished` with no call of `get_reward`, the run has to be told, and of any `reward`."""
+        driver = self.link.driver
+        try:
+            await driver.close(replaced=True)
+        except FAULTS as fault:  # it costs this rollout no reward, and the trainer no step
+            log.warning("A rollout wasn't closed well: %s", printable(str(fault)))
+        if finished and driver.episode_id is not None:
+            with contextlib.suppress(IsolateError):  # a reset that crashed has left no journal
+                await driver.tag({GIVEN_REWARD: reward})
+
+    def after(self, fault: BaseException, *, may_go_on: bool = False) -> str:
+        """Return what the model is to see. Only a call that can be undone lets the rollout go on."""
+        self.lost = not (may_go_on and isinstance(fault, WorkerDied | StepTimeout) and self.link.driver.running)
+        log.warning("A rollout %s: %s", "is lost" if self.lost else "goes on after a fault", printable(str(fault)))
+        return ENVIRONMENT_FAILED if self.lost else CALL_FAILED
+
+    def _text(self, text: str) -> str:
+        return cleaned(text, self._most_chars)
+
+    def _text_of(self, error: IsolateError, style: p.Style) -> str:
+        if not isinstance(error, EnvError):
+            return self._text(str(error).removeprefix(f"Episode {error.episode_id!r}: "))
+        is_bare = style == "python" or error.raised[0] == "WrongCall"
+        return self._text(error.reason if is_bare else f"{error.raised[0]}: {error.reason}")
+
+
+def as_reward(fault_reward: Any) -> float | None:
+    if fault_reward is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (isinstance(fault_reward, Real) or hasattr(fault_reward, "__float__")) and math.isfinite(fault_reward):
+            return float(fault_reward)
+    raise ConfigError(f"fault_reward must be a finite number or None, not {fault_reward!r}.")
+
+
+def seed_from(value: Any) -> int:
+    """Return the seed that any plain value stands for, such as a task's name or a pair of numbers."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**64:
+        return int(value)
+    return digest(json.dumps(as_json(value), sort_keys=True).encode()) % 2**31
+
+
+def tags_of(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the plain columns, less the longest of them if together they are too long."""
+    tags = {name: value for name, value in row.items() if _is_plain(value)}
+    while len(json.dumps(tags)) > _MOST_TAGGED:
+        del tags[max(tags, key=lambda name: len(f"{name}{tags[name]}"))]
+    return tags
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_TAG
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)

@@ -1,0 +1,107 @@
+"""What a model is shown of a tool's result. A worker makes it, under the call's deadline."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from isolate._protocol.failures import as_unicode, describe
+from isolate._protocol.messages import Form
+from isolate._values.codec import MAX_DEPTH
+from isolate._values.plain import as_json
+from isolate.errors import EncodeError
+
+# These are the same in every rollout, so they have no id and no path.
+CALL_FAILED = "This call failed and was undone. The environment is as it was before it."
+ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
+
+MOST_CHARS = 100_000
+_MOST_PARTS = 2_000_000
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{8,}(?=[^<>\n]{0,200}>)")
+
+
+def in_form(result: Any, form: Form) -> Any:
+    """Raises `EncodeError` for a result that can't be shown."""
+    if type(result) is str:
+        return cleaned(result, form.most_chars)
+    if form.style == "value" or (form.style == "python" and isinstance(result, list)):
+        return result  # TRL takes a list for content blocks
+    try:
+        _check_size(result)
+        if form.style == "json":
+            return as_json(result)
+        if form.style == "blocks" and any(map(_is_block, parts := _parts_of(result))):
+            return [_as_block(part, form.most_chars) for part in parts]
+        return cleaned(str(result) if form.style == "python" else as_result(result), form.most_chars)
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = error if isinstance(error, EncodeError) else describe(error)
+        raise EncodeError(f"The call was made, but its result can't be shown: {reason}") from None
+
+
+def as_result(value: Any) -> str:
+    """Return text as it is, and a list, a dict or a record as JSON."""
+    if isinstance(value, str) or value is None or isinstance(value, bool | float):
+        return str(value)
+    plain = as_json(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def cleaned(text: str, most: int = MOST_CHARS) -> str:
+    """Return it as valid Unicode, with no memory address, and with its middle cut out if it is too long."""
+    text = as_unicode(_ADDRESS.sub("", text) if " at 0x" in text else text)
+    if len(text) <= most:
+        return text
+    half = max(0, most - len(_cut(len(text)))) // 2
+    return f"{text[:half]}{_cut(len(text) - 2 * half)}{text[len(text) - half :]}"
+
+
+def _cut(count: int) -> str:
+    return f"\n[... {count:,} characters cut ...]\n"
+
+
+def _check_size(value: Any) -> None:
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for part in level:
+            if isinstance(part, Mapping):
+                inner += part.values()
+            elif isinstance(part, list | tuple | set | frozenset | collections.deque):
+                inner += part
+            elif dataclasses.is_dataclass(part) and not isinstance(part, type):
+                inner += (getattr(part, field.name) for field in dataclasses.fields(part))
+            if count + len(inner) > _MOST_PARTS:
+                raise EncodeError(f"it has more than {_MOST_PARTS:,} parts, or holds itself.")
+        level, count = inner, count + len(inner)
+        if not level:
+            return
+    raise EncodeError(f"it is more than {MAX_DEPTH} levels deep, or holds itself.")
+
+
+def _parts_of(result: Any) -> list[Any]:
+    if _is_of_mcp(result) and isinstance(getattr(result, "content", None), list):  # a whole `CallToolResult`
+        return list(result.content)
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _is_of_mcp(value: Any) -> bool:
+    return any(kind.__module__.startswith(("mcp.", "mcp_types", "fastmcp.")) for kind in type(value).__mro__)
+
+
+def _is_block(value: Any) -> bool:
+    return _is_of_mcp(value) and any(hasattr(value, name) for name in ("type", "to_image_content", "to_audio_content"))
+
+
+def _as_block(value: Any, most: int) -> dict[str, Any]:
+    if not _is_block(value):
+        return {"type": "text", "text": cleaned(as_result(value), most)}
+    for name in ("to_image_content", "to_audio_content"):
+        value = getattr(value, name)() if hasattr(value, name) else value
+    block: dict[str, Any] = value.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return block | {"text": cleaned(block["text"], most)} if block["type"] == "text" else block
