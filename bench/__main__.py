@@ -16,7 +16,7 @@ from bench.machine import machine
 from bench.offline import offline
 
 # Ray comes last and apart, since an idle cluster takes a share of the processors.
-PARTS = ("loops", "local", "ray")
+PARTS = ("loops", "sandbox", "local", "ray")
 ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
-    measure = {"loops": _in_loops, "local": _on_one_machine, "ray": _on_ray}
+    measure = {"loops": _in_loops, "sandbox": _in_sandboxes, "local": _on_one_machine, "ray": _on_ray}
     for part in parts:
         results = {"machine": machine(), **measure[part](options)}
         if not options.work:
@@ -56,6 +56,12 @@ def _in_loops(options: argparse.Namespace) -> dict[str, Any]:
     from bench import loops
 
     return {"loops": [] if options.work else loops.figures(_scale(options))}
+
+
+def _in_sandboxes(options: argparse.Namespace) -> dict[str, Any]:
+    from bench import sandbox
+
+    return {"figures": {} if options.work else sandbox.figures(_scale(options))}
 
 
 def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:

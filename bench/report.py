@@ -235,6 +235,22 @@ def _loop_sections(part: Part, folder: Path) -> dict[str, str]:
     }
 
 
+def _sandbox_sections(part: Part, folder: Path) -> dict[str, str]:
+    figures = part["figures"]
+    pairs = [
+        ("the same in none", "a short rollout in the default sandbox", 1 / 2),
+        ("a copytree of them", "starting a rollout on 5,000 files", 10.0),
+        ("the same with no repository", "a snapshot and a restore on 5,000 files", 1 / 1.5),
+        ("subprocess.run of bash", "Shell.run in a sandbox", 1 / 2),
+    ]
+    targets = [(f"time of {ours}: {peer} over it", figures[peer] / figures[ours], goal) for peer, ours, goal in pairs]
+    added = max(figures["what a sandbox adds to a session (bytes)"], 1)
+    return {
+        "Targets of the sandbox": _verdicts([*targets, ("1.5 MiB over what a sandbox adds", (3 << 19) / added, 1)]),
+        "Costs of a sandbox": _table(["what", "figure"], (_figure(*item) for item in figures.items())),
+    }
+
+
 def _local_sections(part: Part, folder: Path) -> dict[str, str]:
     plots.throughput(part["throughput"], folder / "throughput.png")
     plots.costs(part["tail"], part["opening"], folder / "costs.png")
@@ -290,6 +306,7 @@ def write(folder: Path) -> str:
     )
     parts = [
         ("loops", "Loops", _loop_sections),
+        ("sandbox", "Sandboxes", _sandbox_sections),
         ("local", "One machine", _local_sections),
         ("mcp", "MCP", _mcp_sections),
         ("ray", "Ray", _ray_sections),

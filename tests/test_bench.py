@@ -26,7 +26,9 @@ def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tm
     assert "make and close over lean floor" in (tmp_path / "results.md").read_text()
     assert "Ray actors over isolate on Ray" in (tmp_path / "results.md").read_text()
     written = {path.name for path in tmp_path.iterdir()}
-    assert written == {"loops.json", "local.json", "ray.json", "results.md", "throughput.png", "costs.png", "ray.png"}
+    assert "bash in bubblewrap" in (tmp_path / "results.md").read_text()
+    figures = {f"{part}.json" for part in ("loops", "sandbox", "local", "ray")}
+    assert written == {*figures, "results.md", "throughput.png", "costs.png", "ray.png"}
 
 
 def test_a_ray_actor_isnt_charged_for_importing_the_other_peers():

@@ -20,7 +20,7 @@ def run_example(page, folder, after="", command=lambda *words: words):
 
 
 @pytest.mark.parametrize(
-    "page", ["api", "textarena", "gymnasium", "objects", "openenv", "audit", "snapshots", "trainers"]
+    "page", ["api", "textarena", "gymnasium", "objects", "openenv", "audit", "snapshots", "trainers", "sandbox"]
 )
 def test_the_first_example_runs(page, tmp_path):
     run_example(f"docs/{page}.md", tmp_path)
