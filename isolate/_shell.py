@@ -100,32 +100,39 @@ class Shell:
         patience = self._timeout if timeout is None else _positive("timeout", timeout)
         _launch(service := _Service(command, port, patience, self.cwd, self._variables))
         self._services[port] = service
-        with_services.add(self)
+        if self not in with_services:
+            with_services.add(self)
+            weakref.finalize(self, _stop_all, self._services)
 
     def close(self) -> None:
-        """End its services. They also end with the session."""
-        while self._services:
-            _stop(self._services.popitem()[1])
+        """End its services. They also end with this object, and with the session."""
+        _stop_all(self._services)
 
     def __repr__(self) -> str:
         return f"<Shell in {self.cwd}>"
 
 
 def is_of_a_service(pid: int) -> bool:
-    services = [service for shell in with_services for service in shell._services.values()]
-    with contextlib.suppress(ProcessLookupError):
-        return any(os.getsid(pid) == each.pid or system.variable_of(pid, _MARK) == each.mark for each in services)
-    return False
+    return any(_belongs(pid, service.pid, service.mark) for service in _all_services())
 
 
-def running_services() -> list[_Service]:
-    services = (service for shell in with_services for service in shell._services.values())
-    return sorted((each for each in services if listens(os.getpid(), each.port)), key=lambda each: int(each.mark))
+def running_services() -> list[tuple[_Service, bool]]:
+    """Also say whether each is listening."""
+    if not (services := _all_services()):
+        return []
+    alive = [pid for pid in system.descendants(os.getpid()) if system.state_of(pid) != "ended"]
+    running = (each for each in services if any(_belongs(pid, each.pid, each.mark) for pid in alive))
+    return [(each, listens(os.getpid(), each.port)) for each in running]
 
 
-def start_again(services: list[_Service]) -> None:
-    for service in services:
-        _launch(service)
+def start_again(service: _Service, *, is_listening: bool) -> None:
+    _launch(service, "a+b", waits=is_listening)
+
+
+def _all_services() -> list[_Service]:
+    return sorted(
+        (each for shell in with_services for each in shell._services.values()), key=lambda each: int(each.mark)
+    )
 
 
 class _Output:
@@ -171,23 +178,25 @@ def _start(
     command: str, cwd: str, variables: bytes, output: Any, state: IO[bytes] | None
 ) -> tuple[subprocess.Popen[bytes], str]:
     """The command comes in a file, since an argument's length is limited. Our script is one line long."""
-    mark, own = str(next(_numbers)), {name: os.environ[name] for name in _OF_THE_PROCESS if name in os.environ}
+    mark, environ = str(next(_numbers)), {os.fsdecode(name): os.fsdecode(text) for name, text in os.environb.items()}
+    own = {name: environ[name] for name in _OF_THE_PROCESS if name in environ}
     with _scratch() as source:
-        fd, script = source.fileno(), ""
+        fd, script, last = source.fileno(), "", "exit"  # bash stays, to collect a service that is killed
         source.write(variables + b"\0" + command.encode(errors="replace") + b"\0")
         source.seek(0)
         if state is not None:
             unchanged = "".join(f"[[ ${name} == {shlex.quote(text)} ]] && unset {name}; " for name, text in own.items())
+            last = "{ __keep $?; } 2>/dev/null"  # the command may set a trap of its own, or exit
             script = (
-                f"__keep() {{ local code=$?; set +eux; {unchanged} unset {_MARK} SHLVL; printf '%s\\0' \"$PWD\"; "
-                f"export -p; printf '\\0'; return $code; }} >&{state.fileno()} 2>/dev/null; trap __keep EXIT; "
+                f"__keep() {{ set +eux; {unchanged} unset {_MARK} SHLVL; export -n PWD; printf '%s\\0' \"$PWD\"; "
+                f"export -p; export -pf; printf '\\0'; return $1; }} >&{state.fileno()}; trap '{last}' EXIT; "
             )
-        script += f'IFS= read -rd "" -u {fd} __text; eval "$__text" 2>/dev/null; PWD={shlex.quote(cwd)}; '
-        script += f'IFS= read -rd "" -u {fd} __text; exec {fd}<&-; eval "$__text"'
+        script += f'IFS= read -rd "" -u {fd} __text; eval "$__text" 2>/dev/null; '
+        script += f'IFS= read -rd "" -u {fd} __text; exec {fd}<&-; eval "$__text"; {last}'
         process = subprocess.Popen(
             ["bash", "--norc", "-c", script],
             cwd=cwd,
-            env={**(own if variables else os.environ), "PWD": cwd, _MARK: mark},
+            env={**(own if variables else environ), "PWD": cwd, _MARK: mark},
             executable=_bash(),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -226,13 +235,15 @@ def _read_until_it_ends(process: subprocess.Popen[bytes], output: _Output, deadl
 
 def _end(leader: int, mark: str) -> None:
     """End a bash that hasn't been reaped, and all that it has started, even in a session of its own."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGSTOP)  # or one would go on to its next statement when its child is killed
     for _ in range(100):  # one may be starting another
         below = set(system.descendants(leader))
         others = (pid for pid in system.descendants(os.getpid()) if pid != leader)
-        doomed = [pid for pid in others if pid in below or _session_of(pid) == leader or _has_mark(pid, mark)]
-        for pid in doomed:
+        doomed = [pid for pid in others if pid in below or _belongs(pid, leader, mark)]
+        for signum, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), doomed):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, signum)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
         if not doomed:
@@ -243,27 +254,23 @@ def _end(leader: int, mark: str) -> None:
         time.sleep(0.001)
 
 
-def _has_mark(pid: int, mark: str) -> bool:
-    return system.variable_of(pid, _MARK) == mark
-
-
-def _session_of(pid: int) -> int | None:
+def _belongs(pid: int, leader: int, mark: str) -> bool:
     with contextlib.suppress(ProcessLookupError):
-        return os.getsid(pid)
-    return None
+        return os.getsid(pid) == leader or system.variable_of(pid, _MARK) == mark
+    return False
 
 
-def _launch(service: _Service) -> None:
+def _launch(service: _Service, mode: str = "w+b", *, waits: bool = True) -> None:
     deadline = time.monotonic() + _PORT_PATIENCE  # for one that is being ended
     while listens(os.getpid(), service.port):
         if time.monotonic() > deadline:
             raise ConfigError(f"Port {service.port} is in use. In a sandbox, each session has ports of its own.")
         time.sleep(_POLL)
-    with open(os.path.join(tempfile.gettempdir(), f"service-{service.port}.log"), "w+b", buffering=0) as log:
+    with open(os.path.join(tempfile.gettempdir(), f"service-{service.port}.log"), mode, buffering=0) as log:
         process, service.mark = _start(service.command, service.cwd, service.variables, log, None)
         service.pid, process.returncode = process.pid, 0  # it is ours to wait for, and no copy's
         deadline = time.monotonic() + service.timeout
-        while not listens(os.getpid(), service.port):
+        while waits and not listens(os.getpid(), service.port):
             ended = os.waitid(os.P_PID, service.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if (ended is not None and ended.si_status) or time.monotonic() > deadline:
                 _stop(service)
@@ -271,6 +278,11 @@ def _launch(service: _Service) -> None:
                 how = "has ended" if ended and ended.si_status else f"didn't open its port in {service.timeout:g} s"
                 raise ConfigError(f"The service for port {service.port} {how}. Its output ends with: {said}")
             time.sleep(_POLL / 4)
+
+
+def _stop_all(services: dict[int, _Service]) -> None:
+    while services:
+        _stop(services.popitem()[1])
 
 
 def _stop(service: _Service) -> None:

@@ -6,8 +6,10 @@ import contextlib
 import faulthandler
 import fcntl
 import os
+import shutil
 import signal
 import stat
+import subprocess
 import sys
 import traceback
 from typing import Any
@@ -42,6 +44,7 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
         faulthandler.enable()
     notices.listen()
     modules.distrust_old_bytecode()
+    modules.keep_our_own(os, os.path, shutil, subprocess)
     code = 1
     try:
         Template(process).serve()
@@ -70,7 +73,10 @@ class Template:
         """Obey instructions. Forks go on in this same loop, until one is told to be a worker."""
         process = self._process
         # What an import logged is for the first worker to pass on, and the template then drops it.
-        while isinstance(instruction := process.serve_forks(notices.take).content, Boot | Load | Prebuild):
+        while True:
+            instruction = process.serve_forks(is_paused=False, after_fork=notices.take).content
+            if not isinstance(instruction, Boot | Load | Prebuild):
+                break
             process.own_output()
             process.set_deadline(instruction.spec.reset_timeout)
             with contextlib.suppress(OSError):

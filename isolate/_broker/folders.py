@@ -9,7 +9,7 @@ import re
 import secrets
 
 from isolate._system.shortage import shortage
-from isolate._system.trees import remove_tree
+from isolate._system.trees import is_untouched, make_temporary, remove_tree
 from isolate.errors import AtCapacity
 
 
@@ -47,9 +47,7 @@ class Folder:
         self.release()
 
     def has_files(self) -> bool:
-        with contextlib.suppress(OSError):
-            return os.listdir(self.path) != ["tmp"] or bool(os.listdir(f"{self.path}/tmp"))
-        return False
+        return not is_untouched(self.path)
 
     def wrote(self) -> int:
         """This grows with each file that its session, having no sandbox, writes in the working folder."""
@@ -80,7 +78,7 @@ class Folders:
             folder = None
         folder = folder or Folder(f"{parent}/{secrets.token_hex(5)}", self._root, self._folders).hold()
         try:
-            os.makedirs(f"{folder.path}/tmp", exist_ok=True)
+            make_temporary(folder.path)
         except OSError as error:
             folder.release()
             raise shortage(error) or AtCapacity(f"The session's folder can't be made: {error}.") from None
@@ -101,9 +99,9 @@ class Folders:
         while True:
             await asyncio.sleep(1 + len(self._folders) / 500)
             for folder in self._folders.values():
-                if folder.taken and not os.path.lexists(path := f"{folder.path}/tmp"):
+                if folder.taken and not os.path.lexists(f"{folder.path}/tmp"):
                     with contextlib.suppress(OSError):
-                        os.makedirs(path)
+                        make_temporary(folder.path)
 
 
 def _discard(path: str, root: str) -> None:

@@ -31,7 +31,7 @@ from isolate._protocol.supervisor_messages import (
     Unasked,
 )
 from isolate._spec import RESET_TIMEOUT
-from isolate.errors import AtCapacity, EpisodeOver, NotReplayable, UnknownEpisode
+from isolate.errors import AtCapacity, EpisodeOver, IsolateError, NotReplayable, UnknownEpisode
 
 
 class Provisioning:
@@ -166,6 +166,10 @@ class Provisioning:
                 if not (attempts and (death.accidental or nearest)):
                     raise
                 paused = [each for each in paused if each is not nearest or death.accidental]
+            except IsolateError as error:  # one of no other kind is a failure to wake, as when its files have gone
+                if type(error) is not IsolateError or nearest is None or not replayable:
+                    raise
+                paused = [each for each in paused if each is not nearest]
 
     async def change_holder(self, entry: SessionEntry) -> WorkerAssigned:
         """Have the live worker serve the entry's present session. Raises `Death`."""

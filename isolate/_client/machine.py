@@ -180,6 +180,7 @@ class Machine:
         self._renamed: str | None = None  # the id of a reset that was never answered
         self._fatal: tuple[str | None, int] | None = None  # the episode and call of an unseeded reset that died
         self._checkpoint: int | None = None  # how many calls the checkpoint has
+        self._no_checkpoint: str | None = None  # why the latest that was due wasn't made
         self._rewind: Rewind  # the latest
         self._before = "empty"  # the state that a refused `Begin` or `Rewind` goes back to
         self._build_seed = 0
@@ -409,7 +410,9 @@ class Machine:
 
     def _noted(self, answer: p.AnyAnswer) -> p.AnyAnswer:
         if answer.notices is not None and answer.notices.checkpoint:
-            self._checkpoint = answer.seq
+            self._checkpoint, self._no_checkpoint = answer.seq, None
+        elif answer.notices is not None and answer.notices.no_checkpoint:
+            self._no_checkpoint = answer.notices.no_checkpoint
         return answer
 
     # The broker has replied
@@ -463,7 +466,7 @@ class Machine:
         if not self.history.calls:
             return self._died(failure, "Call reset() to start again.")
         if not self._recoverable() and failure is not None:  # with no failure, the broker may yet say why
-            return self._died(failure, _NOT_REPLAYABLE)
+            return self._died(failure, self._why_not_recovered())
         self.state = "lost"
         if blame and isinstance(self._call, p.UnseededReset):
             if self._fatal == (self.episode_id, self._call.seq):  # and each replay would draw that game again
@@ -513,7 +516,7 @@ class Machine:
         if isinstance(error, UnknownEpisode):
             return self._died(None, _NO_JOURNAL)
         if isinstance(error, NotReplayable):
-            return self._died(None, f"{error.reason} Call reset()." if error.reason else _NOT_REPLAYABLE)
+            return self._died(None, f"{error.reason} Call reset()." if error.reason else self._why_not_recovered())
         if isinstance(error, EpisodeTaken | ReplayDiverged):
             reason = str(error).removeprefix(f"Episode {self.episode_id!r}: ")
             self._end(EpisodeTaken if isinstance(error, EpisodeTaken) else EpisodeOver, reason)
@@ -559,6 +562,11 @@ class Machine:
             gone.failure is None and not self.capabilities.replayable and self._claimed and not self.history.was_reset
         )
 
+    def _why_not_recovered(self) -> str:
+        if self.spec.checkpoint and self._checkpoint == self.history.calls:
+            return f"Its checkpoint has been lost too. {_NOT_REPLAYABLE}"
+        return f"{self._no_checkpoint} {_NOT_REPLAYABLE}" if self._no_checkpoint else _NOT_REPLAYABLE
+
     def _recoverable(self) -> bool:
         return self.capabilities.replayable or self._checkpoint == self.history.calls
 
@@ -574,7 +582,7 @@ class Machine:
     def _move_to(self, assigned: p.WorkerAssigned) -> None:
         assert assigned.capabilities is not None and assigned.position is not None
         self.capabilities, self.pid = assigned.capabilities, assigned.pid
-        self._checkpoint = assigned.position.seq if assigned.checkpoint else None
+        self._checkpoint, self._no_checkpoint = assigned.position.seq if assigned.checkpoint else None, None
         self._stand_at(assigned.position)
 
     def _stand_at(self, position: p.Position) -> None:

@@ -117,8 +117,13 @@ class External(Struct, tag=5, array_like=True):
     name: str
     arguments: int  # their digest
     raised: bool
-    result: bytes
+    result: bytes  # empty if it has had no answer so far. A later record with its number may have one
     awaited: bool
+    number: int = 0  # in the order in which the calls began. Journals before format 4 have none
+    lane: str = ""  # the thread, or the task of a pool, that made the call
+    seconds: float = 0.0  # for which other work could go on meanwhile
+    between_calls: bool = False
+    with_http: bytes = b""  # a pickle of the result, or of the error's parts, that hold an HTTP exchange
 
 
 class Episode(Struct, tag=6, array_like=True):

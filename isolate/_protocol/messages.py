@@ -286,6 +286,7 @@ class Notices(Struct, omit_defaults=True):
     unreached: tuple[str, int] | None = None
     checkpoint: bool = False  # there is one at this call
     changed: bool = False  # by a call that was to `compare`
+    no_checkpoint: str | None = None  # why the one that the spec asks for at this call wasn't made
 
 
 class Answer(Struct, array_like=True):

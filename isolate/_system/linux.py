@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 
-from isolate._system.posix import Lock, Posix, SharedMapping, checked, libc, lower_limit, signal_when_closed, syscall
+from isolate._system.posix import Lock, Mapping, Posix, checked, libc, lower_limit, signal_when_closed, syscall
 
 _PIDFD_OPEN = 434
 _CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
@@ -23,7 +23,9 @@ _RLIMIT_LOCKS = 10
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 _COLLAPSE_SECONDS = 1.0
-_SHARED = re.compile(rb"(?m)^(\w+)-(\w+) (.)(.)(.)s (\w+) \S+ \d+ +(.*)$")
+_TMPFS = 0x01021994
+_PRESENT, _SWAPPED, _OF_A_FILE = 1 << 63, 1 << 62, 1 << 61  # in /proc/self/pagemap
+_MAPPED = re.compile(rb"(?m)^(\w+)-(\w+) (.)(.)(.)(.) (\w+) \S+ \d+ +(/.*)$")
 _HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +(\d+)"
 
 
@@ -97,13 +99,26 @@ class Linux(Posix):
             for _, _, kind, _, mode, *_, first, last in rows
         ]
 
-    def mappings(self) -> list[SharedMapping]:
+    def mappings(self) -> list[Mapping]:
         found = []
-        for first, last, *rights, offset, path in _SHARED.findall(_read("/proc/self/maps")):
+        for first, last, *rights, kind, offset, path in _MAPPED.findall(_read("/proc/self/maps")):
             bits = zip(rights, (mmap.PROT_READ, mmap.PROT_WRITE, mmap.PROT_EXEC), strict=True)
             protection, start = sum(bit for right, bit in bits if right != b"-"), int(first, 16)
-            found.append(SharedMapping(start, int(last, 16) - start, protection, int(offset, 16), os.fsdecode(path)))
+            length = int(last, 16) - start
+            found.append(Mapping(start, length, protection, int(offset, 16), os.fsdecode(path), kind == b"s"))
         return found
+
+    def written_pages(self, mapping: Mapping) -> dict[int, bytes]:
+        size = mmap.PAGESIZE
+        with open("/proc/self/pagemap", "rb") as table, open("/proc/self/mem", "rb", buffering=0) as memory:
+            table.seek(mapping.address // size * 8)
+            pages = memoryview(table.read(mapping.length // size * 8)).cast("Q")
+            own = (n for n, bits in enumerate(pages) if bits & (_PRESENT | _SWAPPED) and not bits & _OF_A_FILE)
+            return {(at := mapping.address + n * size): os.pread(memory.fileno(), size, at) for n in own}
+
+    def is_in_memory(self, path: str) -> bool:
+        status = (ctypes.c_long * 32)()  # a `struct statfs` begins with its type
+        return not libc.statfs(os.fsencode(path), status) and status[0] == _TMPFS
 
     def sync(self, fd: int) -> None:
         os.fdatasync(fd)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 MARKS = 1 << 26
 
 libc = ctypes.CDLL(None, use_errno=True)
+_fork = ctypes.PyDLL(None, use_errno=True).fork  # which keeps the interpreter's lock
 
 
 def checked(result: int, path: str | None = None) -> int:
@@ -35,6 +36,17 @@ def syscall(number: int, *arguments: int | bytes) -> int:
     )
 
 
+def fork_unnoticed() -> int:
+    """Fork a process that has one thread. No hook of `os.register_at_fork` runs, so no library forgets anything."""
+    return checked(_fork())
+
+
+def set_variable(name: str, text: str) -> None:
+    """Assigning to `os.environ` takes the `os.putenv` that an environment may have replaced."""
+    os.putenv(name, text)
+    vars(os.environ)["_data"][os.fsencode(name)] = os.fsencode(text)
+
+
 @dataclass(frozen=True)
 class Lock:
     kind: str  # POSIX, OFDLCK or FLOCK
@@ -44,12 +56,13 @@ class Lock:
 
 
 @dataclass(frozen=True)
-class SharedMapping:
+class Mapping:
     address: int
     length: int
     protection: int
     offset: int
     path: str
+    is_shared: bool
 
 
 class Posix:
@@ -100,7 +113,7 @@ class Posix:
 
     def mark(self, mark: int) -> None:
         """Mark this process, and all that it will start."""
-        os.environ["ISOLATE_MARK"] = str(mark)
+        set_variable("ISOLATE_MARK", str(mark))
 
     def mark_of(self, pid: int) -> int | None:
         mark = self.variable_of(pid, "ISOLATE_MARK") or ""
@@ -125,12 +138,12 @@ class Posix:
 
     def fork_apart(self) -> bool:
         """Make a copy of this process that isn't its child. Return True in the copy."""
-        if pid := os.fork():
+        if pid := fork_unnoticed():
             with contextlib.suppress(ChildProcessError):  # an environment may ignore SIGCHLD
                 os.waitpid(pid, 0)
             return False
         with contextlib.suppress(OSError):
-            if not os.fork():
+            if not fork_unnoticed():
                 return True
         os._exit(0)
 
@@ -143,9 +156,17 @@ class Posix:
     def locks_of(self, fd: int) -> list[Lock]:
         return []
 
-    def mappings(self) -> list[SharedMapping]:
-        """Return the shared mappings of files, where they can be listed."""
+    def mappings(self) -> list[Mapping]:
+        """Return the mappings of files, where they can be listed."""
         return []
+
+    def written_pages(self, mapping: Mapping) -> dict[int, bytes]:
+        """Return the pages of a private mapping that are no longer its file's, by their addresses."""
+        return {}
+
+    def is_in_memory(self, path: str) -> bool:
+        """Is it on a tmpfs?"""
+        return False
 
     def children(self) -> list[int]:
         import psutil

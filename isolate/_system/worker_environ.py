@@ -98,7 +98,7 @@ def variables(spec: EncodedSpec) -> dict[str, str]:
 
 
 def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name)) and not name.startswith("ISOLATE_AUTHKEY")
+    return bool(_SECRET.search(name)) and not name.startswith(("ISOLATE_AUTHKEY", "GIT_CONFIG_KEY_"))
 
 
 def stamp_of(path: str) -> tuple[int, int] | None:

@@ -123,3 +123,11 @@ def test_what_was_asked_for_is_never_weaker(runtime, project):
 def test_an_audit_says_what_is_enforced(runtime, project):
     said = isolate.check(Terminal, [1], calls=["works('true')"], runtime=runtime).sandbox
     assert {"namespaces": "to itself", "landlock": "own folder fails", "neither": "whatever its user"}[LEVEL] in said
+
+
+def test_what_is_hidden_or_shared_is_so_in_a_private_cwd_too(project):
+    with isolate.Runtime() as runtime:
+        sandbox = Implied(hidden=["answers"], shared=["old"])
+        tool = isolate.isolated(Terminal, runtime=runtime, sandbox=sandbox, private_cwd=project)()
+        assert not tool.works("cat answers/key") and tool.works("echo logged > old/log")
+    assert (project / "old/log").read_text() == "logged\n" and (project / "answers/key").read_text() == "42"

@@ -78,3 +78,22 @@ def test_a_service_that_fails_says_why_and_one_that_works_ends_with_its_shell(sh
     tool.shell.close()
     with pytest.raises(OSError, match="refused"):
         tool.fetch(port, "name")
+
+
+def test_nothing_runs_after_a_timeout(shell, tmp_path):
+    for _ in range(15):
+        assert shell.run("(sleep 9; touch one) & sleep 9 | (cat; touch two); touch three", timeout=0.03).output == ""
+    assert not os.listdir(tmp_path / "sub")
+
+
+def test_what_a_command_exports_lasts_whatever_else_it_does(shell):
+    shell.run("trap true EXIT; cd ..; export code=5; greet() { echo hello; }; export -f greet; readonly PWD")
+    assert shell.run("greet; echo $code; cd sub; set -x").output == "hello\n5\n"
+    assert is_as_it_was(shell)
+
+
+def test_a_service_ends_with_its_shell(tmp_path):
+    port = free_port()
+    for _ in range(2):
+        (terminal := Terminal(tmp_path)).serve(port)
+        del terminal

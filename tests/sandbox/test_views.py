@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -155,3 +156,31 @@ def test_an_operator_can_require_a_sandbox_that_no_client_can_weaken(project):
             with pytest.raises(isolate.NotAllowed, match=next(iter(weaker))):
                 terminal(client, Sandbox(**weaker))
         assert not client.open("agent").call("works", "cat answers/key")
+
+
+def test_a_service_that_no_longer_starts_or_isnt_listening_costs_no_fork(runtime, project, caplog):
+    (project / "app").write_text(f"{sys.executable} -m http.server 8000; touch between; sleep 600")
+    (tool := terminal(runtime)).evaluate("self.shell.service('sh app', 8000)")
+    point = session_of(tool).snapshot()
+    tool.run("cp app good; echo false > new; mv new app")
+    assert copy.deepcopy(tool).run("cat app") == "false" and "didn't start again" in caplog.text
+    session_of(tool).restore(point)
+    tool.evaluate("os.kill(isolate._shell.system.descendants(os.getpid())[-1], 9)")
+    tool.run("until [ -e between ]; do sleep 0.01; done")
+    twin = copy.deepcopy(tool)
+    assert twin.works("until echo > /dev/tcp/127.0.0.1/8000; do sleep 0.05; done 2>/dev/null")
+    assert "ISOLATE_SLOT" not in caplog.text
+
+
+def test_git_works_beside_a_file_of_credentials(runtime, project, monkeypatch):
+    (project / ".env").write_text("KEY=secret")
+    for name, text in {"COUNT": "1", "KEY_0": "user.name", "VALUE_0": "agent"}.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", text)
+    for tool in (terminal(runtime), terminal(runtime, private_cwd=project)):
+        assert tool.works("git init -q && git add -A && git diff") and not tool.works("grep secret .env")
+    assert (project / ".env").read_text() == "KEY=secret"
+
+
+def test_a_private_folder_in_a_shared_one_is_refused(runtime, project):
+    with pytest.raises(isolate.SpecError, match="which is in its `shared`"):
+        terminal(runtime, Sandbox(shared=["."], private=["old"]))

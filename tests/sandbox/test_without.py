@@ -69,3 +69,11 @@ def test_a_path_that_a_fork_returns_leads_to_its_own_file(runtime):
     child.write(child.path, "child")
     (grandchild := copy.deepcopy(child)).write(grandchild.path, "grandchild")
     assert [each.path.read_text() for each in (parent, child, grandchild)] == ["", "child", "grandchild"]
+
+
+def test_a_file_that_the_session_has_made_is_no_log(runtime, project):
+    (files := isolate.isolated(Files, runtime=runtime)()).write("main.py", "one")
+    point = session_of(files).snapshot()
+    files.write("main.py", "two", "a")
+    with pytest.raises(isolate.NotReplayable, match=r"main\.py"):
+        session_of(files).restore(point)

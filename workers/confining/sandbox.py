@@ -15,7 +15,7 @@ from isolate._protocol.messages import Confinement, EncodedSpec
 from isolate._protocol.supervisor_messages import Guarded, SessionConfig
 from isolate._system import errands, landlock, namespaces, seccomp
 from isolate._system.namespaces import NO_DEVICES, READ_ONLY
-from isolate._system.trees import is_within
+from isolate._system.trees import is_within, remove_tree
 from isolate._system.worker_environ import WITHHELD
 from isolate.errors import SpecError
 
@@ -54,7 +54,10 @@ class Sandbox:
         if os.path.isdir(".env"):  # a virtualenv
             usual = [path for path in usual if path != os.path.realpath(".env")]
         self.hidden = _outermost([*usual, *self._secret])
+        self._left_out: list[str] = []  # of the views, in place of being covered
         wanted = [path for path in _real([".", home, *temporary, *private]) if path != "/"]
+        for path in (each for each in private if is_within(each, self.shared)):
+            raise SpecError(f"The Sandbox's `private` names {path!r}, which is in its `shared`. Share less.")
         self.viewed = _outermost(path for path in wanted if not is_within(path, [*self.shared, *self.hidden]))
         if is_within(os.getcwd(), self.hidden) and not spec.private_cwd:
             raise SpecError(f"The working folder {os.getcwd()!r} would be hidden. Pass private_cwd, or leave it.")
@@ -75,8 +78,11 @@ class Sandbox:
             views.show_all(path)
         for path, source in zip(self.shared, sources, strict=True):
             views.bind(source, path)
-        empty = None
-        for path in self.hidden:
+        # git can't work in a repository that has a mount point for a file.
+        in_views = (path for path in self.hidden if is_within(path, views.uppers) and self.holds(path))
+        files = (path for path in in_views if path.endswith("/.env") and os.path.isfile(path))
+        self._left_out, empty = [path for path in files if os.access(os.path.dirname(path), os.W_OK)], None
+        for path in (each for each in self.hidden if each not in self._left_out):
             with contextlib.suppress(FileNotFoundError):  # another runtime has just ended
                 if not os.path.isdir(path):
                     namespaces.bind(os.devnull, path)  # a library takes an empty file for one with no key in it
@@ -88,6 +94,20 @@ class Sandbox:
                     namespaces.bind(empty, path)
         with contextlib.suppress(OSError):  # the system has no terminals
             namespaces.mount_terminals()
+
+    def arrange(self, source: str | None, cwd: str) -> None:
+        """Once, after the first mounts. What is hidden or shared below `source` is so in its `private_cwd` too."""
+        for path in self._left_out:
+            os.unlink(path)
+        for path in (*_outermost(self.shared), *self.hidden):
+            if source is not None and path != source and is_within(path, [source]):
+                own = os.path.join(cwd, os.path.relpath(path, source))
+                if os.path.realpath(parent := os.path.dirname(own)) == parent:  # or else it is in a shared folder
+                    remove_tree(own)
+                    if os.path.lexists(own):
+                        raise SpecError(f"{path!r} can't be kept out of the private_cwd. Move it out of {source!r}.")
+                    if path not in self.hidden:
+                        os.symlink(path, own)
 
     def seal(self, views: Views) -> None:
         namespaces.change("/", add=READ_ONLY, recursive=True)

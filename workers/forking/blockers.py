@@ -31,7 +31,9 @@ class Holdings:
         self._mappings = system.shared_mappings()
 
     def new_files(self, ours: Collection[int] = ()) -> set[int]:
-        return system.open_files().difference((0, 1, 2), self.inherited, self._process.own_files(), ours)
+        return system.open_files().difference(
+            self._process.own_streams(), self.inherited, self._process.own_files(), ours
+        )
 
     def check(
         self,

@@ -23,10 +23,9 @@ class IdleConnections(Resource):
 
     def wake(self) -> None:
         for fd in self._fds:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                ours.setblocking(os.get_blocking(fd))
-                os.dup2(ours.fileno(), fd, inheritable=False)
+            with socket.socket() as unconnected:
+                unconnected.setblocking(os.get_blocking(fd))
+                os.dup2(unconnected.fileno(), fd, inheritable=False)
 
 
 def _idle_sockets() -> Iterator[Any]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from isolate._protocol.messages import EncodedSpec
 from isolate._system import namespaces
 from isolate._system.shortage import shortage
-from isolate._system.trees import is_within, remove_tree
+from isolate._system.trees import is_untouched, is_within, make_temporary, remove_tree
 from isolate.errors import IsolateError, SpecError
 
 from ..confining import abilities
@@ -60,6 +60,8 @@ class Folder:
             self._mount(None)
             if self._source is not None:
                 _keep_links_inside(self._source, self.cwd)
+            if sandbox is not None:
+                sandbox.arrange(self._source, self.cwd)
         except OSError as error:
             what = f"private_cwd={spec.private_cwd!r}" if self._source else "Its own view of the files"
             raise shortage(error) or SpecError(f"{what} can't be had: {error}.") from None
@@ -90,9 +92,9 @@ class Folder:
         os.environ["PWD"] = self.cwd
 
     def has_files(self) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return self.private_cwd or self._sandbox is not None or bool(os.listdir(self.temporary))
-        return False
+        if self.private_cwd or self._sandbox is not None:
+            return True
+        return not is_untouched(self.seen) and os.access(self.temporary, os.F_OK)  # a cleaner may have come
 
     def holds(self, path: str) -> bool:
         return is_within(path, [self.seen]) or (self._sandbox is not None and self._sandbox.holds(path))
@@ -186,15 +188,15 @@ class Folder:
 def empty(real: str) -> None:
     """Leave nothing but an empty `tmp`. The folder itself stays, since forks may have theirs mounted on it."""
     for _ in range(_SWEEPS):
-        with contextlib.suppress(OSError):
-            if os.listdir(real) == ["tmp"] and not os.path.islink(f"{real}/tmp") and not os.listdir(f"{real}/tmp"):
-                return
+        if is_untouched(real):
+            return
         with contextlib.suppress(FileNotFoundError):  # a cleaner of temporary files is at work on it
-            os.makedirs(real, mode=0o700, exist_ok=True)
+            os.makedirs(real, exist_ok=True)
+            os.chmod(real, 0o700)
             for name in os.listdir(real):
                 remove_tree(f"{real}/{name}")
-            os.makedirs(f"{real}/tmp", exist_ok=True)
-    if os.listdir(real) != ["tmp"] or os.listdir(f"{real}/tmp"):
+            make_temporary(real)
+    if not is_untouched(real):
         raise IsolateError(f"The session's folder {real!r} can't be emptied, so no episode can start in it.")
 
 

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from isolate._system import system
-from isolate._system.posix import Lock, SharedMapping, libc
+from isolate._system.posix import Lock, Mapping, checked, libc
+from isolate._system.trees import is_within
 from isolate.plugins import Adapter, Resource
 
 from ..seeding.entropy import real_seed
@@ -47,7 +48,8 @@ class OpenFiles(Resource):
         self._folder = folder
         self._has_logs = has_logs
         self._files: list[_File] = []
-        self._mappings: list[SharedMapping] = []
+        self._mappings: dict[Mapping, dict[int, bytes]] = {}  # each with the pages that are its own
+        self._logs: list[os.stat_result] = []
         self._unnamed: dict[int, IO[bytes]] = {}  # a copy of each file that has no name, by its inode
         self._cwd: str | None = None
         #: The files that it maps, by their paths in the session's folder.
@@ -62,16 +64,18 @@ class OpenFiles(Resource):
             self._cwd = cwd if self._folder.holds(cwd := os.getcwd()) else None
         except FileNotFoundError:
             raise Blocker("has a working folder that has been removed") from None
-        if self._folder.has_files():
-            self._mappings = [each for each in system.mappings() if self._folder.holds(each.path)]
-            for mapping in self._mappings:
-                if not os.path.exists(mapping.path):
-                    raise Blocker(f"maps the file {mapping.path!r}")
-                self.mapped.add(os.fsencode(self._folder.place_of(mapping.path)))
-                self.writable_mappings += mapping.protection == mmap.PROT_READ | mmap.PROT_WRITE
+        for file in self._files:
+            if any(os.path.samestat(file.status, log) for log in self._logs):
+                raise Blocker(
+                    f"both reads and appends to {system.path_of(min(file.fds))!r}, which is outside its folder"
+                )
+        if self._files or self._folder.has_files():
+            self._claim_mappings()
         return claimed
 
     def pause(self) -> None:
+        for mapping in self._mappings:  # now, since they are lost if the worker cuts the file short
+            self._mappings[mapping] = {} if mapping.is_shared else system.written_pages(mapping)
         for file in self._files:
             first = next(iter(file.fds))
             if file.path is not None:  # we would hold on to its `flock`, and to its space once it is removed
@@ -83,12 +87,8 @@ class OpenFiles(Resource):
     def wake(self) -> None:
         if self._cwd is not None:
             os.chdir(self._cwd)
-        for each in self._mappings:  # first, since closing a descriptor drops the locks on its file
-            fd = open_anyway(each.path, os.O_RDWR if each.protection & mmap.PROT_WRITE else os.O_RDONLY)
-            place = ctypes.c_void_p(each.address), ctypes.c_size_t(each.length)
-            if libc.mmap(*place, each.protection, mmap.MAP_SHARED | _MAP_FIXED, fd, ctypes.c_long(each.offset)) == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), each.path)
-            os.close(fd)
+        for mapping, pages in self._mappings.items():  # first, since closing a descriptor drops the locks on its file
+            _map_again(mapping, pages)
         with contextlib.ExitStack() as stack:
             copies = {}
             for inode, saved in self._unnamed.items():
@@ -100,6 +100,21 @@ class OpenFiles(Resource):
         for file in self._files:
             for lock in file.locks:
                 _lock(next(iter(file.fds)), lock)
+
+    def _claim_mappings(self) -> None:
+        mappings = system.mappings()
+        libraries = {each.path for each in mappings if each.protection & mmap.PROT_EXEC}
+        unnamed = {system.path_of(min(each.fds)) for each in self._files if not each.status.st_nlink}
+        own = {path for path in {each.path for each in mappings} if self._folder.holds(path)}
+        own -= {path for path in libraries if not is_within(path, [self._folder.seen])}  # which a view never changes
+        for mapping in (each for each in mappings if each.path in own):
+            if os.path.exists(mapping.path):
+                self._mappings[mapping] = {}
+            elif mapping.is_shared or mapping.path in unnamed:  # or else nothing can write to it any more
+                raise Blocker(f"maps the file {mapping.path!r}")
+            if mapping.is_shared:
+                self.mapped.add(os.fsencode(self._folder.place_of(mapping.path)))
+                self.writable_mappings += mapping.protection == mmap.PROT_READ | mmap.PROT_WRITE
 
     def _claim(self, fd: int) -> bool:
         try:
@@ -114,10 +129,11 @@ class OpenFiles(Resource):
         if not self._folder.holds(path):
             if locks:
                 raise Blocker(f"has locked the file {path!r}, which is outside its own folder")
-            if access != os.O_RDONLY and not flags & os.O_APPEND:
+            if access == os.O_RDWR or (access == os.O_WRONLY and not flags & os.O_APPEND):
                 raise Blocker(f"has the file {path!r} open for writing, which is outside its own folder")
-            self._has_logs |= access != os.O_RDONLY
             if access == os.O_WRONLY:
+                self._has_logs = True
+                self._logs.append(status)
                 return True
         elif not status.st_nlink and status.st_size > MOST_BYTES:
             raise Blocker(f"has a temporary file open that is past the limit of {MOST_BYTES >> 30} GiB")
@@ -152,6 +168,20 @@ def _is_same_opening(fd: int, status: os.stat_result, file: _File) -> bool:
     changed = fcntl.fcntl(fd, fcntl.F_GETFL)
     fcntl.fcntl(first, fcntl.F_SETFL, file.flags)
     return changed != fcntl.fcntl(fd, fcntl.F_GETFL)
+
+
+def _map_again(mapping: Mapping, pages: dict[int, bytes]) -> None:
+    writes = mapping.is_shared and mapping.protection & mmap.PROT_WRITE
+    fd = open_anyway(mapping.path, os.O_RDWR if writes else os.O_RDONLY)
+    place = ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.length)
+    rights = mmap.PROT_READ | mmap.PROT_WRITE if pages else mapping.protection
+    kind = mmap.MAP_SHARED if mapping.is_shared else mmap.MAP_PRIVATE
+    if libc.mmap(*place, rights, kind | _MAP_FIXED, fd, ctypes.c_long(mapping.offset)) == -1:
+        checked(-1, mapping.path)
+    os.close(fd)
+    for address, page in pages.items():
+        ctypes.memmove(address, page, len(page))
+    checked(libc.mprotect(*place, mapping.protection), mapping.path)
 
 
 def _open_again(file: _File, unnamed: int) -> None:

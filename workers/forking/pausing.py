@@ -14,7 +14,9 @@ from isolate._system.shortage import shortage
 from isolate.errors import EpisodeOver, IsolateError
 from isolate.plugins import Adapter, Resource
 
+from ..confining.file_use import Appended
 from ..running import families
+from ..seeding import external
 from . import threads
 from .alarms import Alarms
 from .blockers import Blocker, Holdings
@@ -23,6 +25,7 @@ from .connections import IdleConnections
 from .event_loops import EventLoops
 from .folders import Folder
 from .open_files import OpenFiles
+from .owners import Owners
 from .process import Message, Process
 from .saved_files import SavedFiles
 from .services import Services
@@ -37,6 +40,8 @@ class Image:
         """If it is `patient`, it waits a moment for threads to end, and collects garbage before it gives up."""
         if not families.forkable(adapter.env):
             raise Blocker("has a simulator that forks can't share")
+        for record in list(external.under_way.values()):
+            raise Blocker(f"is waiting for {record.name}")
         self._folder = folder
         self._saved: SavedFiles
         try:
@@ -81,7 +86,7 @@ class Image:
         except EpisodeOver:
             raise
         except Exception as error:
-            raise shortage(error) or IsolateError(f"A paused process can't be woken: {describe(error)}.") from error
+            raise shortage(error) or IsolateError(f"A paused process can't be woken: {describe(error)}") from error
         del self._saved, self._resources
 
     def _prepare(self, adapter: Adapter, holdings: Holdings, carried: set[int], patient: bool) -> None:
@@ -95,6 +100,8 @@ class Image:
             EventLoops(adapter),
             IdleConnections(adapter),
             Alarms(adapter),
+            Owners(adapter),
+            Appended(adapter),
             services := Services(adapter),
         ]
         left = holdings.new_files(carried)

@@ -35,11 +35,12 @@ from isolate._protocol.supervisor_messages import (
     Unasked,
 )
 from isolate._system import errands, system
+from isolate._system.posix import fork_unnoticed, set_variable
 from isolate._system.shortage import shortage
 from isolate._system.worker_environ import WITHHELD
 from isolate.errors import AtCapacity
 
-from ..running import own_forks
+from ..running import own_forks, sqlite_vfs
 from ..seeding import entropy
 
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
@@ -61,6 +62,7 @@ class Process:
         os.close(table_fd)
         self.inbox: collections.deque[Message] = collections.deque()
         self._settle(control, lifeline, ForkProcess(slot, folder, mark))
+        self._streams = {fd: _file_at(fd) for fd in (0, 1, 2)}
         _note_lookups()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _stream(1), _stream(2)  # type: ignore[misc]
 
@@ -130,23 +132,19 @@ class Process:
     def own_files(self) -> set[int]:
         return {self.control.fileno(), self._lifeline, *self._fds, *(fd for each in self.inbox for fd in each.ends)}
 
-    def serve_forks(self, after_fork: Callable[[], object] = lambda: None) -> Message:
+    def serve_forks(self, *, is_paused: bool, after_fork: Callable[[], object] = lambda: None) -> Message:
         """As a template or a paused process: fork on demand. Return the first other message, in whichever process."""
         while True:
             if isinstance((message := self.receive()).content, Reap):
                 self.reap(message.content)
             elif type(message.content) is not ForkProcess:
                 return message
-            elif not self._fork(message):
+            elif not self._fork(message, fork_unnoticed if is_paused else _fork_of_a_template):
                 after_fork()
 
     def fork_apart(self, message: Message) -> bool:
         """Make a copy that isn't our child, where the environment would see it. Return True in the copy."""
-        state = random.getstate()
-        with entropy.forking_ourselves():
-            in_copy = system.fork_apart()
-        if in_copy:
-            random.setstate(state)
+        if in_copy := system.fork_apart():
             self._become_child(message)
         return in_copy
 
@@ -157,17 +155,14 @@ class Process:
         if instruction.report:
             self.report(Ready(status=status))
 
-    def _fork(self, message: Message) -> bool:
+    def _fork(self, message: Message, fork: Callable[[], int]) -> bool:
         """Return True in the child."""
-        state = random.getstate()
         try:
-            with entropy.forking_ourselves():
-                pid = os.fork()
+            pid = fork()
         except OSError as error:
             self.report(refusal_of(error))
         else:
             if pid == 0:
-                random.setstate(state)  # CPython reseeds `random` in a child
                 self._become_child(message)
                 return True
             with contextlib.suppress(OSError):
@@ -199,13 +194,20 @@ class Process:
         self._fds: collections.deque[int] = collections.deque()
         self.status, self.name = self.table.slot(identity.slot), self.table.name(identity.slot)
 
-    def own_output(self) -> None:
+    def own_output(self, *, is_woken: bool = False) -> None:
         """Print to a file of our own, since a pipe could fill up and block. The supervisor trims it."""
+        fds = self.own_streams() if is_woken else {0, 1, 2}
         with contextlib.suppress(OSError):  # with no room for it, our parent's will do
             output = self.open_beside(".out")
-            os.dup2(output, 1)
-            os.dup2(output, 2)
+            for fd in fds - {0}:
+                os.dup2(output, fd)
             os.close(output)
+        self._streams = {fd: _file_at(fd) for fd in fds}
+
+    def own_streams(self) -> set[int]:
+        """Return the standard streams that the environment hasn't pointed elsewhere."""
+        output = {self._streams.get(1), self._streams.get(2)} - {None}
+        return {fd for fd in (0, 1, 2) if (now := _file_at(fd)) in (None, self._streams.get(fd)) or now in output}
 
     def open_beside(self, suffix: str) -> int:
         return int(errands.run("open", f"{self.folder}{suffix}", os.O_WRONLY | os.O_APPEND | os.O_CREAT))
@@ -217,8 +219,26 @@ class Process:
                 os.truncate(path, 0)
 
 
+def _fork_of_a_template() -> int:
+    """Libraries are to know of this one, since a worker is another process than the one that imported them."""
+    state = random.getstate()
+    with entropy.forking_ourselves():
+        pid = os.fork()
+    if not pid:
+        random.setstate(state)  # CPython reseeds `random` in a child
+    return pid
+
+
+def _file_at(fd: int) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        return (status := os.fstat(fd)).st_dev, status.st_ino
+    return None
+
+
 def use_as_temporary(folder: str) -> None:
-    os.environ["TMPDIR"], tempfile.tempdir = folder, None
+    set_variable("TMPDIR", folder)
+    sqlite_vfs.use_as_temporary(folder)
+    tempfile.tempdir = None
     looked_up.discard("TMPDIR")
 
 

@@ -18,14 +18,18 @@ from typing import BinaryIO
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
+from isolate._system import system
+from isolate._system.trees import is_untouched, remove_tree
 from isolate.errors import EpisodeOver
 
 from ..seeding.entropy import real_seed
+from . import git_index
 from .blockers import Blocker
 from .folders import empty
 
 MOST_FILES = 200_000
 MOST_BYTES = 4 << 30
+_LONGEST_PATH = 3500  # which leaves room, in what the system takes, for the folder's own path and one more name
 _SMALL = 64 << 10  # a larger file gets a pack of its own, so that it is freed by itself
 _BLOCK = 1 << 20
 _OPAQUE = "user.overlay.opaque"
@@ -51,7 +55,8 @@ class SavedFiles:
         """Save the folder, with links in `packs`. A write to a `mapped` path may leave no trace in its times."""
         self._packs = packs
         self._index = _Index()
-        if os.listdir(folder) in ([], ["tmp"]) and not _holds_anything(f"{folder}/tmp"):
+        self._git = git_index.Indexes({})
+        if is_untouched(folder):
             return
         store = _Store(folder)
         with contextlib.ExitStack() as stack, contextlib.closing(store):
@@ -59,16 +64,17 @@ class SavedFiles:
             inodes = {found[path].st_ino for path in mapped if path in found}
             entries, stamps, known, stamped = self._index.entries, self._index.stamps, store.index, store.index.stamps
             for path, status in found.items():
-                stamp: Stamp = status.st_ino, status.st_ctime_ns
-                if stamp == stamped.get(path) and status.st_nlink == 1 and not known.entries[path][4]:
+                is_known = (stamp := store.stamp_of(status)) is not None and stamp == stamped.get(path)
+                if is_known and status.st_nlink == 1 and not known.entries[path][4]:
                     entries[path] = known.entries[path]
                 else:
-                    content = known.entries[path][3] if stamp == stamped.get(path) else store.add(path, status)
+                    content = known.entries[path][3] if is_known else store.add(path, status)
                     entries[path] = _entry(status, content)
                 stamps[path] = None if status.st_ctime_ns >= store.now or status.st_ino in inodes else stamp
             for path, first in _hard_links(found).items():
                 entries[path] = (*entries[path][:4], first)
         self._index.places = {each[3]: known.places[each[3]] for each in entries.values() if stat.S_ISREG(each[0])}
+        self._git = git_index.Indexes(found)
         store.replace_index(self._index)
         _link_packs(self._index, store.path, packs)
 
@@ -91,6 +97,8 @@ class SavedFiles:
                 os.rmdir(root + path) if stat.S_ISDIR(status.st_mode) else os.unlink(root + path)
         for path in sorted((path for path in wanted if path not in kept), key=lambda path: bool(wanted[path][4])):
             self._make(root, path)
+        self._put_in_order(root)
+        self._git.bring_up_to_date(root)
         for path, (mode, modified, _, content, _) in reversed(wanted.items()):
             if stat.S_ISDIR(mode) and content != _opacity(root + path):
                 os.setxattr(root + path, _OPAQUE, content) if content else os.removexattr(root + path, _OPAQUE)
@@ -107,8 +115,11 @@ class SavedFiles:
         for path, status in found.items():
             if (entry := wanted.get(path)) is None:
                 continue
-            stamp = status.st_ino, status.st_ctime_ns
-            if stamp == known.stamps.get(path) and known.entries[path] == entry:
+            if (
+                (stamp := store.stamp_of(status)) is not None
+                and stamp == known.stamps.get(path)
+                and known.entries[path] == entry
+            ):
                 kept[path] = stamp
             elif stat.S_ISDIR(status.st_mode) and stat.S_ISDIR(entry[0]):
                 kept[path] = None
@@ -118,6 +129,25 @@ class SavedFiles:
             if links.get(path) != wanted[path][4] or wanted[path][4] not in kept:
                 del kept[path]
         return kept
+
+    def _put_in_order(self, root: bytes) -> None:
+        """On tmpfs, XFS and Btrfs, a folder lists its names by when they came, forwards or backwards."""
+        folders = (path for path, entry in self._index.entries.items() if stat.S_ISDIR(entry[0]))
+        listings: dict[bytes, list[bytes]] = {
+            path: [] for path in folders if os.lstat(root + path).st_mtime_ns != self._index.entries[path][1]
+        }
+        for parent, _, name in (path.rpartition(b"/") for path in self._index.entries) if listings else ():
+            if parent in listings:
+                listings[parent].append(name)
+        for path, names in listings.items():
+            folder, aside = root + path + b"/", root + b"aside/"
+            for order in (names[::-1], names):
+                if os.listdir(folder) != names:
+                    os.mkdir(aside)
+                    for source, target in ((folder, aside), (aside, folder)):
+                        for name in order:
+                            os.rename(source + name, target + name)
+                    os.rmdir(aside)
 
     def _make(self, root: bytes, path: bytes) -> None:
         mode, modified, size, content, first = self._index.entries[path]
@@ -148,11 +178,18 @@ class _Store:
         os.utime(self.path)
         #: By the file system's own coarse clock. A file that changes again within this tick keeps its stamp.
         self.now = os.stat(self.path).st_ctime_ns
+        self._is_in_memory = system.is_in_memory(self.path)
+        self._keeps_reads = not os.statvfs(self.path).f_flag & getattr(os, "ST_NOATIME", 0)
         self.index = _Index()
         with contextlib.suppress(OSError, msgspec.DecodeError), open(f"{self.path}/index", "rb") as file:
             index = _decode_index(file.read())
             if {name for name, _ in index.places.values()} <= set(os.listdir(self.path)):  # a cleaner may have come
                 self.index = index
+
+    def stamp_of(self, status: os.stat_result) -> Stamp:
+        """On tmpfs, a write through a mapping changes no time. Only the mapping itself counts, as a read."""
+        may_be_mapped = self._is_in_memory and (status.st_atime_ns > status.st_ctime_ns or not self._keeps_reads)
+        return None if may_be_mapped and stat.S_ISREG(status.st_mode) else (status.st_ino, status.st_ctime_ns)
 
     def content_of(self, path: bytes, status: os.stat_result) -> bytes:
         if stat.S_ISDIR(status.st_mode):
@@ -160,7 +197,7 @@ class _Store:
         if not stat.S_ISREG(status.st_mode):
             return os.readlink(self._root + path) if stat.S_ISLNK(status.st_mode) else b""
         digest = xxh3_128()
-        with open(self._root + path, "rb", buffering=0, opener=open_anyway) as file:
+        with open(self._root + path, "rb", buffering=0, opener=_open_unseen) as file:
             while block := file.read(_BLOCK if status.st_size > _SMALL else _SMALL):
                 digest.update(block)
         return digest.digest()
@@ -169,7 +206,7 @@ class _Store:
         """Return its content, which for a regular file is then in a pack."""
         if not stat.S_ISREG(status.st_mode):
             return self.content_of(path, status)
-        with open(self._root + path, "rb", buffering=0, opener=open_anyway) as file:
+        with open(self._root + path, "rb", buffering=0, opener=_open_unseen) as file:
             data = file.read(status.st_size) if status.st_size <= _SMALL else None
             content = self.content_of(path, status) if data is None else xxh3_128_digest(data)
             if content not in self.index.places:
@@ -212,6 +249,12 @@ def open_anyway(path: str | bytes, flags: int) -> int:
             os.chmod(path, mode)
 
 
+def _open_unseen(path: str | bytes, flags: int) -> int:
+    with contextlib.suppress(PermissionError):  # it is another user's
+        return open_anyway(path, flags | getattr(os, "O_NOATIME", 0))
+    return open_anyway(path, flags)
+
+
 def _look_at(
     folder: str, on_chmod: Callable[[bytes, int], object], rights: int, *, limited: bool = False
 ) -> dict[bytes, os.stat_result]:
@@ -220,7 +263,12 @@ def _look_at(
     for parent in (pending := [b""]):
         with os.scandir(root + parent) as entries:
             for entry in entries:
-                found[path := parent + entry.name] = status = entry.stat(follow_symlinks=False)
+                if len(path := parent + entry.name) > _LONGEST_PATH:
+                    if limited:
+                        raise Blocker(f"has a path in its folder that is past the limit of {_LONGEST_PATH:,} bytes")
+                    remove_tree(os.fsdecode(entry.path))  # no snapshot has it
+                    continue
+                found[path] = status = entry.stat(follow_symlinks=False)
                 size += status.st_size
                 if stat.S_ISDIR(status.st_mode):
                     pending.append(path + b"/")
@@ -263,7 +311,3 @@ def _link_packs(index: _Index, source: str, target: str) -> None:
             os.link(f"{source}/{name}", f"{target}/{name}")
         except OSError:  # the file system has no hard links
             os.rename(shutil.copyfile(f"{source}/{name}", f"{target}/draft"), f"{target}/{name}")
-
-
-def _holds_anything(path: str) -> bool:
-    return os.path.islink(path) or not os.path.isdir(path) or bool(os.listdir(path))

@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection
 
+from isolate.errors import ConfigError
 from isolate.plugins import Resource
+
+from ..serving import notices
 
 
 class Services(Resource):
@@ -15,8 +18,12 @@ class Services(Resource):
         return ()
 
     def wake(self) -> None:
-        if self._shells is not None:
-            self._shells.start_again(self._running)
+        for service, is_listening in self._running:
+            assert self._shells is not None
+            try:
+                self._shells.start_again(service, is_listening=is_listening)
+            except (ConfigError, FileNotFoundError) as error:  # as when the agent has broken its source since
+                notices.pending().advice.append(f"A service didn't start again after a fork or a restore. {error}")
 
     def has(self, pid: int) -> bool:
         return self._shells is not None and bool(self._shells.is_of_a_service(pid))

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import contextvars
+import decimal
 import gc
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from isolate._system import system
 from isolate.plugins import Adapter, Resource
 
+from ..seeding import entropy
 from . import heap
 from .blockers import Blocker
 
@@ -36,7 +41,10 @@ class IdleThreads(Resource):
             time.sleep(0.0005)
         if idle := _others():
             _check_locals(idle[0])
-            for pool in {pool for each in idle if (pool := _pool_of(each))}:
+            _check_databases(idle[0])
+            for pool in (pools := {pool for each in idle if (pool := _pool_of(each))}):
+                _check_pool(pool)
+            for pool in pools:
                 _end_pool(pool)
             for thread in idle:
                 _end(thread)
@@ -94,6 +102,53 @@ def _check_locals(thread: Any) -> None:
         spaces = [space for table in tables for space in table.values() if type(space) is dict and space]
         if len(spaces) > bool(spaces and vars(local)):
             raise Blocker(f"keeps thread-local data in an idle thread such as {thread.name!r}")
+
+
+def _check_databases(thread: Any) -> None:
+    """A connection works only in the thread that made it, and one that is started later is another."""
+    if (sqlite := sys.modules.get("_sqlite3")) is not None:
+        for connection in heap.instances(sqlite.Connection):
+            with contextlib.suppress(sqlite.ProgrammingError):  # it is closed
+                _ = connection.total_changes
+                try:
+                    connection.getlimit(0)
+                except sqlite.ProgrammingError:
+                    raise Blocker(f"has a database that belongs to an idle thread such as {thread.name!r}") from None
+
+
+def _check_pool(pool: Any) -> None:
+    """Ask each of its threads what it has that a new one wouldn't."""
+    name = next(iter(pool._threads)).name
+    context = pool._create_worker_context() if hasattr(pool, "_create_worker_context") else None  # since Python 3.14
+    if getattr(pool, "_initializer", None) or getattr(context, "initializer", None):
+        raise Blocker(f"has the idle thread {name!r}, whose pool would run its initializer again")
+    together = threading.Barrier(len(pool._threads), timeout=_PATIENCE)
+    most, pool._max_workers = pool._max_workers, together.parties
+    token = entropy.outside.set(True)  # these tasks are none of the environment's
+    try:
+        asked = [ThreadPoolExecutor.submit(pool, _own_state, together) for _ in range(together.parties)]
+        found = [each.result(_PATIENCE) for each in asked]
+    finally:
+        pool._max_workers = most
+        entropy.outside.reset(token)
+    for state in filter(None, found):
+        raise Blocker(f"keeps {state} in an idle thread such as {name!r}")
+
+
+def _own_state(together: threading.Barrier) -> str | None:
+    together.wait()
+    for variable, value in contextvars.copy_context().items():
+        if variable is not entropy.outside and not (isinstance(value, decimal.Context) and _is_usual(value)):
+            return f"the context variable {variable.name!r}"
+    policy = getattr(asyncio.events, "_event_loop_policy", None)
+    if getattr(getattr(policy, "_local", None), "_loop", None) is not None:
+        return "an event loop"
+    return None if "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled() else "a setting of torch's"
+
+
+def _is_usual(context: decimal.Context) -> bool:
+    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps")
+    return all(getattr(context, name) == getattr(decimal.DefaultContext, name) for name in names)
 
 
 def _end_pool(pool: Any) -> None:

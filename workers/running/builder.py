@@ -133,7 +133,7 @@ class Builder:
     def construct(self) -> Adapter:
         """Build an instance with the generators as they are."""
         factory = self.load()
-        with self._explained("built"):
+        with external.call("built"), self._explained("built"):
             decode = Codec(local=True).decode
             kwargs = {name: decode(self._argument(name, data)) for name, data in self.spec.kwargs.items()}
             args = [kwargs.pop(name) for name in list(kwargs) if name.startswith("*")]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import os
 import re
 import reprlib
@@ -9,7 +11,7 @@ from typing import Any
 
 from isolate import _journal as journal
 from isolate._protocol.failures import error_of
-from isolate._protocol.messages import EncodedSpec, Failed, Stepped
+from isolate._protocol.messages import EncodedSpec, Failed, Invoke, StepCall, Stepped
 from isolate._values import inert
 from isolate.errors import EncodeError, ReplayDiverged
 
@@ -18,15 +20,23 @@ from .executor import Result, verb_of
 
 _FIELDS = ("observation", "reward", "info", "terminated", "truncated")
 _AROUND = 60  # characters on each side of the first difference
-#: What text that varies may look like, and the fields of a spec that pin it.
-_SIGNS = (
-    (r"/isolate-run-", ("stable_paths",)),
-    (r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d|\b1\d{9}(\d{3})*\b", ("clock",)),
-    (r"\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,}\b", ("seed_entropy", "clock")),
+_A_TIME = r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d|\b1\d{9}(\d{3})*\b"
+_AN_ID = r"\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,}\b"
+#: A field of a spec, what the text that it pins looks like, and the words in a source that it reaches.
+_CURES = (
+    ("stable_paths", "/isolate-run-", ""),
+    ("clock", _A_TIME, r"\b(utcnow|now|today|time|time_ns|strftime|ctime)\(|(?i:current_timestamp|'now')"),
+    ("clock", _AN_ID, r"\bgit\b.*\bcommit\b"),
+    ("seed_entropy", _AN_ID, r"\b(uuid4|urandom|token_\w+|SystemRandom|(?i:randomblob))\("),
+    ("external", "", r"\b(openai|anthropic|litellm|httpx|aiohttp|requests|urlopen)\b"),
 )
+#: Times that no `clock` reaches: those of files, and a child process's own.
+_OTHER_TIMES = r"st_[acm]time|get[acm]time|\bls\b.* -\w*l|[\"' ;](date|stat)[\"' ;]"
 
 
-def divergence(reader: journal.Reader, record: journal.Executed, step: int, result: Result, builder: Builder) -> Any:
+def divergence(
+    reader: journal.Reader, record: journal.Executed, step: int, result: Result, builder: Builder, env: object
+) -> ReplayDiverged:
     (answer, outcome), recorded, before, now = result, record.outcome, None, ""
     if isinstance(answer, Failed):
         field, what = answer.failure.details.get("field", "error"), f"it now fails: {error_of(answer.failure)}"
@@ -49,10 +59,10 @@ def divergence(reader: journal.Reader, record: journal.Executed, step: int, resu
         if builder.versions.get(name, old) != old
     ]
     cause = f"Versions changed: {'; '.join(changed)}." if changed else "No package version changed."
+    cure = _likely_cure(f"{before} {now}", builder.spec, _sources(reader, env))
     error = ReplayDiverged(
         f"The replay left the journal at step {step} ({verb_of(record.call)}): {what.rstrip('.')}. {cause} "
-        f"{_likely_cure(f'{before} {now}', builder.spec)}`isolate check` finds what no seed reaches; reset() starts "
-        "afresh."
+        f"{cure}`isolate check` finds what no seed reaches; reset() starts afresh."
     )
     error.step, error.field = step, field
     return error
@@ -79,8 +89,27 @@ def _text(encoded: Any) -> str:
         return reprlib.repr(bytes(encoded))
 
 
-def _likely_cure(text: str, spec: EncodedSpec) -> str:
-    options = [name for sign, names in _SIGNS if re.search(sign, text) for name in names if not getattr(spec, name)]
-    if options:
-        return f"The likely cure is the spec's {' and '.join(f'`{name}`' for name in dict.fromkeys(options))}. "
-    return "" if spec.external else "If it asks a model or a server, name that function in the spec's `external`. "
+def _sources(reader: journal.Reader, env: object) -> str:
+    """Return the words of the environment's own class and of its calls, which may be commands."""
+    words = []
+    for function in (each for cls in type(env).__mro__ for each in vars(cls).values() if inspect.isfunction(each)):
+        for code in (pending := [function.__code__]):
+            pending += (each for each in code.co_consts if inspect.iscode(each))
+            words += [f"{name}(" for name in code.co_names] + [repr(each) for each in code.co_consts]
+    with journal.Reader(reader.path) as again:
+        for record in itertools.takewhile(lambda _: again.position <= reader.position, again):
+            if isinstance(record, journal.Executed) and isinstance(call := record.call, Invoke | StepCall):
+                words.append(_text(call.arguments if isinstance(call, Invoke) else call.action))
+    return "\n".join(words)
+
+
+def _likely_cure(text: str, spec: EncodedSpec, sources: str) -> str:
+    """Name a field only if the text has the sign of it, and the environment uses something that it reaches."""
+    has_other_times = re.search(_OTHER_TIMES, sources)
+    options = [
+        f"`{name}`"
+        for name, sign, cause in _CURES
+        if re.search(sign, text) and re.search(cause, sources) and not getattr(spec, name)
+        if not (sign is _A_TIME and has_other_times)
+    ]
+    return f"The likely cure is the spec's {' and '.join(dict.fromkeys(options))}. " if options else ""

@@ -82,7 +82,10 @@ def written(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
         return
     for path, folder in ON_PATHS[event]:
         fd = -1 if folder is None else arguments[folder]
-        start = (system.path_of(fd) or "") if fd >= 0 else ""
+        try:
+            start = (system.path_of(fd) or "") if fd >= 0 else ""
+        except OSError:  # it is too deep to have a path
+            continue
         parent, name = os.path.split(os.path.join(start, os.fsdecode(arguments[path])))
         whole = os.path.join(os.path.realpath(parent), name)
         yield os.path.realpath(whole) if folder is None else whole  # the others act on a link itself

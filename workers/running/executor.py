@@ -133,7 +133,8 @@ class Executor:
             if kind is Set:
                 value = self._surrounded(self.attributes.set)(call, argument)
             elif kind is Get:
-                value = self.attributes.get(call)
+                with generators.undisturbed() if self._builder.spec.external else contextlib.nullcontext():
+                    value = self.attributes.get(call)  # it isn't journaled, so neither is what it asks
             elif kind is Tag:
                 value = NOTHING
             else:
@@ -153,11 +154,11 @@ class Executor:
             if clock is not None:
                 clock.tick() if ticks else clock.set(0)
             try:
-                return function(*args)
+                with external.call(str(self.seq)) if self._builder.spec.external else contextlib.nullcontext():
+                    return function(*args)
             finally:
                 if self._unreached is not None:
                     self._look_at_generators(self._unreached)
-                external.raise_problem()
 
         return surrounded
 

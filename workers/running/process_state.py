@@ -30,10 +30,12 @@ class ProcessState:
     def __init__(self) -> None:
         self._cwd, self._environ = os.getcwd(), _environ()
         self._path, self._filters = list(sys.path), list(warnings.filters)
-        self._rest = self._the_rest()
+        self._rest, self._functions = self._the_rest(), _functions()
 
     def restore(self) -> bool:
         """Put back what programs often change, and return whether all the rest is as it was."""
+        if _functions() != self._functions:
+            return False
         try:
             os.chdir(self._cwd)
         except OSError:
@@ -75,3 +77,8 @@ def _is_put_back(variable: contextvars.ContextVar[Any]) -> bool:
 
 def _environ() -> dict[bytes, bytes]:
     return dict(os.environb)
+
+
+def _functions() -> list[dict[str, Any]]:
+    """Code graders disable these modules' functions."""
+    return [dict(getattr(sys.modules[name], "__dict__", {})) for name in ("os", "posixpath", "shutil", "subprocess")]

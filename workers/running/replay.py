@@ -19,20 +19,18 @@ from .executor import Executor, Result
 
 def build_for(reader: journal.Reader, builder: Builder) -> Executor:
     """Build the environment as the journal's was, even if its constructor called something external."""
-    external.recorded = {}
+    external.begin_replay()
     for record in itertools.takewhile(lambda each: not isinstance(each, journal.Executed | journal.Fatal), reader):
         if isinstance(record, journal.External):
             external.expect(record)
             external.unwritten.append(record)
-    try:
-        return Executor(builder, builder.build(reader.header.seed), local=reader.header.local)
-    finally:
-        external.raise_problem()
+    return Executor(builder, builder.build(reader.header.seed), local=reader.header.local)
 
 
 def replay(reader: journal.Reader, executor: Executor, builder: Builder) -> Iterator[tuple[Any, Any]]:
     """Yield each call with None before it is executed, and again with its answer."""
-    external.recorded, known = external.recorded or {}, len(external.unwritten)
+    external.begin_replay()
+    known = len(external.unwritten)
     external.unwritten.clear()
     for record in reader:
         if isinstance(record, journal.NewHolder):
@@ -44,12 +42,13 @@ def replay(reader: journal.Reader, executor: Executor, builder: Builder) -> Iter
                 external.expect(record)
         elif isinstance(record, journal.Executed | journal.Fatal):
             yield (call := record.call), None
+            external.catch_up(executor.adapter.loop, is_over=False)
             step = 0 if isinstance(call, RESETS) else executor.index + isinstance(call, StepCall)
             answer, outcome = execute(executor, call)
             if isinstance(record, journal.Executed) and outcome != record.outcome:
-                raise divergence(reader, record, step, (answer, outcome), builder)
+                raise divergence(reader, record, step, (answer, outcome), builder, executor.adapter.env)
             yield call, answer
-    external.recorded = None
+    external.catch_up(executor.adapter.loop, is_over=True)
 
 
 def execute(executor: Executor, call: Any) -> Result:

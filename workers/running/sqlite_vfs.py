@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import sys
 from ctypes import c_char_p, c_int, c_void_p
 
 
@@ -27,8 +28,18 @@ class Vfs(ctypes.Structure):
 def default() -> Vfs:
     """Some builds of Python hide SQLite's symbols. In all, a connection starts with its handle, and that with this."""
     with contextlib.closing(importlib.import_module("_sqlite3").Connection(":memory:")) as connection:
-        handle = c_void_p.from_address(id(connection) + object.__basicsize__).value or 0
-        vfs = Vfs.from_address(c_void_p.from_address(handle).value or 0)
+        vfs = Vfs.from_address(c_void_p.from_address(handle_of(connection)).value or 0)
     if vfs.iVersion < 3 or not vfs.zName.startswith(b"unix"):
         raise RuntimeError("this SQLite doesn't use its usual way to the operating system")
     return vfs
+
+
+def handle_of(connection: object) -> int:
+    return c_void_p.from_address(id(connection) + object.__basicsize__).value or 0
+
+
+def use_as_temporary(folder: str) -> None:
+    """SQLite reads TMPDIR only as it is imported."""
+    if (module := sys.modules.get("_sqlite3")) is not None:
+        with contextlib.suppress(module.Error, UnicodeError), contextlib.closing(module.Connection(":memory:")) as each:
+            each.execute("pragma temp_store_directory = '{}'".format(folder.replace("'", "''")))

@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+from isolate._system.posix import set_variable
 from isolate.errors import SpecError
 
 from . import generators
@@ -40,7 +41,9 @@ class Clock:
         if generators.rules > 2:  # for child processes, whose own clocks stay real
             now = int(self._start + seconds)
             date = f"@{now} {self._zone}"
-            os.environ.update(SOURCE_DATE_EPOCH=str(now), GIT_AUTHOR_DATE=date, GIT_COMMITTER_DATE=date)
+            set_variable("SOURCE_DATE_EPOCH", str(now))
+            set_variable("GIT_AUTHOR_DATE", date)
+            set_variable("GIT_COMMITTER_DATE", date)
 
     def tick(self) -> None:
         self.set(self.seconds + 1)

@@ -93,8 +93,7 @@ def take_over_urandom() -> None:
     def urandom(size: int, flags: int = 0, /) -> bytes:
         return _urandom(size) if outside.get() else draw(size)
 
-    for original in filter(None, (_urandom, getattr(os, "getrandom", None))):
-        replace_everywhere(original, urandom)
+    replace_everywhere(dict.fromkeys(filter(None, (_urandom, getattr(os, "getrandom", None))), urandom))
 
 
 def take_over_temporary_names() -> None:

@@ -2,48 +2,57 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextlib
 import gc
 import inspect
 import json
 import pkgutil
-import random
 import sys
+import threading
+import time
 import types
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from isolate._journal import External, digest
-from isolate._protocol.failures import describe, error_of, failure_of
-from isolate._protocol.messages import Failure
-from isolate._values import exceptions
-from isolate._values.codec import Codec
+from isolate._protocol.failures import describe
 from isolate._values.signatures import signature_of
-from isolate.errors import EncodeError, EnvError, IsolateError, ReplayDiverged, SpecError
+from isolate.errors import EncodeError, IsolateError, ReplayDiverged, SpecError
 
-from ..running.modules import replace_everywhere
-from . import entropy
+from ..running.modules import copy_of, replace_everywhere
+from . import answers, generators, lanes
+from .entropy import outside
+from .recorded import PATIENCE, Recorded, diverged
 
 _KEYS = ("api_key", "aws_access_key_id", "aws_secret_access_key", "aws_session_token")  # a replay needs none
 _DEEPEST = 32
-_codec = Codec(local=True, in_worker=True)
+_POLL = 0.001
 
 #: What has yet to be journaled, since there is no journal until the first call.
 unwritten: list[External] = []
 #: Gets each result as soon as there is one.
 on_result: Callable[[External], None] = unwritten.append
-#: In a replay: the results that are yet to be asked for, by name and arguments.
-recorded: dict[tuple[str, int], collections.deque[External]] | None = None
+#: The calls that have begun and not ended, by their numbers.
+under_way: dict[int, External] = {}
+
+_recorded: Recorded | None = None  # in a replay
+_unnoted: dict[int, External] = {}  # the calls under way of which there is no record yet
+_held: list[External] = []  # answers that came between two calls, when the journal isn't a thread's to write
+_in_call = False
+_count = 0
+_lock = threading.RLock()
 _problem: IsolateError | None = None
 _taken_over: set[Any] = set()
 
 
 def take_over(names: Sequence[str]) -> None:
     for name in names:
+        lanes.take_over()
         owner, attribute, function = _find(name)
         if function not in _taken_over:
             stand_in = _StandIn(name, function, is_method=isinstance(owner, type) and _takes_self(owner, attribute))
@@ -52,98 +61,183 @@ def take_over(names: Sequence[str]) -> None:
                 _taken_over.add(function)
             else:
                 _taken_over.add(replacement := lambda *args, _call=stand_in, **kwargs: _call(args, kwargs))
-                replace_everywhere(function, replacement)
+                replace_everywhere({function: replacement})
                 setattr(owner, attribute, replacement)
 
 
+@contextlib.contextmanager
+def call(name: str) -> Iterator[None]:
+    """Around a call of the environment. It raises what went wrong in it, since the environment may have caught that."""
+    global _in_call, _problem
+    lanes.begin(name)
+    with _lock:
+        _in_call = True
+        while _held:
+            _write(_held.pop(0))
+    try:
+        yield
+    finally:
+        with _lock:
+            for number in list(_unnoted):
+                _write(_unnoted.pop(number))
+            _in_call, problem, _problem = False, _problem, None
+        if problem is not None:
+            raise problem
+
+
+def begin_replay() -> None:
+    global _recorded
+    _recorded = _recorded or Recorded()
+
+
 def expect(record: External) -> None:
-    assert recorded is not None
-    recorded.setdefault((record.name, record.arguments), collections.deque()).append(record)
+    global _count
+    assert _recorded is not None
+    _count = max(_count, record.number)
+    if record in _held:  # this process had it before it was paused
+        _held.remove(record)
+    else:
+        _recorded.expect(record)
 
 
-def raise_problem() -> None:
-    """After a call: raise what went wrong in it, since the environment may well have caught that."""
-    global _problem
-    problem, _problem = _problem, None
-    if problem is not None:
-        raise problem
+def catch_up(loop: asyncio.AbstractEventLoop | None, *, is_over: bool) -> None:
+    """Let tasks and threads take the answers that they had by the next call, or by the end of the replay."""
+    global _recorded
+    assert _recorded is not None
+    began = time.monotonic()
+    while (record := _recorded.left(between_calls=not is_over)) is not None:
+        if time.monotonic() > began + record.seconds + PATIENCE or (loop is None and threading.active_count() == 1):
+            raise diverged(f"In the replay, {record.name} was called less often than before.")
+        time.sleep(_POLL) if loop is None else loop.run_until_complete(asyncio.sleep(_POLL))
+    if is_over:
+        _recorded.is_over, _recorded = True, None
 
 
 class _StandIn:
     def __init__(self, name: str, function: Any, *, is_method: bool) -> None:
         self._name = name
-        self._function = _copy_of(function) if isinstance(function, types.FunctionType) else function
+        self._function = (
+            copy_of(function, function.__globals__) if isinstance(function, types.FunctionType) else function
+        )
         self._skipped = int(is_method)  # a client has keys and connections, and says nothing about the request
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if entropy.outside.get():
+        if outside.get():
             return self._function(*args, **kwargs)
         asked = [args[self._skipped :], {name: value for name, value in kwargs.items() if name not in _KEYS}]
         key = digest(json.dumps(_outline(asked, _DEEPEST)).encode())
-        if recorded is not None:
-            return self._replayed(key)
+        call = _Call(lambda: self._function(*args, **kwargs), args[0] if self._skipped and args else None)
         try:
-            with _outside():
-                result = self._function(*args, **kwargs)
-        except Exception as error:
-            self._note(key, error, raised=True, awaited=False)
-            raise
-        return self._awaited(key, result) if inspect.isawaitable(result) else self._note(key, result, awaited=False)
+            return (
+                call.make(self._name, key)
+                if (recorded := _recorded) is None
+                else call.replay(recorded, self._name, key)
+            )
+        except ReplayDiverged as error:
+            raise _sticky(error) from None
 
-    async def _awaited(self, key: int, awaitable: Awaitable[Any]) -> Any:
-        try:
-            result = await _each_turn_outside(awaitable)
-        except Exception as error:
-            self._note(key, error, raised=True, awaited=True)
-            raise
-        return self._note(key, result, awaited=True)
 
-    def _note(self, key: int, result: Any, *, awaited: bool, raised: bool = False) -> Any:
+class _Call:
+    def __init__(self, function: Callable[[], Any], owner: Any) -> None:
+        self._function, self._owner = function, owner
+        self._began = time.monotonic()
+        self._record: External
+
+    def make(self, name: str, key: int) -> Any:
+        global _count
+        with _lock:
+            _count += 1
+            self._record = _unnoted[_count] = External(name, key, False, b"", False, _count, lanes.current())
+        return self._live()
+
+    def replay(self, recorded: Recorded, name: str, key: int) -> Any:
+        self._record = first = recorded.claim(name, key, lanes.current())
+        if first.awaited:
+            return self._replay_later(recorded)
+        with self._waiting():
+            while (answer := recorded.answer(first, self._began, None)) is None and not recorded.is_over:
+                if not first.result and threading.current_thread() is threading.main_thread():
+                    time.sleep(first.seconds + PATIENCE)  # for the signal that ended it
+                    raise diverged(f"{name} was interrupted, and in the replay it isn't.")
+                time.sleep(_POLL)
+        return self._live() if answer is None else self._give(answer)
+
+    async def _replay_later(self, recorded: Recorded) -> Any:
+        self._began, loop = time.monotonic(), asyncio._get_running_loop()
         try:
-            if isinstance(result, Iterator | AsyncIterator):
-                raise EncodeError("it is a stream. Ask for the whole answer at once")
-            with _outside():
-                data = _packed(result) if raised else bytes(_codec.encode(result, "it"))
-                _codec.decode(data) if not raised else None
-            on_result(External(self._name, key, raised, data, awaited))
-        except (EncodeError, OSError) as error:
-            raise _sticky(EncodeError(f"What {self._name} gave can't be journaled: {error}")) from None
+            with self._waiting():
+                while (answer := recorded.answer(self._record, self._began, loop)) is None and not recorded.is_over:
+                    await asyncio.sleep(_POLL)
+        except ReplayDiverged as error:
+            raise _sticky(error) from None
+        return await self._live() if answer is None else self._give(answer)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        under_way[self._record.number], token = self._record, outside.set(True)
+        try:
+            yield
+        finally:
+            outside.reset(token)
+            under_way.pop(self._record.number, None)
+
+    def _give(self, record: External) -> Any:
+        with generators.undisturbed():
+            result = answers.unpacked(record, self._owner)
+        if record.raised:
+            raise result
         return result
 
-    def _replayed(self, key: int) -> Any:
-        if not (waiting := (recorded or {}).get((self._name, key))):
-            error = ReplayDiverged(f"{self._name} was called with other arguments than before, or more often.")
-            error.field = "external"
-            raise _sticky(error)
-        record = waiting.popleft()
+    def _live(self) -> Any:
+        under_way[self._record.number] = self._record
+        try:
+            with generators.undisturbed():
+                result = self._function()
+        except BaseException as error:
+            self._end(error, raised=True)
+            raise
+        if not inspect.isawaitable(result):
+            return self._end(result, raised=False)
+        self._record.awaited = True
+        del under_way[self._record.number]  # it may never be awaited
+        return self._awaited(result)
 
-        def give() -> Any:
-            with _outside():
-                result = _unpacked(record.result) if record.raised else _codec.decode(record.result)
-            if record.raised:
-                raise result
-            return result
+    async def _awaited(self, awaitable: Awaitable[Any]) -> Any:
+        under_way[self._record.number], self._began, turns = self._record, time.monotonic(), [0]
+        try:
+            result = await _each_turn_outside(awaitable, turns)
+        except BaseException as error:
+            self._end(error, raised=True, overlapped=turns[0] > 1)
+            raise
+        return self._end(result, raised=False, overlapped=turns[0] > 1)
 
-        async def give_later() -> Any:
-            return give()
+    def _end(self, result: Any, *, raised: bool, overlapped: bool = True) -> Any:
+        """A call that is cancelled has no answer. In a replay it waits until it is cancelled again."""
+        record = replace(self._record, raised=raised, seconds=overlapped * (time.monotonic() - self._began))
+        try:
+            if not raised or isinstance(result, Exception):
+                with generators.undisturbed():
+                    record.result, record.with_http = answers.packed(result, raised=raised)
+        except EncodeError as error:
+            raise _sticky(EncodeError(f"What {record.name} gave can't be journaled: {error}")) from None
+        finally:
+            with _lock:
+                under_way.pop(record.number, None)
+                _unnoted.pop(record.number, None)
+                record.between_calls = not _in_call
+                _write(record) if _in_call else _held.append(record)
+        return result
 
-        return give_later() if record.awaited else give()
 
-
-@contextlib.contextmanager
-def _outside() -> Iterator[None]:
-    """A client draws random numbers for its retries, and a replay wouldn't."""
-    states, token = (random.getstate(), np.random.get_state()), entropy.outside.set(True)
+def _write(record: External) -> None:
     try:
-        yield
-    finally:
-        entropy.outside.reset(token)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        on_result(record)
+    except OSError as error:
+        _sticky(EncodeError(f"What {record.name} gave can't be journaled: {error}"))
 
 
 @types.coroutine
-def _each_turn_outside(awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+def _each_turn_outside(awaitable: Awaitable[Any], turns: list[int]) -> Generator[Any, Any, Any]:
     """Other tasks run between its turns, and their draws are to count."""
 
     async def whole() -> Any:
@@ -154,7 +248,8 @@ def _each_turn_outside(awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
     value: Any = None
     while True:
         try:
-            with _outside():
+            turns[0] += 1
+            with generators.undisturbed():
                 waited_for = resume(value)
         except StopIteration as stop:
             return stop.value
@@ -170,24 +265,12 @@ def _sticky(error: IsolateError) -> IsolateError:
     return error
 
 
-def _packed(raised: BaseException) -> bytes:
-    error = exceptions.as_env_error("", raised, _codec, plain=True)
-    error.__cause__ = None
-    return msgspec.msgpack.encode(failure_of(error))
-
-
-def _unpacked(data: bytes) -> BaseException:
-    error = error_of(msgspec.msgpack.decode(data, type=Failure))
-    assert isinstance(error, EnvError)
-    return exceptions.original(error, _codec)
-
-
 def _outline(value: Any, depth: int) -> Any:
     """Return what tells one request from another, in a form that is the same in every process."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes | bytearray | np.ndarray | np.generic):
-        return digest(_codec.encode(value))
+        return digest(answers.codec.encode(value))
     if not depth or isinstance(value, type) or inspect.isroutine(value):
         return getattr(value, "__qualname__", None)
     if isinstance(value, Mapping):
@@ -218,14 +301,6 @@ def _find(name: str) -> tuple[Any, str, Any]:
 
 def _takes_self(owner: type, attribute: str) -> bool:
     return not isinstance(inspect.getattr_static(owner, attribute, None), staticmethod)
-
-
-def _copy_of(function: types.FunctionType) -> types.FunctionType:
-    copy = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _redirect(function: types.FunctionType, stand_in: _StandIn) -> None:

@@ -60,6 +60,8 @@ class Checkpoints:
                 self.due_in *= min(2 ** min(self._refusals, 10), _LONGEST_WAIT)
             text = f"{self._target} can't have a checkpoint: it {refusal}, which a fork can't copy."
             error = refusal if isinstance(refusal, IsolateError) else SpecError(text)
+            if self.per_call:
+                notices.pending().no_checkpoint = str(error)
             if self.per_call and self._refusals == 1:
                 notices.pending().advice.append(f"No checkpoint was made. {error}")
             return error

@@ -22,6 +22,7 @@ from isolate._protocol.failures import describe, error_of, failure_of
 from isolate._protocol.status_table import CALLS, EVICTED, NAMINGS, OVER, RESTS, RESTS_UNTIL, STEPS, write_name
 from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Quit, Ready, Reap, Start, Unsafe
 from isolate._system import namespaces, system
+from isolate._system.posix import set_variable
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
 from isolate.plugins import Adapter
@@ -79,11 +80,11 @@ class Worker:
                 return
             except _IsPaused:
                 pass
-            instruction = self._process.serve_forks().content
+            instruction = self._process.serve_forks(is_paused=True).content
 
     def _work(self, start: Start) -> None:
         process = self._process
-        process.own_output()
+        process.own_output(is_woken=self._image is not None)
         system.adopt_orphans()  # so that the environment's daemons are seen to be its own
         system.let_wakers_run()
         calls = self._ready_after(self._start, start)
@@ -109,7 +110,8 @@ class Worker:
         process, config = self._process, instruction.config
         if "ISOLATE_SLOT" in looked_up and config.slot != self._slot:
             notices.pending().advice.append(_SLOT_KEPT)
-        os.environb[b"ISOLATE_SLOT"], self._slot = b"%d" % config.slot, config.slot
+        set_variable("ISOLATE_SLOT", str(config.slot))
+        self._slot = config.slot
         notices.set_levels(config.levels)
         try:
             if notices.spare_copy is None:
@@ -213,7 +215,6 @@ class Worker:
         else:
             adapter = builder.build(seed) if spec.baseline is None else Adapter(Baseline(builder))
             executor = Executor(builder, adapter, local=config.local)
-            external.raise_problem()
         replayable, adapter = spec.replayable, executor.adapter
         if replayable is None:
             replayable = (spec.factory is None and builder.family.replayable(builder.name)) or _is_gym(adapter)

@@ -1,0 +1,162 @@
+"""A replay gives each external call its own answer, in the order in which the answers first came."""
+
+import asyncio
+import contextlib
+import os
+import random
+import secrets
+import threading
+import time
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import isolate
+from isolate import session_of
+from tests import tools
+from tests.mock_model import mock_model
+from tests.support import kill
+
+_delays = []  # of the next answers. A replay takes none
+
+
+def ask(prompt):
+    time.sleep(_delays.pop(0) if _delays else 0)
+    return f"{secrets.token_hex(4)} {random.random() + np.random.rand() < 2}"
+
+
+async def ask_later(prompt):
+    await asyncio.sleep(_delays.pop(0) if _delays else 0)
+    return secrets.token_hex(4)
+
+
+class Judge:
+    """No method returns what it has heard, so no digest would show a wrong replay."""
+
+    def reset(self):
+        self.heard, self.pool = [], ThreadPoolExecutor(3)
+
+    async def tasks(self):
+        _delays[:] = 0.1, 0, 0.05
+        await asyncio.gather(*map(self._hear_later, range(3)))
+
+    async def beside_a_timer(self):
+        _delays[:] = [0.2]
+        asyncio.get_running_loop().call_later(0.05, self.heard.append, "timer")
+        await self._hear_later(0)
+
+    async def timed_out(self):
+        _delays[:] = [60]
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._hear_later(0), 0.05)
+        await self._hear_later(1)
+
+    async def in_the_background(self):
+        _delays[:] = [0.05]
+        self.task = asyncio.create_task(self._hear_later(0))
+        await asyncio.sleep(0)
+
+    def threads(self):
+        """Which of them asks first is left to chance."""
+        _delays[:] = 0.2, 0.1, 0
+        self.heard += self.pool.map(lambda _: (time.sleep(secrets.randbelow(50) / 1000), ask("same"))[1], range(3))
+
+    def thread_timed_out(self):
+        _delays[:] = [0.3]
+        asked = self.pool.submit(ask, "same")
+        try:
+            self.heard.append(asked.result(0.05))
+        except TimeoutError:
+            self.heard += "late", asked.result()
+
+    def draws_meanwhile(self):
+        _delays[:] = [0.1]
+        (thread := threading.Thread(target=ask, args=["same"])).start()
+        time.sleep(0.05)
+        self.heard += random.random(), np.random.rand()
+        thread.join()
+        self.heard += random.random(), np.random.rand()
+
+    def after_a_read(self):
+        self.heard.append(ask("same"))
+
+    @property
+    def hint(self):
+        return ask("same")
+
+    async def slowly(self):
+        _delays[:] = [1.5]
+        began = time.monotonic()
+        await asyncio.wait_for(self._hear_later(0), 60)
+        self.waited = time.monotonic() - began > 1.4
+
+    async def _hear_later(self, who):
+        self.heard.append((who, await ask_later("same")))
+
+
+def judge(runtime):
+    names = [f"{__name__}.ask", f"{__name__}.ask_later"]
+    (tool := isolate.isolated(Judge, runtime=runtime, external=names, replayable=True, checkpoint=0)()).reset(seed=1)
+    return tool
+
+
+def call(tool, name):
+    result = getattr(tool, name)()
+    return asyncio.run(result) if asyncio.iscoroutine(result) else result
+
+
+@pytest.mark.parametrize(
+    "name", ["tasks", "beside_a_timer", "timed_out", "in_the_background", "threads", "thread_timed_out", "after_a_read"]
+)
+def test_a_recovery_hears_the_same(runtime, name):
+    tool = judge(runtime)
+    for _ in range(2):
+        session_of(tool).get("hint"), call(tool, name), time.sleep(0.2 * (name == "in_the_background"))
+    tool.after_a_read()
+    before = list(tool.heard)
+    kill(session_of(tool).pid)
+    assert tool.heard == before and len(before) > 2
+
+
+def test_a_call_that_nothing_else_runs_beside_is_replayed_at_once(runtime):
+    call(tool := judge(runtime), "slowly")
+    assert tool.waited
+    kill(session_of(tool).pid)
+    assert not tool.waited
+
+
+def test_a_call_in_a_thread_moves_no_generator(runtime):
+    (tool := judge(runtime)).draws_meanwhile()
+    python, numpy = random.Random(1), np.random.RandomState(1)
+    assert tool.heard == [python.random(), numpy.rand(), python.random(), numpy.rand()]
+
+
+class Handlers(tools.AsksOpenAI):
+    def raw(self, text):
+        import openai
+
+        try:
+            raw = self.client.chat.completions.with_raw_response.create(model="mock", messages=[{"content": text}])
+            self.notes += raw.headers["content-type"], raw.parse().choices[0].message.content
+        except openai.APIStatusError as error:
+            self.notes += str(error.response.status_code), error.response.text, error.request.method
+
+    def by_urllib(self, text):
+        try:
+            tools.ask(str(self.client.base_url).rstrip("/"), text)
+        except urllib.error.HTTPError as error:
+            self.notes += str(error.code), error.read().decode(), error.headers["content-type"]
+
+
+@pytest.mark.full
+def test_raw_responses_and_errors_keep_what_handlers_read_and_no_key(runtime):
+    names = ["openai.resources.chat.Completions.create", "tests.tools.ask"]
+    with mock_model() as (url, requests):
+        tool = isolate.isolated(Handlers, runtime=runtime, external=names, replayable=True, checkpoint=0)(url)
+        tool.reset(seed=1), tool.raw("hello"), tool.raw("refuse"), tool.by_urllib("refuse")
+        before = list(tool.notes)
+        os.kill(session_of(tool).pid, 9)
+        assert tool.read() == " | ".join(before) and len(before) == 8 and all(before) and len(requests) == 3
+    assert b"secret key" not in session_of(tool).journal.read_bytes()

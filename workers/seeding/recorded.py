@@ -1,0 +1,85 @@
+"""In a replay: gives each external call its own answer, in the order in which the answers first came."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import threading
+import time
+from typing import Any
+
+from isolate._journal import External
+from isolate.errors import ReplayDiverged
+
+from .entropy import outside
+
+#: How much longer than it first took an answer may wait for those that came ahead of it.
+PATIENCE = 20.0
+
+
+class Recorded:
+    def __init__(self) -> None:
+        #: Once the replay is over, a call that was never answered is made for real.
+        self.is_over = False
+        self._unasked: dict[tuple[str, int], list[External]] = collections.defaultdict(list)
+        self._known: set[int] = set()
+        self._answers: dict[int, External] = {}  # that have yet to be given, in order
+        self._lock = threading.Lock()
+
+    def expect(self, record: External) -> None:
+        with self._lock:
+            if not record.number or record.number not in self._known:
+                self._unasked[record.name, record.arguments].append(record)
+            self._known.add(record.number)
+            if record.number and record.result:
+                self._answers[record.number] = record
+
+    def claim(self, name: str, arguments: int, lane: str) -> External:
+        """Return the first record of the call that this one stands for."""
+        with self._lock:
+            unasked = self._unasked.get((name, arguments))
+            if not unasked:
+                raise diverged(f"{name} was called with other arguments than before, or more often.")
+            own = [each for each in unasked if each.lane == lane] or unasked
+            if len({each.lane for each in own}) > 1:
+                raise diverged(f"Threads called {name} with equal arguments, and they can't be told apart.")
+            unasked.remove(record := min(own, key=lambda each: each.number))
+            return record
+
+    def answer(self, first: External, began: float, loop: asyncio.AbstractEventLoop | None) -> External | None:
+        """Return the answer, if it is its turn. It takes as long as it did, unless nothing could tell."""
+        if not first.number:
+            return first
+        if (record := self._answers.get(first.number)) is None:
+            return None
+        if (now := time.monotonic()) < (until := began + record.seconds) and not _is_alone(loop, until):
+            return None
+        with self._lock:
+            if (ahead := next(iter(self._answers.values()))) is record:
+                return self._answers.pop(record.number)
+        if now > until + ahead.seconds + PATIENCE:
+            raise diverged(f"{ahead.name} was called less often than before.")
+        return None
+
+    def left(self, *, between_calls: bool) -> External | None:
+        """Return an answer that has yet to be given."""
+        with self._lock:
+            return next((each for each in self._answers.values() if each.between_calls or not between_calls), None)
+
+
+def diverged(text: str) -> ReplayDiverged:
+    error = ReplayDiverged(text)
+    error.field = "external"
+    return error
+
+
+def _is_alone(loop: Any, until: float) -> bool:
+    """Is there no thread, task or timer of the environment's that could do anything by then?"""
+    if threading.active_count() > 1:
+        return False
+    if loop is None:
+        return True
+    if not isinstance(loop, asyncio.selector_events.BaseSelectorEventLoop) or len(loop._selector.get_map()) > 1:  # type: ignore[attr-defined]
+        return False
+    handles = [*loop._ready, *(timer for timer in loop._scheduled if timer.when() <= until)]  # type: ignore[attr-defined]
+    return all(each.cancelled() or each._context.get(outside) for each in handles)
