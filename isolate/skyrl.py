@@ -14,7 +14,7 @@ from isolate._client.lowlevel import BaseClient, client_of, drive, open_object
 from isolate._objects import classes
 from isolate._objects.link import Link
 from isolate._objects.remote import Proxy
-from isolate._objects.rollout import Rollout, as_reward, seed_from, tags_of
+from isolate._objects.rollout import Rollout, as_reward, seed_from
 from isolate._spec import Spec, for_a_model
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError, SpecError
@@ -126,6 +126,5 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
         link = Link(open_object(client, spec, self._seed))
         self._rollout = rollout = Rollout(link, self._fault_reward, is_game=False)
         first = link.run(rollout.begin, self._seed, self._row, envelope | {"task": self._row, "step_method": "step"})
-        link.run(rollout.tag, tags_of(self._row))
         self._first_position = link.driver.position
         return first

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import json
 import os
 import random
 import sys
@@ -19,7 +20,7 @@ from isolate._client.lowlevel import BaseClient, client_of, open_object
 from isolate._objects import classes, games, walking
 from isolate._objects.link import Link
 from isolate._objects.remote import Proxy, Remote, link_of, stand_in
-from isolate._objects.rollout import FAULTS, Rollout, as_reward, seed_from, tags_of
+from isolate._objects.rollout import FAULTS, Rollout, as_reward, seed_from
 from isolate._spec import Spec, for_a_model
 from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED
 from isolate.errors import EncodeError, EpisodeOver, IsolateError, SpecError
@@ -152,9 +153,18 @@ def _reset(env: _Environment, args: tuple[Any, ...], row: dict[str, Any]) -> Any
     # The trainer has seeded `random`, from which the environment itself would have drawn.
     seed = random.getrandbits(31) if given is None else seed_from(given)
     link, rollout = env._isolate_link, env._isolate_rollout
-    first = link.run(rollout.begin, seed, row, envelope)
-    link.run(rollout.tag, tags_of(row))
-    return first
+    return link.run(rollout.begin, seed, row, envelope | {"tools": _schemas_of(env._isolate_original)})
+
+
+@functools.lru_cache(maxsize=64)
+def _schemas_of(cls: type) -> str:
+    """As the trainer shows them to its model, for the run to have."""
+    found = []
+    for name, function in inspect.getmembers(cls, inspect.isfunction):
+        if not name.startswith("_") and name not in ("reset", "get_reward"):
+            with contextlib.suppress(Exception):  # the trainer itself refuses such a tool
+                found.append(sys.modules["transformers.utils"].get_json_schema(function)["function"])
+    return json.dumps(found)
 
 
 def _reward(env: _Environment, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

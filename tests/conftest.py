@@ -23,7 +23,7 @@ for name in ("ISOLATE_ADDRESS", "ISOLATE_KEY"):
 # These are slow, or import what the core tests do without. In any other file, such a test has the mark `full`.
 # The core tests also leave out the second run of a test, over TCP, and the cases that wait for a hang.
 FULL = [
-    "test_table",
+    "test_table", "test_view", "test_keeping",
     "test_ray", "test_portable", "test_games", "test_bench", "test_openenv", "test_real_tools", "test_trl", "test_sb3",
     "test_install", "test_nethack", "test_gym", "test_audit", "test_releases", "test_trl_beside_stock",
     "test_nodes", "test_docs", "test_unity", "test_service", "test_branch_model", "test_pettingzoo", "test_skyrl",

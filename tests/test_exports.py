@@ -20,7 +20,7 @@ SIGNATURES = {
     "Shell.service": "self command port timeout",
     "isolated": "cls * runtime spec_fields",
     "session_of": "obj",
-    "read_run": "state_dir",
+    "read_run": "state_dir * replay",
     "Client.reset_many": "self pairs kwargs",
     "Session.tag": "self tags",
     "Step": "observation reward terminated truncated info episode_id seed index",
@@ -63,7 +63,7 @@ HOOKS = {
 FLAGS = {
     "run": "target --sessions --seed --steps --actions --kwarg --players --state-dir --json --record",
     "check": "targets --seeds --steps --timeout --actions --kwarg --json --markdown --calls --option",
-    "replay": "path --until --pdb --force --json --copy-to",
+    "replay": "path --until --pdb --force --json --copy-to --arguments --kwarg --environ",
     "serve": """--config --bind --state-dir --allow --allow-kwargs --allow-get --allow-set --allow-call --keys
         --allow-external --tools --sandbox --insecure --max-sessions --max-sessions-per-client --capacity-wait --lease
         --step-timeout --reset-timeout --memory-limit --fsync --metrics --record""",
@@ -74,9 +74,13 @@ FLAGS = {
     "bench": "target --sessions --seconds --seed --actions --kwarg --prebuild --reuse-worker --json --renew",
     "mcp": """target --host --port --token-file --allow-host --stdio --seed --row --kwarg --option --fault-reward
         --idle-seconds --max-sessions --state-dir --record""",
-    "ls": "folder --outcome --target --tag --min-reward --max-reward --error --json --by --max-spread --sort --limit",
-    "show": "folder episode_id --arguments",
-    "export": "folder --out --outcome --target --tag --min-reward --max-reward --error --force --messages --arguments",
+    "ls": """folder --outcome --target --tag --min-reward --max-reward --error --player --json --by --max-spread --sort
+        --limit""",
+    "show": "folder episode_id --arguments --replay",
+    "export": """folder --out --outcome --target --tag --min-reward --max-reward --error --player --force --messages
+        --arguments --replay""",
+    "view": """folder --out --outcome --target --tag --min-reward --max-reward --error --player --x --group --force
+        --replay""",
 }
 ERRORS = """AtCapacity BrokerUnavailable ConfigError EncodeError EnvError EpisodeExists EpisodeOver EpisodeTaken
     IsolateError JournalError NotAllowed NotReplayable ProtocolError ReplayDiverged SeedError SpecError StepTimeout

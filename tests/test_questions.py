@@ -47,14 +47,14 @@ def listed(*words):
 def test_one_command_finds_the_groups_that_learned_nothing(run):
     assert [row["value"] for row in listed(run, "--by", "group", "--max-spread", 0)] == [0, 2, 3]
     assert listed(run, "--by", "group", "--sort", "-spread", "--limit", 1) == [
-        {"value": 1, "episodes": 3, "reward": 2, "spread": 2, "crashes": 0}
+        {"value": 1, "tags": {"group": 1}, "episodes": 3, "reward": 2, "spread": 2, "crashes": 0}
     ]
     table = command("ls", run, "--by", "task", "--sort", "-crashes").stdout.splitlines()
     assert [line.split() for line in table[:2]] == [
         ["task", "episodes", "reward", "spread", "crashes"],
         ["T-3", *"3301"],
     ]
-    assert "group, task" in command("ls", run, "--by", "gruop").stderr
+    assert "group, key, task" in command("ls", run, "--by", "gruop").stderr
 
 
 def test_episodes_are_sorted_limited_and_chosen_by_reward_and_error(run):

@@ -1,6 +1,7 @@
 """Objects that are awaited, and `Rollouts`."""
 
 import asyncio
+import decimal
 import inspect
 import json
 import os
@@ -366,3 +367,52 @@ async def test_a_tool_that_the_broker_refuses_is_raised():
             await each.start(0)
             with pytest.raises(isolate.NotAllowed):
                 await each.call(0, "go")
+
+
+class Tally:
+    def __init__(self, price=1):
+        self.price, self.items = price, []
+
+    def reset(self, then="pass"):
+        exec(then)
+
+    def put(self, item: str):
+        self.items.append(item)
+        return self.items
+
+    def get_reward(self):
+        return bytearray(10**15) if "huge" in self.items else decimal.Decimal(len(self.items))
+
+
+@awaited
+async def test_a_key_resumes_only_its_own_latest_rollout(tmp_path):
+    async with isolate.aio.Runtime(tmp_path) as runtime:
+
+        def job(**options):
+            return isolate.aio.Rollouts(Tally, runtime=runtime, replayable=True, **options)
+
+        async with job() as first:
+            for key in ("parent", "again", frozenset({1})):
+                await first.start(key), await first.call(key, "put", {"item": "a"})
+            await first.call("parent", "put", {"item": "b"}), await first.fork("parent", "child")
+        async with job() as second:
+            await second.resume("child", calls=1), await second.call("child", "put", {"item": "child's"})
+            await second.start("again", then="import os; os._exit(1)")
+            cancelled = asyncio.create_task(second.resume("parent", calls=0))
+            await asyncio.sleep(0), cancelled.cancel()
+        async with job() as third, job(kwargs={"price": 2}) as other:
+            assert set(await third.unfinished()) == {"parent", "child", (1,)} and await other.unfinished() == []
+            last = [(await third.resume(key))[-1] for key in ("parent", "child")]
+            assert last == ['["a", "b"]', """["a", "child's"]"""]
+
+
+@awaited
+async def test_a_blow_up_outside_a_tool_costs_one_rollout_and_the_run_has_the_rewards_that_were_given(tmp_path):
+    async with isolate.aio.Runtime(tmp_path, record=True) as runtime:
+        async with isolate.aio.Rollouts(Tally, runtime=runtime) as rollouts:
+            assert await rollouts.start("reset", then="bytearray(10**15)") == ENVIRONMENT_FAILED
+            for key in ("huge", "small"):
+                await rollouts.start(key), await rollouts.call(key, "put", {"item": key})
+            given = {key: await rollouts.finish(key) for key in ("reset", "huge", "small")}
+    assert given == {"reset": None, "huge": None, "small": 1.0}
+    assert given == {each.tags["key"]: each.reward for each in isolate.read_run(tmp_path)}

@@ -64,7 +64,7 @@ def test_each_episode_is_listed_in_order_with_its_facts(run):
     rows = [(each.seed, each.steps, each.reward, each.outcome, each.parent) for each in isolate.read_run(folder)]
     assert rows == [
         (1, 0, 0.0, "unfinished", None),
-        *sorted([(2, 12, 0.0, "unfinished", None), (2, 7, 0.0, "unfinished", "game")], key=rows.index),
+        *sorted([(2, 12, None, "unfinished", None), (2, 7, None, "unfinished", "game")], key=rows.index),
         (3, 4, 4.0, "done", None),
         *[(4, 1, 1.0, "crashed", None)] * 2,
         (6, 1, 1.0, "done", None),
@@ -253,7 +253,7 @@ def test_episodes_that_share_a_journal_are_read_in_one_pass_or_in_any_order(tmp_
     with isolate.Runtime(tmp_path, record=record) as runtime, runtime.open(spec) as session:
         seen = [[step[1] for step in play(session, seed, ["go"] * seed)] for seed in range(4)]
     built.write_text("")
-    episodes = list(isolate.read_run(tmp_path))
+    episodes = list(isolate.read_run(tmp_path, replay=True))
     assert [[turn.observation for turn in each.transcript()] for each in episodes] == seen
     assert built.read_text() == ("" if record else ".")
     assert [[turn.observation for turn in episodes[at].transcript()] for at in (2, 0, 3, 3)] == [

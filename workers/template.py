@@ -108,6 +108,8 @@ class Template:
         builder.slow_because = instruction.unless
         if instruction.unless or builder.spec.target.endswith(":"):  # a bare family is only asked for its names
             return Ready()
+        if builder.spec.sandbox and builder.spec.sandbox.holds_imports:
+            return Ready()
         factory = builder.load()
         if system.thread_count() > 1:
             return Unsafe("starts threads")

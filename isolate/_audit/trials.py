@@ -91,7 +91,9 @@ class Trials:
             with journal.Reader(path := str(session.journal)) as reader:
                 calls = [record.call for record in reader if isinstance(record, journal.Executed)]
             time.sleep(1 if changes.get("clock", self.spec.clock) is None else 0)  # so that a time in seconds differs
-            for index, result in enumerate(replaying.results(self._client, path, reader.header, calls)):
+            for index, result in enumerate(
+                replaying.results(self._client, path, replaying.spec_for(path, reader.header), calls)
+            ):
                 if "problem" in result:
                     return index, result.get("field") or "step"
         return None

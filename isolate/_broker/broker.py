@@ -96,7 +96,7 @@ class Broker:
                 await self._store.tag_closed(peer.owner, request)
             case p.FindResumable():
                 journals = self._store.journals
-                return p.Resumables(await asyncio.to_thread(resuming.resumable, journals, peer.owner, request.target))
+                return p.Resumables(await asyncio.to_thread(resuming.resumable, journals, peer.owner, request))
             case p.LocateCall():
                 return await self._store.locate_call(peer.owner, request)
             case p.Deposit():
@@ -157,7 +157,7 @@ class Broker:
         journals |= {path for each in episodes for path in (store.path(*each), store.series(*each))}
         specs = [*(entry.spec for entry in entries if entry.spec), *self._access.named.values()]
         arguments = {f"{each.stored_in}/{name}" for each in specs for name in each.stored.values()}
-        parents = filter(None, [*(entry.parent for entry in entries), *self._snapshots.parents()])
+        parents = filter(None, [*(entry.parent for entry in entries), *self._snapshots.parents(), *store.located()])
         return Live(journals, arguments, set(map(store.parent, parents)))
 
     def _close_entry(

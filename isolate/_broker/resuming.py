@@ -8,19 +8,28 @@ import os
 from isolate import _journal as journal
 from isolate._protocol import messages as p
 from isolate._runs.episodes import Run
+from isolate._runs.transcript import Playback
 from isolate.errors import ConfigError, UnknownEpisode
 
 
-def resumable(journals: str, owner: str, target: str) -> list[p.Resumable]:
+def resumable(journals: str, owner: str, wanted: p.FindResumable) -> list[p.Resumable]:
     """Return the latest episode of each key, oldest first."""
     latest: dict[str, p.Resumable | None] = {}
     run = Run(os.path.dirname(journals), on_damage=lambda problem: None)
-    ours = (each for each in run if each.target == target and each.playback.owner == owner and "key" in each.tags)
+    ours = (each for each in run if each.has_own_key and _is_wanted(each.playback, owner, wanted))
     for episode in sorted(ours, key=lambda each: each.started):
         latest.pop(key := json.dumps(episode.tags["key"]), None)
-        is_there = episode.playback.replayable and os.path.dirname(episode.journal) == journals
+        is_there = episode.playback.replayable and episode.began and os.path.dirname(episode.journal) == journals
         latest[key] = p.Resumable(key, episode.episode_id, episode.finished) if is_there else None
     return [each for each in latest.values() if each is not None]
+
+
+def _is_wanted(playback: Playback, owner: str, wanted: p.FindResumable) -> bool:
+    return (
+        playback.owner == owner
+        and playback.target == wanted.target
+        and playback.built_with in (None, wanted.built_with)
+    )
 
 
 def point_of(path: str, calls: int | None, *, fsync: bool) -> p.Point:

@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from isolate._files.settings import Settings
 from isolate._protocol.failures import describe
 from isolate.errors import JournalError
 
+_USUAL_SECONDS, _USUAL_BYTES = 7 * 24 * 3600.0, 10 << 30  # for journals that nobody has meant to keep
 _CRASH_BYTES = 256 << 20  # in the user's own folder, where there is no state folder
 _JUST_ASKED_FOR = 5.0  # seconds in which the journal that needs a parent or an argument follows it
 _ASKED_FOR_ELSEWHERE = 600.0  # on shared storage, where each broker keeps touching the parents that it needs
@@ -43,15 +45,24 @@ class Retention:
         *,
         first: bool,
         shared: bool,
+        is_embedded: bool,
     ) -> None:
         """A broker that may not be the `first` gives the clients of the last one a lease to say what is live."""
-        self._settings = settings
+        is_kept = not store.temporary and _is_kept(store.journals, meant=is_embedded or settings.record)
+        self.keep_seconds = settings.keep_seconds or (math.inf if is_kept else _USUAL_SECONDS)
+        self.keep_bytes = settings.keep_bytes or (math.inf if is_kept else _USUAL_BYTES)
         self._store = store
         self._live = live
         self._warn = functools.cache(warn)
         self._started = time.time()
         self._patience = 0.0 if first else settings.lease
         self._grace = _ASKED_FOR_ELSEWHERE if shared else _JUST_ASKED_FOR
+
+    def said(self) -> str:
+        limits = [f"after {self.keep_seconds / 86_400:g} days"] if self.keep_seconds < math.inf else []
+        limits += [f"past {self.keep_bytes / 2**30:g} GiB"] if self.keep_bytes < math.inf else []
+        removed = f"removed {', or '.join(limits)}. The settings keep_seconds and keep_bytes change that"
+        return f"Finished journals are {removed if limits else 'kept'}."
 
     async def run(self) -> None:
         """Apply retention as journals are finished, spending at most a fiftieth of the time on it."""
@@ -62,12 +73,12 @@ class Retention:
             await asyncio.sleep(max(0.5, 50 * (time.monotonic() - started)))
             with contextlib.suppress(TimeoutError):
                 # In Python 3.11 `wait_for` can swallow a cancellation, and the broker would then never stop.
-                async with asyncio.timeout(min(_SELDOM, self._settings.keep_seconds / 2)):
+                async with asyncio.timeout(min(_SELDOM, self.keep_seconds / 2)):
                     await self._store.changed.wait()
 
     async def prune(self) -> None:
         """No failure of this may end the broker."""
-        store, size = self._store, self._settings.keep_bytes
+        store, size = self._store, self.keep_bytes
         copies = journal.copies_of(store.journals)
         groups = [([store.journals, store.crashes, copies], size)]
         if store.temporary:
@@ -76,12 +87,30 @@ class Retention:
         grace = math.inf if since else self._grace
         for folders, limit in groups:
             try:
-                await asyncio.to_thread(_prune, folders, self._settings.keep_seconds, limit, self._live(), since, grace)
+                await asyncio.to_thread(_prune, folders, self.keep_seconds, limit, self._live(), since, grace)
             except Exception as error:
                 self._warn(f"Old journals in {folders[0]!r} can't be removed: {describe(error)}")
 
 
-def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since: float, grace: float) -> None:
+def _is_kept(journals: str, *, meant: bool) -> bool:
+    """Has a `Runtime`, or a broker that records, ever had this folder? A file there says so, for later brokers."""
+    path = Path(journals).with_name("kept")
+    said = path.read_bytes().strip() if os.access(path, os.R_OK) else None
+    is_kept = meant or (any(_is_recorded(each[2]) for each in _journals([journals])) if said is None else said != b"no")
+    if said != (answer := b"yes" if is_kept else b"no"):
+        with contextlib.suppress(OSError):  # the disk is full
+            path.write_bytes(answer + b"\n")
+    return is_kept
+
+
+def _is_recorded(path: str) -> bool:
+    with contextlib.suppress(JournalError), contextlib.closing(journal.File(path)) as file:
+        calls = (record for record, _ in file.records(file.first) if isinstance(record, journal.Executed))
+        return getattr(next(calls, None), "recorded", None) is not None
+    return False
+
+
+def _prune(folders: list[str], max_age: float, max_size: float, live: Live, since: float, grace: float) -> None:
     """Remove journals that were finished `since` then, oldest first, until the rest are young enough and fit.
 
     There may be millions, so one pass keeps only two numbers for each, and a second does the removing.
@@ -97,7 +126,8 @@ def _prune(folders: list[str], max_age: float, max_size: int, live: Live, since:
     held = [path for path in parents if path in live.parents or _age(path, "st_ctime") < grace]
     shared = _sizes(journal.arguments_of(folders[0])) | parents
     shared = {path: size for path, size in shared.items() if path not in live.arguments and path not in live.parents}
-    found = np.fromiter(((changed, size) for changed, size, _ in finished()), (float, 2))
+    limited = finished() if min(max_age, max_size) < math.inf else ()
+    found = np.fromiter(((changed, size) for changed, size, _ in limited), (float, 2))
     if shared and found[:, 1].sum() + sum(shared.values()) > max_size:
         newest: dict[str, float] = {}  # such a file is as old as the newest journal that needs it
         for path, modified in _needs(folders, ()):

@@ -83,7 +83,9 @@ async def serve(
     host = embedding.host if embedding else None
     server = Server(settings, broker, monitor, supervisor, host=host, cluster=bool(node))
     first = bool(embedding and not embedding.revived and not shared)
-    retention = Retention(settings, store, broker.live, monitor.warning, first=first, shared=shared)
+    retention = Retention(
+        settings, store, broker.live, monitor.warning, first=first, shared=shared, is_embedded=embedding is not None
+    )
 
     parts = (supervisor, server, retention, templates, folders, sessions)
     chores = [asyncio.create_task(each.run()) for each in parts]
@@ -103,6 +105,8 @@ async def serve(
         if warming.done():
             warming.result()
             monitor.event("ready", addresses=addresses, capacity=sessions.capacity, pid=os.getpid())
+            if not store.temporary:
+                monitor.event("retention", message=retention.said())
             on_ready(addresses)
         # A chore returns only when the host has ended. If one fails, a broker without it isn't safe to run.
         for task in (await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED))[0]:

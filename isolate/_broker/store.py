@@ -26,12 +26,15 @@ from isolate.errors import ConfigError, EpisodeTaken, JournalError
 
 T = TypeVar("T")
 
+_LOCATED_SECONDS = 3600.0
+
 
 class Store:
     def __init__(self, settings: Settings, folder: str, *, shared: bool) -> None:
         self._fsync = settings.fsync
         #: Set when there may be something for retention to remove.
         self.changed = asyncio.Event()
+        self._located: list[tuple[float, Parent | None]] = []
         self.keeps_journals = settings.journal
         self.temporary = settings.state_dir is None
         root = Path(settings.state_dir or folder)
@@ -78,7 +81,14 @@ class Store:
 
     async def locate_call(self, owner: str, request: LocateCall) -> Point:
         path = await self.file_to_show(owner, request.episode_id)
-        return await _writing(resuming.point_of, path, request.calls, fsync=self._fsync)
+        point = await _writing(resuming.point_of, path, request.calls, fsync=self._fsync)
+        self._located.append((time.monotonic(), point.parent))
+        return point
+
+    def located(self) -> list[Parent | None]:
+        """Return the parents that a session may be about to begin with, once its environment has been imported."""
+        self._located = [each for each in self._located if each[0] > time.monotonic() - _LOCATED_SECONDS]
+        return [parent for _, parent in self._located]
 
     async def tag_closed(self, owner: str, request: TagClosed) -> None:
         def append(path: str) -> None:

@@ -7,11 +7,27 @@ import sys
 import click
 
 import isolate
-from isolate._cli import bench, check, ls, mcp, openenv, ps, replay, run, runs, serve
+from isolate._cli import bench, check, ls, mcp, openenv, ps, replay, run, runs, serve, view
 from isolate._protocol.failures import printable
 
 
+class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """click would take the last of an option that is given twice, and drop the other."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            with click.Context(command, ctx, name, resilient_parsing=True) as own:
+                given = command.make_parser(own).parse_args(list(rest))[2]
+                for each in given:
+                    if isinstance(each, click.Option) and not (each.multiple or each.is_flag) and given.count(each) > 1:
+                        raise click.UsageError(f"{each.opts[0]} is given twice, and takes one value.")
+        return name, command, rest
+
+
 @click.group(
+    cls=_Commands,
     commands=[
         run.run,
         check.check,
@@ -25,6 +41,7 @@ from isolate._protocol.failures import printable
         ls.ls,
         runs.show,
         runs.export,
+        view.view,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import gc
 import json
-import math
 import sys
 from collections.abc import Sequence
 from operator import itemgetter
@@ -15,11 +14,13 @@ import click
 
 from isolate._cli import runs, terminal
 from isolate._protocol.failures import printable
-from isolate._runs.episodes import OUTCOMES, Run, StoredEpisode
+from isolate._runs import summary
+from isolate._runs.episodes import Run
 from isolate._runs.export import Row, summary_of
+from isolate._runs.listing import StoredEpisode
 
 _OF_EPISODES = ("episode", "target", "seed", "started", "steps", "reward", "outcome", "crashes")
-_OF_GROUPS = ("value", "episodes", "reward", "spread", "crashes")
+_OF_GROUPS = ("episodes", "reward", "spread", "crashes")
 _WIDEST = 48  # a longer cell doesn't widen its column
 _LONG = 40  # rows, past which a summary at the end would be all that a terminal shows
 
@@ -28,65 +29,58 @@ _LONG = 40  # rows, past which a summary at the end would be all that a terminal
 @click.argument("folder", metavar="DIR")
 @runs.filters
 @terminal.json_option
-@click.option("--by", metavar="TAG", help="A row for each value of this tag.")
+@click.option("--by", multiple=True, metavar="TAG", help="A row for each value of this tag, or of these together.")
 @click.option("--max-spread", type=float, metavar="R", help="With --by: only groups whose rewards differ by no more.")
 @click.option("--sort", metavar="FIELD", help="A column's name. With a leading minus, as in -reward, highest first.")
 @click.option("--limit", type=click.IntRange(0), metavar="N", help="Print only the first N rows.")
 def ls(
     folder: str,
     as_data: bool,
-    by: str | None,
+    by: tuple[str, ...],
     max_spread: float | None,
     sort: str | None,
     limit: int | None,
     **filters: Any,
 ) -> None:
     """List the episodes of a state folder, oldest first, and sum them up."""
-    fields = _OF_EPISODES if by is None else (*_OF_GROUPS, by)
-    if sort is not None and sort.removeprefix("-") not in fields:
+    fields, field = ("value", *_OF_GROUPS, *by) if by else _OF_EPISODES, sort and sort.removeprefix("-")
+    if sort is not None and field not in fields:
         raise click.BadParameter(f"it is one of {', '.join(fields)}.", param_hint="--sort")
-    if by is None and max_spread is not None:
+    if not by and max_spread is not None:
         raise click.UsageError("--max-spread chooses among groups, so it needs --by.")
     gc.disable()  # every episode is kept to the end, so collecting would find nothing
     with terminal.progress("Reading") as show:
         episodes = sorted(runs.chosen(Run(folder, runs.report), show, **filters), key=lambda episode: episode.started)
-    rows: list[Any] = episodes if by is None else _groups(episodes, by, max_spread)
+    if field == "reward" and filters["player"] is None and any(each.is_of_several for each in episodes):
+        raise click.UsageError(runs.WHOSE)
+    rows: list[Any] = _groups(episodes, by, max_spread) if by else episodes
     shown = (rows if sort is None else _sorted(rows, sort))[:limit]
     if as_data:
         print("[", ",\n".join(json.dumps(row if by else summary_of(row)) for row in shown), "]", sep="\n")
         return
-    summary = _summary(episodes) + f"\nThese are {len(shown):,} of {len(rows):,} rows." * (len(shown) < len(rows))
+    said = _summary(episodes) + f"\nThese are {len(shown):,} of {len(rows):,} rows." * (len(shown) < len(rows))
     if leads := sys.stdout.isatty() and len(shown) > _LONG:
-        print(f"{printable(summary)}\n")
-    if by is None:
-        _print_rows([runs.COLUMNS, *map(runs.cells_of, shown)])
+        print(f"{printable(said)}\n")
+    if by:
+        names = ("player",) * any("player" in row for row in shown) + _OF_GROUPS
+        values = ([*map(row["tags"].get, by), *map(row.get, names)] for row in shown)
+        _print_rows([[*map(terminal.one_line, by), *names], *(list(map(_cell, each)) for each in values)])
     else:
-        _print_rows(
-            [(terminal.one_line(by), *_OF_GROUPS[1:]), *([_cell(row[name]) for name in _OF_GROUPS] for row in shown)]
-        )
+        _print_rows([runs.COLUMNS, *map(runs.cells_of, shown)])
     if not leads:
-        print(f"\n{printable(summary)}")
+        print(f"\n{printable(said)}")
 
 
-def _groups(episodes: list[StoredEpisode], tag: str, max_spread: float | None) -> list[Row]:
-    """A group's spread is its highest reward less its lowest. At 0 it teaches GRPO nothing."""
-    groups: dict[str, list[StoredEpisode]] = {}
-    for episode in episodes:
-        groups.setdefault(json.dumps(episode.tags.get(tag), sort_keys=True), []).append(episode)
-    if list(groups) == ["null"]:
-        known = ", ".join(sorted({name for episode in episodes for name in episode.tags})) or "none"
-        raise click.BadParameter(printable(f"no episode has the tag {tag!r}. Their tags: {known}."), param_hint="--by")
-    rows: list[Row] = [
-        {
-            "value": group[0].tags.get(tag),
-            "episodes": len(group),
-            "reward": _mean(rewards) if (rewards := _rewards(group)) else None,
-            "spread": min(max(rewards) - min(rewards), sys.float_info.max) if rewards else None,
-            "crashes": sum(len(episode.crashes) for episode in group),
-        }
-        for group in groups.values()
-    ]
-    return [row for row in rows if max_spread is None or (row["spread"] is not None and row["spread"] <= max_spread)]
+def _groups(episodes: list[StoredEpisode], by: Sequence[str], max_spread: float | None) -> list[Row]:
+    """A group is within `max_spread` only if it is for each seat."""
+    runs.check_tags(episodes, by, "--by")
+    rows: list[Row] = []
+    for group in summary.grouped(episodes, by):
+        tags, own = {tag: group[0].tags.get(tag) for tag in by}, summary.rows_of(group)
+        if max_spread is None or all(row["spread"] is not None and row["spread"] <= max_spread for row in own):
+            value = list(tags.values()) if len(tags) > 1 else tags[by[0]]
+            rows += ({"value": value, "tags": tags, **row} for row in own)
+    return rows
 
 
 def _sorted(rows: list[Any], sort: str) -> list[Any]:
@@ -95,7 +89,7 @@ def _sorted(rows: list[Any], sort: str) -> list[Any]:
 
     def key(row: Any) -> tuple[int, Any] | None:
         if isinstance(row, dict):
-            value = row.get(field, row["value"])
+            value = row[field] if field in ("value", *_OF_GROUPS) else row["tags"][field]
         else:
             value = len(row.crashes) if field == "crashes" else getattr(row, field.replace("episode", "episode_id"))
         if value is None or value != value:
@@ -116,38 +110,12 @@ def _print_rows(rows: Sequence[Sequence[str]]) -> None:
     sys.stdout.writelines(f"{layout.format(*row).rstrip()}\n" for row in rows)
 
 
-def _rewards(episodes: list[StoredEpisode]) -> list[float]:
-    return [each.reward for each in episodes if each.reward is not None and math.isfinite(each.reward)]
-
-
-def _mean(numbers: list[float]) -> float:
-    return math.fsum(number / len(numbers) for number in numbers)  # their own sum may overflow
-
-
 def _summary(episodes: list[StoredEpisode]) -> str:
-    outcomes = collections.Counter(episode.outcome for episode in episodes)
-    lines = [f"{len(episodes):,} episodes: {', '.join(f'{outcomes[name]:,} {name}' for name in OUTCOMES)}."]  # type: ignore[index]
-    if rewards := _rewards(episodes):
-        lines.append(f"Reward: mean {_mean(rewards):.4g}, lowest {min(rewards):g}, highest {max(rewards):g}.")
-        if part := len(rewards) // 4:
-            first, last = _mean(rewards[:part]), _mean(rewards[-part:])
-            lines[-1] += f" The first quarter's mean is {first:.4g}, and the last's {last:.4g}."
-    if odd := sum(each.reward is not None for each in episodes) - len(rewards):
-        lines.append(f"Reward: {odd:,} episodes are left out, as theirs isn't a finite number.")
-    elif episodes and not rewards:
-        lines.append("Reward: not recorded. That takes record=True or --record, and an object needs a get_reward.")
-    raised: dict[tuple[str, str], list[str]] = {}
-    for episode in episodes:
-        for error in episode.errors:
-            raised.setdefault((episode.target, error), []).append(episode.episode_id)
-    for (target, error), ids in sorted(raised.items(), key=lambda item: -len(item[1])):
-        lines.append(terminal.one_line(f"Errors ({len(ids):,}): {target} raised {error}, as in the episode {ids[0]}"))
-    causes: dict[str, list[str]] = {}
+    lines = list(map(terminal.one_line, summary.lines(episodes)))
+    causes: dict[str, list[str]] = collections.defaultdict(list)
     for episode in episodes:
         for crash in episode.crashes:
-            causes.setdefault(f"a worker of {terminal.one_line(episode.target)} {crash.cause}", []).append(
-                crash.command
-            )
+            causes[f"a worker of {terminal.one_line(episode.target)} {crash.cause}"].append(crash.command)
     for cause, commands in sorted(causes.items(), key=lambda item: -len(item[1])):
         lines.append(f"Crashes ({len(commands):,}): {cause}. To reproduce one:\n  {commands[0]}")
     return "\n".join(lines)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import click
+import msgspec
 
 from isolate import _journal as journal
 from isolate._cli import terminal
@@ -17,7 +16,7 @@ from isolate._cli.story import Story, as_call, short
 from isolate._client.lowlevel import Runtime
 from isolate._protocol import messages as p
 from isolate._protocol.failures import printable
-from isolate._runs import replaying
+from isolate._runs import replaying, sending
 from isolate._runs.transcript import is_step
 from isolate._system import worker_environ
 from isolate._values import inert
@@ -30,16 +29,19 @@ from isolate.errors import ConfigError, NotReplayable
 @click.option("--pdb", "debug", is_flag=True, help="Debug step N, or the last call, in this process.")
 @click.option("--force", is_flag=True, help="Execute an episode whose spec isn't replayable.")
 @terminal.json_option
-@click.option("--copy-to", metavar="FILE", help="Run nothing, and write a journal that needs no parent.")
-def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool, copy_to: str | None) -> None:
+@click.option("--copy-to", metavar="FILE", help="Run nothing, and write a journal to send, which needs no other file.")
+@click.option("--arguments", is_flag=True, help="Leave `environ` and the constructor's arguments in that copy.")
+@terminal.kwarg_option
+@click.option("--environ", multiple=True, callback=terminal.pairs, metavar="NAME=VALUE", help="A variable to supply.")
+def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool, **flags: Any) -> None:
     """Play an episode again, and verify each step. This runs the code that the journal names.
 
     Exits with 0 if every step is as recorded, and 1 if one differs or the worker dies.
     """
     path = os.path.abspath(path)
     with journal.Reader(path) as reader:
-        if copy_to is not None:
-            return _copy(reader, copy_to)
+        if flags["copy_to"] is not None:
+            return sending.copy(reader, flags["copy_to"], with_arguments=flags["arguments"])
         header, records = reader.header, list(reader)
     if reader.cut_short:
         print("isolate: The journal ends in the middle of a record. It is replayed up to there.", file=sys.stderr)
@@ -49,12 +51,13 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             "executed. Pass --force to execute them again."
         )
     calls = list(_calls(records, until, header.is_object))
-    spec = replaying.spec_for(path, header)
+    spec = sending.supplied(replaying.spec_for(path, header), header, flags["kwargs"], flags["environ"])
     if debug:
         if until is not None and until > (recorded := calls[-1].steps if calls else 0):
             raise ConfigError(f"There is no step {until} to debug: the journal has {recorded}.")
         if not calls:
             raise ConfigError("The journal has no call to debug.")
+        supplied = {name: data for name, data in spec.kwargs.items() if data != header.spec.kwargs.get(name)}
         python = spec.python or sys.executable
         command = [
             python,
@@ -63,7 +66,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             "tools.debug",
             path,
             str(len(calls)),
-            json.dumps([spec.path, spec.cwd, spec.stored_in]),
+            msgspec.json.encode([spec.path, spec.cwd, spec.stored_in, supplied]).decode(),
         ]
         os.execvpe(python, command, worker_environ.variables(spec))
 
@@ -79,7 +82,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         print(printable("{target}, episode {episode_id!r}, seed {seed}".format_map(about)))
     entries, story = [], Story()
     with Runtime(journal=False) as runtime:
-        results = replaying.results(runtime, path, header, [each.call for each in calls])
+        results = replaying.results(runtime, path, spec, [each.call for each in calls])
         for each, result in zip(calls, results, strict=False):
             entry = _asked(each.call) | result
             entries.append(entry if as_data else {"call": entry["call"], "problem": entry.get("problem")})
@@ -98,16 +101,6 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
         if calls and (fatal := calls[-1].fatal):
             print(f"In the last call the original worker {fatal}. That didn't happen again.")
     sys.exit(0 if problem is None else 1)
-
-
-def _copy(reader: journal.Reader, path: str) -> None:
-    try:
-        with contextlib.closing(journal.Writer(path)) as writer, contextlib.ExitStack() as undo:
-            undo.callback(os.unlink, path)
-            writer.start_as_copy(reader)
-            undo.pop_all()
-    except OSError as error:
-        raise ConfigError(f"{path!r} can't be written: {error.strerror}.") from None
 
 
 class _Call(NamedTuple):

@@ -19,17 +19,23 @@ from isolate._cli import terminal
 from isolate._cli.story import Story, as_call, short
 from isolate._protocol.failures import printable
 from isolate._runs import export as exporting
-from isolate._runs.episodes import OUTCOMES, Branch, Run, StoredEpisode
+from isolate._runs import seats
+from isolate._runs.episodes import OUTCOMES, Run
+from isolate._runs.listing import Branch, StoredEpisode
 from isolate._runs.transcript import REWARD_METHOD
 from isolate._values.plain import as_json
 
 COLUMNS = ("episode", "target", "seed", "started", "steps", "reward", "outcome", "tags")
 
+WHOSE = "The run has games of several players, whose rewards can't be compared across seats. Choose one with --player."
+
+replay_option = click.option("--replay", is_flag=True, help="Play what wasn't recorded again, with no sandbox.")
 _arguments_option = click.option("--arguments", is_flag=True, help="Add the constructor's, which may hold keys.")
 
 
 def filters(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option("--player", metavar="N", help="Take this seat's reward, in a game of several."),
         click.option("--error", metavar="PATTERN", help="Only those in which a call raised this, or with '*' any."),
         click.option("--max-reward", type=float, metavar="R", help="Only these."),
         click.option("--min-reward", type=float, metavar="R", help="Only these."),
@@ -45,11 +51,12 @@ def filters(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("folder", metavar="DIR")
 @click.argument("episode_id")
 @_arguments_option
-def show(folder: str, episode_id: str, arguments: bool) -> None:
+@replay_option
+def show(folder: str, episode_id: str, arguments: bool, replay: bool) -> None:
     """Print one episode: each action, and what was new to the agent after it. The start of its id will do."""
     logging.getLogger("isolate").setLevel(logging.ERROR)  # its note is printed below
     with terminal.progress("Looking for it"):
-        episode = Run(folder, report).find(episode_id)
+        episode = Run(folder, report, replay=replay).find(episode_id)
     facts = dict(zip(COLUMNS, cells_of(episode), strict=True)) | {"parent": terminal.one_line(episode.parent or "")}
     facts["task"] = _named(episode.task)
     facts["journal"] = terminal.one_line(episode.journal)
@@ -63,7 +70,12 @@ def show(folder: str, episode_id: str, arguments: bool) -> None:
         counts = index and not turn.error and not (is_call and turn.action["method"] == REWARD_METHOD)
         name = f"step {(steps := steps + 1)}" if counts else "failed" if turn.error else "end"
         asked = as_call(**turn.action) if is_call else f"action={short.repr(turn.action)}"
-        story.tell(f"{name}: {asked}" if index else "reset", asdict(turn))
+        who = (
+            f", player {turn.player}"
+            if turn.player is not None and (episode.is_of_several or not episode.recorded)
+            else ""
+        )
+        story.tell(f"{name}{who}: {asked}" if index else "reset", asdict(turn))
     for branch in branches:
         _print_branch(branch)
     if episode.note:
@@ -77,9 +89,12 @@ def show(folder: str, episode_id: str, arguments: bool) -> None:
 @click.option("--out", required=True, metavar="FILE", help="Ending in .jsonl or .parquet.")
 @filters
 @click.option("--force", is_flag=True, help="Overwrite FILE if it exists.")
-@click.option("--messages", is_flag=True, help="Add each episode as a chat, with its tool calls.")
+@click.option("--messages", is_flag=True, help="Add each player's chat, with its tools and their calls.")
 @_arguments_option
-def export(folder: str, out: str, force: bool, messages: bool, arguments: bool, **conditions: Any) -> None:
+@replay_option
+def export(
+    folder: str, out: str, force: bool, messages: bool, arguments: bool, replay: bool, **conditions: Any
+) -> None:
     """Write a row for each episode, with its transcript, for pandas or Hugging Face datasets."""
     logging.getLogger("isolate").setLevel(logging.ERROR)  # each row has its own note
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # so that the draft is removed
@@ -92,12 +107,13 @@ def export(folder: str, out: str, force: bool, messages: bool, arguments: bool, 
 
     with terminal.needing("parquet"), terminal.progress("Exporting") as show:
         rows = exporting.export(
-            noted(chosen(Run(folder, report).in_order(), show, **conditions)),
+            noted(chosen(Run(folder, report, replay=replay).in_order(), show, **conditions)),
             out,
             report,
             overwrite=force,
             messages=messages,
             arguments=arguments,
+            player=conditions["player"],
         )
     for note, count in notes.items():
         report(f"For {count} of the episodes: {note}")
@@ -113,8 +129,10 @@ def chosen(
     min_reward: float | None,
     max_reward: float | None,
     error: str | None,
+    player: str | None,
 ) -> Iterator[StoredEpisode]:
-    shown_at = 0.0
+    """With a `player`, a game of several has that seat's reward for its own."""
+    shown_at, known = 0.0, set[str]()
     for count, episode in enumerate(episodes):
         if (now := time.monotonic()) > shown_at + 0.2:
             show(f"{count:,} episodes read")
@@ -123,13 +141,29 @@ def chosen(
             continue
         if target and not (target == episode.target or fnmatch.fnmatchcase(episode.target, target)):
             continue
+        if not all(name in episode.tags and _is_spelled(episode.tags[name], text) for name, text in tags.items()):
+            continue
+        if episode.is_of_several and player is not None:
+            known.update(rewards := {str(seat): each for seat, each in (episode.rewards or {}).items()})
+            episode.reward, episode.rewards = rewards.get(player), episode.rewards if player in rewards else None
+        elif episode.is_of_several and (min_reward, max_reward) != (None, None):
+            raise click.UsageError(WHOSE)
         reward = math.nan if episode.reward is None else episode.reward
         if not ((min_reward is None or reward >= min_reward) and (max_reward is None or reward <= max_reward)):
             continue
-        if error is not None and not fnmatch.filter(episode.errors, error):
-            continue
-        if all(name in episode.tags and _is_spelled(episode.tags[name], text) for name, text in tags.items()):
+        if error is None or fnmatch.filter(episode.errors, error):
             yield episode
+    if known and player not in known:
+        said = f"no game has the player {player!r}. Their players: {', '.join(sorted(known, key=seats.order))}."
+        raise click.BadParameter(printable(said), param_hint="--player")
+
+
+def check_tags(episodes: list[StoredEpisode], names: Iterable[str], flag: str) -> None:
+    known = {name for episode in episodes for name in episode.tags}
+    for name in names:
+        if episodes and name not in known:
+            said = f"none of these episodes has the tag {name!r}. Their tags: {', '.join(sorted(known)) or 'none'}."
+            raise click.BadParameter(printable(said), param_hint=flag)
 
 
 def _print_branch(branch: Branch) -> None:
@@ -153,7 +187,9 @@ def cells_of(episode: StoredEpisode) -> tuple[str, ...]:
         "-" if episode.seed is None else str(episode.seed),
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(episode.started)),
         str(episode.steps),
-        "-" if episode.reward is None else f"{episode.reward:g}",
+        terminal.one_line(seats.as_text(episode.rewards or {}) or "-")
+        if episode.reward is None
+        else f"{episode.reward:g}",
         episode.outcome,
         tags and terminal.one_line(tags),
     )

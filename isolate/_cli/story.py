@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from isolate._protocol.failures import printable
+from isolate._runs import seats
 from isolate._values.delta import new_text
 from isolate._values.plain import as_json
 
@@ -40,6 +41,8 @@ class Story:
         """`result` has the fields of a step, or an `error`, or neither."""
         flags = "".join(f", {flag}" for flag in ("terminated", "truncated") if result.get(flag))
         reward = "" if result.get("reward") is None else f" -> reward {_shown(result['reward'])}"
+        if len(rewards := seats.rewards_in(result.get("info")) or {}) > 1:
+            reward = f" -> rewards {seats.as_text(rewards)}"
         print(printable(f"\n{title}{reward}{flags}"))
         text = result.get("error") or ("" if result.get("observation") is None else self._new_in(result))
         if len(text) > _SHOWN:  # a game's latest board is at the end
@@ -51,7 +54,7 @@ class Story:
         observation, info = result["observation"], result.get("info")
         if not isinstance(observation, str):
             return str(as_json(observation))
-        player = repr(info.get("player_id")) if isinstance(info, dict) else None
+        player = seats.to_move(info)
         earlier, self._seen[player] = self._seen.get(player, ""), observation
         return new_text(earlier, observation)
 

@@ -32,7 +32,10 @@ def pairs(context: click.Context, parameter: click.Parameter, items: Sequence[st
     parts = [item.partition("=") for item in items]
     if not all(name and equals for name, equals, _ in parts):
         raise click.BadParameter("write it as NAME=VALUE.")
-    return {name: text for name, _, text in parts}
+    given = {name: text for name, _, text in parts}
+    if twice := [name for name, _, text in parts if given[name] != text]:
+        raise click.BadParameter(printable(f"{twice[0]!r} is given two values."))
+    return given
 
 
 def assignments(context: click.Context, parameter: click.Parameter, items: Sequence[str]) -> dict[str, Any]:

@@ -35,8 +35,8 @@ class BaseRuntime(BaseClient):
         capacity_wait: float = settings.CAPACITY_WAIT,
         journal: bool = True,
         fsync: bool = False,
-        keep_seconds: float = settings.KEEP_SECONDS,
-        keep_bytes: int = settings.KEEP_BYTES,
+        keep_seconds: float | None = None,
+        keep_bytes: int | None = None,
         record: bool = False,
     ) -> None:
         chosen = settings.load(

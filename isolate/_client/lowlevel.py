@@ -124,7 +124,8 @@ async def open_object_async(client: Client, spec: Spec, seed: int | None) -> awa
 async def resumable(client: Client, spec: Spec) -> list[p.Resumable]:
     pool = client._pool
     await pool.ready(ASYNC)
-    request = p.FindResumable(pool.encode(spec, "object").target)
+    encoded = pool.encode(spec, "object")
+    request = p.FindResumable(encoded.target, encoded.built_with())
     return (await ASYNC.expect(await pool.place(ASYNC, None), request, p.Resumables)).rollouts
 
 

@@ -19,8 +19,6 @@ from isolate.errors import ConfigError
 
 MAX_SESSIONS = 4096
 CAPACITY_WAIT = 5.0
-KEEP_SECONDS = 7 * 24 * 3600.0
-KEEP_BYTES = 10 << 30
 
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Wait = Annotated[float, Meta(ge=0, le=1e9)]
@@ -68,8 +66,8 @@ class Settings(Struct, forbid_unknown_fields=True):
     journal: bool = True
     record: bool = False
     fsync: bool = False
-    keep_seconds: Seconds = KEEP_SECONDS
-    keep_bytes: Size = KEEP_BYTES
+    keep_seconds: Seconds | None = None
+    keep_bytes: Size | None = None
 
     max_sessions: Sessions = MAX_SESSIONS
     max_sessions_per_client: Sessions | None = None

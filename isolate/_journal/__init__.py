@@ -3,6 +3,7 @@
 from isolate._journal import series
 from isolate._journal.reader import File, Reader, split_address
 from isolate._journal.records import (
+    ASKED,
     GIVEN_REWARD,
     GONE,
     SERIES,
@@ -33,6 +34,7 @@ from isolate._journal.records import (
 from isolate._journal.writer import MAX_FILE, Writer, append_to_finished, in_use, keep, new_name, trim
 
 __all__ = [
+    "ASKED",
     "GIVEN_REWARD",
     "GONE",
     "MAX_FILE",

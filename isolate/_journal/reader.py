@@ -33,6 +33,7 @@ from isolate._journal.records import (
     digest,
     parents_of,
 )
+from isolate._protocol.messages import Parent
 from isolate._system import errands
 from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
@@ -107,6 +108,10 @@ class Reader:
                         raise JournalError(f"The journal {path!r}, with which {self.path!r} begins, is cut short.")
                     record, self.position = found
                     yield record
+        yield from self.own_records()
+
+    def own_records(self) -> Iterator[Record]:
+        """Yield those that aren't its parent's."""
         for record, end in self.file.records(max(self._start, self.file.first)):
             if type(record) is Episode:
                 if self.place:
@@ -138,16 +143,19 @@ class Reader:
                 extent.size = extent.before_next = self.position
         return extent
 
+    def path_of(self, ancestor: Parent) -> str:
+        if not errands.exists(path := os.path.join(parents_of(os.path.dirname(self.path)), ancestor.name)):
+            raise JournalError(
+                f"The journal {self.path!r} begins with {path!r}, which is missing. Keep the whole state folder, "
+                "or copy one journal out of it with `isolate replay JOURNAL --copy-to FILE`."
+            )
+        return path
+
     def _ancestors(self) -> Iterator[tuple[str, int]]:
         """Yield the files that have records after the start, latest first, each with the size that counts."""
-        parent, folder = self.header.parent, parents_of(os.path.dirname(self.path))
+        parent = self.header.parent
         while parent is not None and parent.size > self._start:
-            if not errands.exists(path := os.path.join(folder, parent.name)):
-                raise JournalError(
-                    f"The journal {self.path!r} begins with {path!r}, which is missing. Keep the whole state folder, "
-                    "or copy one journal out of it with `isolate replay JOURNAL --copy-to FILE`."
-                )
-            yield path, (size := parent.size)
+            yield (path := self.path_of(parent)), (size := parent.size)
             with contextlib.closing(File(path)) as file:
                 if (parent := file.header.parent) is not None and parent.size >= size:
                     raise JournalError(f"The journal {path!r} is damaged: it begins with itself.")

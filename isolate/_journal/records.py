@@ -24,6 +24,8 @@ SERIES = ".series"
 GIVEN_REWARD = "isolate_reward"
 #: The tag for what a model was shown of a call that its environment never got, or that was undone.
 SHOWN = "isolate_shown"
+#: With that: the name and the arguments of a call that the environment never got.
+ASKED = "isolate_asked"
 
 digest = xxh3_64_intdigest
 
@@ -55,6 +57,8 @@ class Header(Struct, tag=0, array_like=True):
     folder: str | None = None  # the path at which it saw its own files
     parent: Parent | None = None  # whose records come before this file's
     parameters: dict[str, list[str]] = {}  # of each method of an object, if the run is recorded
+    withheld: list[str] = []  # in a copy for sending: the constructor's arguments that it lacks
+    withheld_environ: list[str] = []
 
     @property
     def is_object(self) -> bool:
@@ -151,7 +155,7 @@ decode = msgspec.msgpack.Decoder(Record).decode
 def is_the_models(call: AnyCall) -> bool:
     """Does this stand for a call that a rollout's model has made?"""
     if isinstance(call, Tag):
-        return bytes(call.tags).startswith(b"\x81" + encode(SHOWN))
+        return bytes(call.tags).startswith(encode(SHOWN), 1)
     return isinstance(call, StepCall) or (isinstance(call, Invoke) and call.form is not None)
 
 

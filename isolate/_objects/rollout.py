@@ -10,12 +10,12 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from isolate._journal import GIVEN_REWARD, SHOWN, digest
+from isolate._journal import ASKED, GIVEN_REWARD, SHOWN, digest
 from isolate._objects import games
 from isolate._objects.link import Link
 from isolate._protocol import messages as p
 from isolate._protocol.failures import error_of, printable
-from isolate._values.plain import as_json
+from isolate._values.plain import as_json, as_text
 from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, MOST_CHARS, cleaned
 from isolate.errors import (
     ConfigError,
@@ -36,7 +36,7 @@ log = logging.getLogger("isolate")
 FAULTS = (WorkerDied, StepTimeout, MemoryError, EpisodeOver, EpisodeTaken, NotReplayable, ReplayDiverged)
 
 _LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
-_LONGEST_REFUSAL = 4000
+_LONGEST_REFUSAL, _LONGEST_ASKED = 3000, 2000  # with room in one tag's 64 KiB for any characters
 
 
 class Rollout:
@@ -52,16 +52,22 @@ class Rollout:
         twin.link, twin.game = link, copy.deepcopy(self.game)
         return twin
 
-    async def begin(self, seed: int, row: dict[str, Any], envelope: dict[str, Any], style: p.Style = "value") -> Any:
+    async def begin(
+        self, seed: int, row: dict[str, Any], envelope: dict[str, Any], style: p.Style = "value", **tags: Any
+    ) -> Any:
         """Return what its reset gave. `envelope` says how an object is reset. What that raises is raised."""
-        self.lost = False
+        self.lost, tags = False, tags_of(row) | tags
         try:
-            if self.game is not None:
-                return self._text(self.game._show(await self.link.driver.reset(seed, None, games.reset_options(row))))
-            about = {"fault_reward": self.fault_reward, "form": [style, self._most_chars]}
-            return await self.link.begin(None, seed, envelope | about)
-        except (WorkerDied, StepTimeout) as fault:
+            if self.game is None:  # the run has its tags even if the reset crashes
+                about = {"fault_reward": self.fault_reward, "form": [style, self._most_chars], "tags": tags}
+                return await self.link.begin(None, seed, envelope | about)
+            first = self._text(self.game._show(await self.link.driver.reset(seed, None, games.reset_options(row))))
+        except (WorkerDied, StepTimeout, EnvError) as fault:
+            if not _is_a_fault(fault):
+                raise
             return self.after(fault)
+        await self.tag(tags)
+        return first
 
     async def tag(self, tags: dict[str, Any]) -> None:
         if tags and not self.lost:
@@ -86,17 +92,15 @@ class Rollout:
         except FAULTS as fault:
             return await self.refuse(self.after(fault, may_go_on=True)), True
         except (EnvError, EncodeError) as error:
-            if "MemoryError" in getattr(error, "raised", ()):
-                return self.after(error), True
             if style is None:
                 raise
             return self._text_of(error, style), True
 
-    async def refuse(self, text: str) -> str:
-        """Answer a call that the environment doesn't get. The journal has to have it, for `resume` to count it."""
+    async def refuse(self, text: str, *asked: Any) -> str:
+        """Answer a call that the environment doesn't get, or that was undone. The run has to have it all the same."""
         text = cleaned(text, min(self._most_chars, _LONGEST_REFUSAL))
-        if self.link.driver.replayable:
-            await self.tag({SHOWN: text})
+        about = {ASKED: [cleaned(as_text(each), _LONGEST_ASKED) for each in asked]} if asked else {}
+        await self.tag({SHOWN: text, **about})
         return ENVIRONMENT_FAILED if self.lost else text
 
     async def reward(self, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +109,9 @@ class Rollout:
             if self.game is not None and not self.lost:
                 return self.game.reward
             return self.fault_reward if self.lost else await self.link.invoke(None, "get_reward", args, kwargs)
-        except FAULTS as fault:
+        except (*FAULTS, EnvError) as fault:
+            if not _is_a_fault(fault):
+                raise
             self.after(fault)
             return self.fault_reward
 
@@ -146,6 +152,10 @@ class Rollout:
             return self._text(str(error).removeprefix(f"Episode {error.episode_id!r}: "))
         is_bare = style == "python" or error.raised[0] == "WrongCall"
         return self._text(error.reason if is_bare else f"{error.raised[0]}: {error.reason}")
+
+
+def _is_a_fault(error: BaseException) -> bool:
+    return not isinstance(error, EnvError) or "MemoryError" in error.raised
 
 
 def as_reward(fault_reward: Any) -> float | None:

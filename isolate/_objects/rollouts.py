@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import functools
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Hashable
@@ -14,10 +15,10 @@ from isolate._client.lowlevel import BaseClient, Options, client_of, fresh_seed,
 from isolate._objects import games
 from isolate._objects.classes import class_in, spec_for, spec_with
 from isolate._objects.link import Link
-from isolate._objects.rollout import Rollout, as_reward, log, seed_from, tags_of
+from isolate._objects.rollout import Rollout, as_reward, log, seed_from
 from isolate._protocol import messages as p
 from isolate._spec import Spec, for_a_model
-from isolate._values.plain import as_json
+from isolate._values.plain import as_json, as_text
 from isolate._values.results import ENVIRONMENT_FAILED, MOST_CHARS
 from isolate.errors import (
     ConfigError,
@@ -110,7 +111,7 @@ class Rollouts:
 
     async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
         """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
-        from isolate._values.tools import WrongCall
+        from isolate._values.tools import WrongCall, no_such_tool
 
         async with self._turn(key) as rollout:
             if rollout is None or rollout.lost:
@@ -118,13 +119,15 @@ class Rollouts:
             try:
                 if self._described is None:
                     args, kwargs = self._own_tools().arguments(str(name), arguments)
+                elif name in (names := [tool["name"] for tool in self._described["tools"]]):
+                    args, kwargs = (name, arguments), {}
                 else:
-                    name, args, kwargs = "@tool", (str(name), arguments), {}
+                    raise no_such_tool(str(name), names)
                 rollout.link.driver.codec.encode_arguments(args, kwargs)
             except (WrongCall, EncodeError) as error:
                 prefix = "" if isinstance(error, WrongCall) else f"Wrong arguments for {name}. "
-                return await rollout.refuse(f"{prefix}{error}"), True
-            return await rollout.use(name, args, kwargs, self._styles[1])
+                return await rollout.refuse(f"{prefix}{error}", name, _shown(arguments)), True
+            return await rollout.use(name if self._described is None else "@tool", args, kwargs, self._styles[1])
 
     async def tag(self, key: Hashable, /, **tags: Any) -> None:
         """Attach JSON values to the rollout's episode in the run."""
@@ -157,7 +160,7 @@ class Rollouts:
         if calls is not None and not (isinstance(calls, int) and calls >= 0):
             raise ConfigError(f"calls must be a number of calls or None, not {calls!r}.")
         (slot,) = self._reserve(key)
-        return await self._filling({key: slot}, self._resume(key, slot, calls))
+        return await self._filling({key: slot}, self._resume(key, slot, calls), is_new=False)
 
     async def close(self) -> None:
         """Close every rollout, with no reward. Those that are replayable can still be resumed."""
@@ -199,10 +202,12 @@ class Rollouts:
             self._reaper = asyncio.create_task(self._close_idle())
         return [self._slots[key] for key in keys]
 
-    async def _filling(self, slots: dict[Hashable, _Slot], work: Coroutine[Any, Any, T]) -> T:
+    async def _filling(self, slots: dict[Hashable, _Slot], work: Coroutine[Any, Any, T], *, is_new: bool = True) -> T:
         """If this fails or is cancelled, the keys are free at once, and what it has opened is closed when it can be."""
-        for slot in slots.values():
+        for key, slot in slots.items():
             await slot.turn.acquire()  # it is new, so this doesn't wait
+            if is_new and self._stored:
+                self._stored.pop(_name_of(key), None)
         task = self._task(work)
         try:
             result = await asyncio.shield(task)
@@ -212,17 +217,17 @@ class Rollouts:
         except BaseException:
             for key in [key for key, slot in slots.items() if self._slots.get(key) is slot]:
                 del self._slots[key]
-            self._task(self._discard(task, list(slots.values())))
+            self._task(self._discard(task, list(slots.values()), finished=is_new))
             raise
         finally:
             for slot in slots.values():
                 slot.used_at = time.monotonic()
                 slot.turn.release()
 
-    async def _discard(self, task: asyncio.Task[Any], slots: list[_Slot]) -> None:
+    async def _discard(self, task: asyncio.Task[Any], slots: list[_Slot], *, finished: bool) -> None:
         try:
             await asyncio.wait([task])
-            await asyncio.gather(*(slot.rollout.close(finished=True) for slot in slots if slot.rollout))
+            await asyncio.gather(*(slot.rollout.close(finished=finished) for slot in slots if slot.rollout))
         finally:
             for slot in slots:
                 if slot.rollout is not None:
@@ -236,10 +241,10 @@ class Rollouts:
             log.warning("A rollout is lost: %s", fault)
             return ENVIRONMENT_FAILED
         slot.rollout = rollout = await self._rollout_on(link)
-        envelope = {"task": row, "offered": {"seed": given if isinstance(given, str | float) else seed}}
-        first = await link.run(rollout.begin, seed, row, envelope, self._styles[0])
-        await rollout.tag({**tags_of(row), "key": as_json(key)})
-        return first
+        envelope: dict[str, Any] = {"task": row, "offered": {"seed": given if isinstance(given, str | float) else seed}}
+        if rollout.game is None:
+            envelope["tools"] = json.dumps(self._described["tools"] if self._described else self._own_tools().schemas)
+        return await link.run(functools.partial(rollout.begin, key=as_json(key)), seed, row, envelope, self._styles[0])
 
     async def _fork(self, key: Hashable, slots: dict[Hashable, _Slot]) -> None:
         async with self._turn(key) as parent:
@@ -247,10 +252,15 @@ class Rollouts:
                 return  # and so are they
             for slot, session in zip(slots.values(), await parent.link.session.fork(len(slots)), strict=True):
                 slot.rollout = parent.copied_to(Link(session))
-        await asyncio.gather(*(slot.rollout.tag({"key": as_json(key)}) for key, slot in slots.items() if slot.rollout))
+        await asyncio.gather(*(self._give_key(key, slot) for key, slot in slots.items()))
+
+    async def _give_key(self, key: Hashable, slot: _Slot) -> None:
+        """A branch stands for a key only from now on. One that its caller has given up on never does."""
+        if slot.rollout is not None and self._slots.get(key) is slot:
+            await slot.rollout.tag({"key": as_json(key)})
 
     async def _resume(self, key: Hashable, slot: _Slot, calls: int | None) -> list[Any]:
-        name = json.dumps(as_json(key))
+        name = _name_of(key)
         if name not in await self._find_stored():
             self._stored = None
         stored = (await self._find_stored()).pop(name, None)  # it is about to have a later episode
@@ -261,7 +271,9 @@ class Rollouts:
             )
         link = Link(await resume(client_of(self._runtime), self._own_spec(), stored.episode_id, calls))
         slot.rollout = rollout = await self._rollout_on(link)
-        return await rollout.recall()
+        seen = await rollout.recall()
+        await self._give_key(key, slot)
+        return seen
 
     async def _find_stored(self) -> dict[str, p.Resumable]:
         if self._stored is None:
@@ -308,14 +320,15 @@ class Rollouts:
             if (rollout := slot.rollout) is None:
                 return self._fault_reward
             has_own = self._described["has_reward"] if self._described else hasattr(self._class, "get_reward")
-            reward, self._stored = None, None
+            reward, is_in_run, self._stored = None, False, None
             try:
                 given = await rollout.link.run(rollout.reward) if has_own or rollout.game or rollout.lost else 0.0
                 reward = None if given is None else float(given)
+                is_in_run = has_own and not rollout.lost and isinstance(given, float | int | None)
                 return reward
             finally:
                 has_crashed = rollout.lost and not rollout.link.driver.running  # which the run has a record of
-                await rollout.close(finished=rollout.lost or not has_own, reward=None if has_crashed else reward)
+                await rollout.close(finished=not is_in_run, reward=None if has_crashed else reward)
 
     async def _close_idle(self) -> None:
         while self._slots:
@@ -352,6 +365,25 @@ class Rollouts:
         return self._tools
 
 
+class _Record(dict[str, Any]):
+    """A key that was a record, such as a frozen dataclass."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(_name_of(self))
+
+
+def _name_of(key: object) -> str:
+    return json.dumps(as_json(key))
+
+
 def _as_key(value: Any) -> Any:
     """JSON has made a list of each tuple."""
-    return tuple(map(_as_key, value)) if isinstance(value, list) else value
+    return (
+        tuple(map(_as_key, value)) if isinstance(value, list) else _Record(value) if isinstance(value, dict) else value
+    )
+
+
+def _shown(arguments: Any) -> str:
+    with contextlib.suppress(RecursionError):
+        return as_text(arguments or {})
+    return "{}"

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct, field
 from msgspec.msgpack import Decoder
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Episode
 
@@ -85,6 +86,7 @@ class Confinement(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     network: Literal["own", "none", "host"] = "own"
     keep: tuple[str, ...] = ()
     implied: bool = False  # nobody has asked for it, so as much as the system can give will do
+    holds_imports: bool = False  # no template imports the environment
 
 
 class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -118,6 +120,12 @@ class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     external: tuple[str, ...] = ()
     close_timeout: Seconds = CLOSE_TIMEOUT
     sandbox: Confinement | None = None
+
+    def built_with(self) -> int:
+        """Return a digest of what tells two environments of one target apart. A function with no name is its code."""
+        parts = {**self.kwargs, **({"": self.factory or b""} if self.target.endswith("<lambda>") else {})}
+        digests = sorted((name, self.stored.get(name) or xxh3_128_hexdigest(data)) for name, data in parts.items())
+        return xxh3_64_intdigest(repr(digests).encode())
 
     def file_of(self, name: str) -> Path:
         """Where the large argument with this name is stored."""
@@ -407,6 +415,7 @@ class FindResumable(Struct, tag="find_resumable"):
     """Which rollouts of this target does the state folder have?"""
 
     target: str
+    built_with: int  # as `EncodedSpec.built_with` gives it
 
 
 class LocateCall(Struct, tag="locate_call"):

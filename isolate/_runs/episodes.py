@@ -8,16 +8,13 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Container, Iterator
-from typing import Any, Literal
-
-from msgspec import Raw, Struct
 
 from isolate import _journal as journal
 from isolate._journal import Fatal
 from isolate._protocol import messages as p
 from isolate._protocol.failures import as_unicode, printable
 from isolate._runs import transcript
-from isolate._values import class_data, inert
+from isolate._runs.listing import Beginnings, StoredEpisode, modified
 from isolate.errors import ConfigError, EncodeError, JournalError, UnknownEpisode
 
 log = logging.getLogger("isolate")
@@ -27,82 +24,21 @@ File = tuple[str, int]  # a path, and the inode that it had
 
 _HEAD = 8192  # a branch's own first record is within so many bytes of its file's start
 _SUFFIXES = (journal.SUFFIX, journal.SERIES)
-_CALLS = (journal.Executed, Fatal)
 
 
-class Crash(Struct, frozen=True):
-    cause: str
-    command: str  # that reproduces it
+def read_run(state_dir: str | os.PathLike[str], *, replay: bool = False) -> Iterator[StoredEpisode]:
+    """Yield each episode of a state folder, oldest journal first. A damaged journal is logged, and passed over.
 
-
-class Branch(Struct, frozen=True):
-    """Where an episode, or one that it descends from, left its parent."""
-
-    parent: str
-    step: int
-
-
-class StoredEpisode(Struct):
-    """An episode of a run. `started` is in seconds since 1970, and `reward` is None unless the run was recorded."""
-
-    episode_id: str
-    target: str
-    seed: int | None
-    started: float
-    playback: transcript.Playback
-    calls: range  # which of the journal's are its own
-    tags: dict[str, Any] = {}
-    parent: str | None = None  # the episode that it was forked from
-    steps: int = 0
-    reward: float | None = None
-    outcome: Literal["done", "unfinished", "crashed"] = "unfinished"
-    errors: tuple[str, ...] = ()  # the names of the exceptions that its calls raised
-    crashes: tuple[Crash, ...] = ()
-    fatal_calls: tuple[tuple[int, Fatal], ...] = ()  # each with the number of calls before it
-    note: str | None = None  # why `transcript` had only the actions
-    branches: tuple[Branch, ...] = ()
-    reset_with: bytes = b"\x80"  # its keywords, still encoded, since most readers don't look at them
-    step_method: str | None = None  # of an object, if only one of its methods is the agent's
-    fault_reward: float | None = None  # what its trainer gives for a crash, if the run was recorded
-    lost: bool = False  # its last call killed its worker
-    finished: bool = False  # a trainer has taken its reward
-
-    @property
-    def task(self) -> dict[str, Any]:
-        """The keywords of its `reset`, but for the seed and the id."""
-        given = inert.decode(self.reset_with)
-        if self.playback.is_object:
-            given = given.get("task") or self.playback.by_name("reset", given.get("args", ()), given.get("kwargs", {}))
-        return {name: value for name, value in given.items() if name not in ("seed", "episode_id")}
-
-    def arguments(self) -> dict[str, Any]:
-        """Return the arguments of its constructor, which may hold keys. A large one is only said to be that."""
-        with self.playback.open() as reader:
-            spec = reader.header.spec
-        given = {name: data for name, data in spec.kwargs.items() if name != class_data.ARGUMENT}
-        return {name: "<large>" if name in spec.stored else inert.decode(data) for name, data in given.items()}
-
-    @property
-    def journal(self) -> str:
-        return self.playback.path
-
-    def transcript(self) -> Iterator[transcript.Turn]:
-        """Yield the reset and each step. Unless they were recorded, this replays the episode where that is allowed."""
-
-        def on_note(note: str) -> None:
-            self.note = note
-            log.warning("Episode %r: %s", self.episode_id, printable(note))
-
-        return self.playback.turns(self.calls, self.fatal_calls, self.step_method, on_note)
-
-
-def read_run(state_dir: str | os.PathLike[str]) -> Iterator[StoredEpisode]:
-    """Yield each episode of a state folder, oldest journal first. A damaged journal is logged, and passed over."""
-    return Run(state_dir).in_order()
+    With `replay`, a transcript that wasn't recorded is played again with no sandbox.
+    """
+    return Run(state_dir, replay=replay).in_order()
 
 
 class Run:
-    def __init__(self, state_dir: str | os.PathLike[str], on_damage: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, state_dir: str | os.PathLike[str], on_damage: Callable[[str], None] | None = None, *, replay: bool = False
+    ) -> None:
+        self._replay, self._beginnings = replay, Beginnings()
         self._root = root = os.path.abspath(os.path.expanduser(state_dir))
         if not os.path.isdir(os.path.join(root, "journals")):
             problem = "has no `journals` folder" if os.path.isdir(root) else "is not a folder"
@@ -117,7 +53,7 @@ class Run:
         """Only two times, an inode and a name are kept for each journal, however long the run."""
         folder = os.path.join(self._root, "journals", "")
         index = sorted(
-            b"%020.6f%020.6f%020d%b" % (*_started(path, inode), inode, os.fsencode(path[len(folder) :]))
+            b"%020.6f%020.6f%020d%b" % (*self._started(path, inode), inode, os.fsencode(path[len(folder) :]))
             for path, inode in self._files("journals")
         )
         yield from self._with_crashes((folder + os.fsdecode(entry[60:]), int(entry[40:60])) for entry in index)
@@ -192,7 +128,13 @@ class Run:
         episodes: list[StoredEpisode] = []
         try:
             with transcript.open_wherever(path, inode) as reader:
-                if _list_episodes(reader, episodes):
+                listing = self._beginnings.of(reader, playback := transcript.Playback.of(reader, replay=self._replay))
+                try:
+                    for record in reader.own_records():
+                        listing.add(record, reader, playback)
+                finally:
+                    episodes = listing.episodes(reader, playback)
+                if listing.sealed:
                     self._on_damage(f"The journal {path!r} reached the limit of its size. What came later is missing.")
                 if reader.cut_short:
                     self._on_damage(f"The journal {path!r} ends in the middle of a record. It is read up to there.")
@@ -202,103 +144,24 @@ class Run:
                 self._on_damage(str(error) if isinstance(error, JournalError) else f"The journal {path!r}: {error}")
             return episodes[:-1]  # those that had ended before the damage
 
-
-def _list_episodes(reader: journal.Reader, episodes: list[StoredEpisode]) -> bool:
-    """Add the journal's episodes, of which a continued environment has several. Return whether it was sealed."""
-    header = reader.header
-    target, inode = header.spec.alias or header.spec.target, os.fstat(reader.file.fd).st_ino
-    playback = transcript.Playback(
-        reader.path, inode, header.session, header.is_object, header.parameters, header.owner, header.replayable
-    )
-    episode: Any = None
-    name, resets, calls, sealed = "", 0, 0, False
-    for record in reader:
-        if isinstance(record, _CALLS):
-            kind, calls = type(call := record.call), calls + 1
-            if kind is not p.StepCall and isinstance(call, p.RESETS):
-                if episode is not None:
-                    episode.calls, playback.calls = range(episode.calls.start, calls - 1), calls - 1
-                seed, resets = None, resets + 1
-                if isinstance(call, p.Reset):
-                    seed, name, resets = call.seed if call.reseed else None, call.episode_id, 1
-                started = getattr(record, "started", None) or _modified(reader)
-                shown = name if resets == 1 else f"{name}#{resets}"
-                episode = StoredEpisode(shown, target, seed, started, playback, range(calls - 1, calls))
-                _note_reset(episode, call)
-                episodes.append(episode)
-            if episode is None:
-                continue
-            if type(record) is journal.Executed and type(outcome := record.outcome) is tuple:
-                episode.steps += kind is p.StepCall
-                if outcome[3] or outcome[4]:
-                    episode.outcome = "done"
-                if (seen := record.recorded) is not None and not playback.is_object:  # whose reset has no reward
-                    episode.reward = (episode.reward or 0.0) + _reward_in(bytes(seen.reward))
-            else:
-                _count_other(episode, record, calls - 1, reader)
-        elif isinstance(record, journal.NewHolder) and episode is not None and record.episode_id not in ("", name):
-            episode.parent, episode.started = episode.episode_id, record.started or _modified(reader)
-            episode.branches += (Branch(episode.parent, episode.steps),)
-            episode.episode_id = name = record.episode_id
-            episodes[:], resets = [episode], 1  # it is a fork, whose journal begins with its parent's past
-        elif isinstance(record, journal.Tagged) and episode is not None:
-            _note_tags(episode, record.tags)
-        else:
-            sealed |= isinstance(record, journal.Sealed)
-    if episode is not None:
-        episode.calls, playback.calls = range(episode.calls.start, calls), calls
-    return sealed
-
-
-def _note_reset(episode: StoredEpisode, call: p.Reset | p.UnseededReset) -> None:
-    episode.reset_with = bytes(call.kwargs)
-    if episode.playback.is_object and b"fault_reward" in episode.reset_with:  # a trainer's integration has begun it
-        about = inert.decode(episode.reset_with)
-        episode.step_method = about.get("step_method")
-        if episode.playback.parameters:  # which only a recorded run has, as it alone has rewards
-            episode.fault_reward = about.get("fault_reward")
-
-
-def _count_other(
-    episode: StoredEpisode, record: journal.Executed | Fatal, calls_before: int, reader: journal.Reader
-) -> None:
-    """Take account of a call that gave no step's result."""
-    call, is_object = record.call, reader.header.is_object
-    if isinstance(record, Fatal):
-        episode.outcome, episode.fatal_calls = "crashed", ((calls_before, record),)
-        episode.crashes = (Crash(record.reason, journal.replay_command(reader.path, reader.header)),)
-    elif isinstance(record.outcome, str):
-        episode.errors += (record.outcome,) * (record.outcome not in episode.errors)
-    elif isinstance(call, p.Tag):
-        _note_tags(episode, call.tags)
-    elif transcript.is_step(record, is_object, episode.step_method):
-        episode.steps += 1
-        if episode.step_method and record.recorded and isinstance(step := inert.decode(_value_of(record)), dict):
-            episode.reward = (episode.reward or 0.0) + transcript.as_number(step.get("reward"))
-            episode.outcome = "done" if step.get("done") else episode.outcome
-    elif is_object and transcript.method_of(call) == transcript.REWARD_METHOD:
-        episode.outcome, episode.finished = "done", True
-        if record.recorded is not None and _value_of(record) != bytes(p.NOTHING):
-            episode.reward = _reward_in(_value_of(record))
-
-
-def _note_tags(episode: StoredEpisode, tags: Raw) -> None:
-    episode.tags |= inert.decode(tags)
-    episode.tags.pop(journal.SHOWN, None)
-    if journal.GIVEN_REWARD in episode.tags:
-        given, episode.finished = episode.tags.pop(journal.GIVEN_REWARD), True
-        if given is not None and episode.playback.parameters:  # which only a recorded run of an object has
-            episode.reward, episode.outcome = given, "done"
-
-
-def _value_of(record: Any) -> bytes:
-    """A method's result is stored whole."""
-    return b"".join(record.recorded.pieces)
-
-
-@functools.lru_cache(maxsize=64)  # most rewards are one of a few
-def _reward_in(encoded: bytes) -> float:
-    return transcript.as_number(inert.decode(encoded))
+    def _started(self, path: str, inode: int) -> tuple[float, float]:
+        """Return the time of its first reset, which branches share, and that at which it left its parent."""
+        try:
+            with transcript.open_wherever(path, inode) as reader:
+                first = (
+                    reader.header.parent and self._beginnings.of(reader, transcript.Playback.of(reader)).first_started
+                )
+                first = first or transcript.first_start(reader.own_records()) or modified(reader)
+                if reader.place:  # a branch is never in a series
+                    return first, 0.0
+                head = itertools.takewhile(
+                    lambda each: each[1] < reader.file.first + _HEAD, reader.file.records(reader.file.first)
+                )
+                return first, max(
+                    (each.started or 0.0 for each, _ in head if type(each) is journal.NewHolder), default=0.0
+                )
+        except (JournalError, EncodeError):
+            return 0.0, 0.0  # it is reported when it is read
 
 
 def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
@@ -317,6 +180,8 @@ def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:
     )
     if episode.lost and episode.fault_reward is not None:
         episode.reward = (episode.reward or 0.0) + episode.fault_reward
+    elif episode.lost and episode.is_a_rollout:
+        episode.reward = None
 
 
 def _is_retry(crash: tuple[int, Fatal], other: tuple[int, Fatal] | None = None) -> bool:
@@ -325,24 +190,3 @@ def _is_retry(crash: tuple[int, Fatal], other: tuple[int, Fatal] | None = None) 
         (at, bytes(fatal.call.action)) for at, fatal in filter(None, (crash, other)) if type(fatal.call) is p.StepCall
     ]
     return len(steps) == 2 and steps[0] == steps[1]
-
-
-def _modified(reader: journal.Reader) -> float:
-    """Journals of format 1 have no times, and nor has a reset that crashed."""
-    return os.fstat(reader.file.fd).st_mtime
-
-
-def _started(path: str, inode: int) -> tuple[float, float]:
-    """Return the time of its first reset, which branches share, and that at which it left its parent."""
-    try:
-        with transcript.open_wherever(path, inode) as reader:
-            first = next(filter(None, (getattr(record, "started", None) for record in reader)), None)
-            if reader.place:  # a branch is never in a series
-                return first or _modified(reader), 0.0
-            head = itertools.takewhile(
-                lambda each: each[1] < reader.file.first + _HEAD, reader.file.records(reader.file.first)
-            )
-            holders = (record.started or 0.0 for record, _ in head if type(record) is journal.NewHolder)
-            return first or _modified(reader), max(holders, default=0.0)
-    except JournalError:
-        return 0.0, 0.0  # it is reported when it is read

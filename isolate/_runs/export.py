@@ -16,8 +16,8 @@ from typing import IO, Any
 from msgspec.structs import asdict
 
 from isolate._protocol.failures import as_unicode
-from isolate._runs.episodes import StoredEpisode
-from isolate._runs.messages import messages_of
+from isolate._runs.listing import StoredEpisode
+from isolate._runs.messages import messages_of, players_in, tools_of
 from isolate._runs.transcript import as_number
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError, EncodeError, JournalError
@@ -25,6 +25,7 @@ from isolate.errors import ConfigError, EncodeError, JournalError
 Row = dict[str, Any]
 
 _FIELDS = ("episode_id", "target", "seed", "tags", "parent", "started", "steps", "reward", "outcome")
+_OF_A_TURN = ("action", "observation", "reward", "terminated", "truncated", "info", "error", "player")
 _IN_ORDER_BYTES, _HEAD_BYTES = 4 << 20, 10 << 20  # of a file of JSON lines
 _GROUP_BYTES = 8 << 20  # of a Parquet row group, which is all that is held at once
 
@@ -32,6 +33,7 @@ _GROUP_BYTES = 8 << 20  # of a Parquet row group, which is all that is held at o
 def summary_of(episode: StoredEpisode) -> Row:
     row = {name: getattr(episode, name) for name in _FIELDS}
     row["reward"] = episode.reward if math.isfinite(episode.reward or 0.0) else None
+    row["rewards"] = as_json(episode.rewards) if episode.is_of_several else None
     return {**row, "errors": list(episode.errors), "crashes": [asdict(crash) for crash in episode.crashes]}
 
 
@@ -43,29 +45,39 @@ def export(
     overwrite: bool,
     messages: bool = False,
     arguments: bool = False,
+    player: str | None = None,
 ) -> int:
-    """Return the number of rows. An episode that can't be read is reported, and left out."""
+    """Return the number of episodes. An episode that can't be read is reported, and left out."""
 
     def rows() -> Iterator[Row]:
         for episode in episodes:
             try:
-                row = _row(episode, messages, arguments)
+                own = _rows(episode, messages, arguments, player)
             except (EncodeError, JournalError, RecursionError) as error:
                 on_problem(f"The episode {episode.episode_id!r} is left out: {error}")
             else:
                 next(count)
-                yield row
+                yield from own
 
     write = {".jsonl": _write_json_lines, ".parquet": _write_parquet}.get(os.path.splitext(path)[1].lower())
     if write is None:
         raise ConfigError(f"{path!r} must end in .jsonl or .parquet.")
+    count = itertools.count()
+    with written_whole(path, overwrite=overwrite) as file:
+        write(rows(), file)
+    return next(count)
+
+
+@contextlib.contextmanager
+def written_whole(path: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
+    """The file gets its name only if the block ends well."""
     exists = ConfigError(f"{path!r} exists. Pass --force to overwrite it.")
     if os.path.lexists(path) and not overwrite:
         raise exists
-    draft, count = os.path.join(os.path.dirname(path), f".isolate-export-{secrets.token_hex(4)}"), itertools.count()
+    draft = os.path.join(os.path.dirname(path), f".isolate-export-{secrets.token_hex(4)}")
     try:
         with open(draft, "xb") as file:
-            write(rows(), file)
+            yield file
         if os.path.lexists(path) and not overwrite:
             raise exists
         os.replace(draft, path)
@@ -74,19 +86,30 @@ def export(
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
-    return next(count)
 
 
-def _row(episode: StoredEpisode, messages: bool, arguments: bool) -> Row:
+def _rows(episode: StoredEpisode, messages: bool, arguments: bool, only: str | None) -> list[Row]:
+    """With `messages`, a game of several has a row for each player."""
     turns = list(episode.transcript())
     row = summary_of(episode) | {
         "task": as_json(episode.task),
-        "branched_at": episode.branches[-1].step if episode.branches else None,
+        "branched_at": episode.branched[0].step if episode.branched else None,
+        "note": episode.note,
+        "transcript": [{name: as_json(turn[name]) for name in _OF_A_TURN} for turn in turns],
     }
-    row |= {"note": episode.note, "transcript": [as_json(asdict(turn)) for turn in turns]}
-    if messages:  # a chat without what the agent saw would teach it nonsense
-        row["messages"] = None if episode.note else messages_of(episode, turns)
-    return row | ({"arguments": as_json(episode.arguments())} if arguments else {})
+    row |= {"arguments": as_json(episode.arguments())} if arguments else {}
+    if not messages:
+        return [row]
+    row |= {"player": None, "messages": None, "tools": tools_of(episode)}
+    if episode.note:  # a chat without what the agent saw would teach it nonsense
+        return [row]
+    if len(players := players_in(turns)) < 2 and not episode.is_of_several:
+        return [row | {"messages": messages_of(episode, turns, None)}]
+    return [
+        row | {"player": player, "reward": as_json((episode.rewards or {}).get(player)), "messages": chat}
+        for player in players
+        if only in (None, str(player)) and (chat := messages_of(episode, turns, player))
+    ]
 
 
 def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
@@ -126,6 +149,7 @@ def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
         "truncated": flag,
         "info": text,
         "error": text,
+        "player": text,
     }
     columns = {
         "episode_id": text,
@@ -136,6 +160,7 @@ def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
         "started": number,
         "steps": pa.int64(),
         "reward": number,
+        "rewards": text,
         "outcome": text,
         "note": text,
         "errors": pa.list_(text),
@@ -144,30 +169,29 @@ def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> None:
         "task": text,
         "branched_at": pa.int64(),
     }
-    call = pa.struct({"type": text, "function": pa.struct({"name": text, "arguments": text})})
-    message = pa.struct({"role": text, "content": text, "name": text, "tool_calls": pa.list_(call)})
-    first = list(itertools.islice(rows, 1))
-    columns |= {
-        name: kind
-        for name, kind in (("messages", pa.list_(message)), ("arguments", text))
-        if first and name in first[0]
-    }
+    first, as_it_is = list(itertools.islice(rows, 1)), pa.list_(pa.json_())  # which `datasets` decodes as it reads
+    chosen = {"player": text, "messages": as_it_is, "tools": as_it_is, "arguments": text}
+    columns |= {name: kind for name, kind in chosen.items() if first and name in first[0]}
+    plain = pa.schema({name: pa.list_(text) if kind is as_it_is else kind for name, kind in columns.items()})
     with parquet.ParquetWriter(file, schema := pa.schema(columns)) as writer:
         group, size = [], 0
         for row in itertools.chain(first, rows):
-            for each in row.get("messages") or ():
-                each["content"] = _as_text(each.get("content"))
-                for used in each.get("tool_calls") or ():
-                    used["function"]["arguments"] = _as_text(used["function"]["arguments"])
-            for each in row["transcript"]:
-                each |= {name: _as_text(each[name]) for name in ("action", "observation", "info", "error")}
-                each["reward"] = None if each["reward"] is None else as_number(each["reward"])
-                size += 400 + len(each["observation"] or "") + len(each["info"] or "")
-            group.append(row | {name: _as_text(row.get(name)) for name in ("tags", "task", "arguments")})
+            row = row | {name: _as_text(row.get(name)) for name in ("tags", "task", "arguments", "rewards", "player")}
+            for name in ("messages", "tools"):
+                row[name] = row.get(name) and list(map(_as_text, row[name]))
+                size += sum(map(len, row[name] or ()))
+            row["transcript"] = list(map(_as_columns, row["transcript"]))
+            size += sum(400 + len(each["observation"] or "") + len(each["info"] or "") for each in row["transcript"])
+            group.append(row)
             if (size := size + 1000) > _GROUP_BYTES:
-                writer.write_table(pa.Table.from_pylist(group, schema))
+                writer.write_table(pa.Table.from_pylist(group, plain).cast(schema))
                 group, size = [], 0
-        writer.write_table(pa.Table.from_pylist(group, schema))
+        writer.write_table(pa.Table.from_pylist(group, plain).cast(schema))
+
+
+def _as_columns(turn: Row) -> Row:
+    texts = {name: _as_text(turn[name]) for name in ("action", "observation", "info", "error", "player")}
+    return turn | texts | {"reward": None if turn["reward"] is None else as_number(turn["reward"])}
 
 
 def _as_text(value: Any) -> Any:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from isolate import _journal as journal
-from isolate._client.lowlevel import Client, Driver, open_baseline, wait
+from isolate._client.lowlevel import Client, Driver, Runtime, open_baseline, wait
 from isolate._protocol import messages as p
 from isolate._system import worker_environ
 from isolate._values import inert
@@ -23,9 +26,23 @@ def spec_for(path: str, header: journal.Header) -> p.EncodedSpec:
     return worker_environ.relocated(header.spec, sys.path, os.getcwd(), arguments)
 
 
-def results(client: Client, path: str, header: journal.Header, calls: Iterable[p.AnyCall]) -> Iterator[dict[str, Any]]:
+def harmless(spec: p.EncodedSpec, is_known: bool) -> p.EncodedSpec:
+    """Return the spec for a replay that is to change no file. TextArena's own games are known to change none."""
+    own = spec.sandbox or p.Confinement()
+    views = tuple(filter(os.path.isdir, (*own.private, *own.shared)))
+    sandbox = p.Confinement(views, hidden=tuple(filter(os.path.exists, own.hidden)), network="none", holds_imports=True)
+    environ = {**spec.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    return replace(spec, environ=environ, sandbox=None if is_known else sandbox)
+
+
+@functools.cache
+def reading_client(pid: int) -> Client:
+    """It keeps no journal, not even of a crash."""
+    return Runtime(journal=False)
+
+
+def results(client: Client, path: str, spec: p.EncodedSpec, calls: Iterable[p.AnyCall]) -> Iterator[dict[str, Any]]:
     """Yield a result for each call, up to the first that has a `problem`."""
-    spec = spec_for(path, header)
     with open_baseline(client, spec, step_timeout=None, prebuild=bool(spec.prebuild)) as baseline:
         for number, call in enumerate(calls):
             try:

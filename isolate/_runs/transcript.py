@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from msgspec import Struct
 
 from isolate import _journal as journal
 from isolate._protocol import messages as p
+from isolate._runs import seats
+from isolate._runs.seats import Player
 from isolate._values import inert
 from isolate._values.results import cleaned
 from isolate.errors import IsolateError, JournalError
@@ -26,6 +28,7 @@ from isolate.errors import IsolateError, JournalError
 REWARD_METHOD = "get_reward"
 
 _RENAMES = 4
+_WITH_NOTHING = p.EncodedSpec("").built_with()
 
 Results = Generator[dict[str, Any], None, None]  # what each call gave
 Played = tuple[journal.Executed, dict[str, Any]]  # a call, and what it gave
@@ -41,6 +44,10 @@ class Turn(Struct):
     truncated: bool = False
     info: Any = None
     error: str | None = None  # what the environment raised, or how the call killed its worker
+    player: Player | None = None  # who acted
+    rewards: dict[Player, Any] | None = None  # that it gave each player
+    crashed: bool = False
+    by_model: bool = False  # as a call of a rollout's tool, whose observation is the text that its model saw
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
@@ -82,20 +89,36 @@ def _shows_a_reference(call: p.AnyCall) -> bool:
     return (method := method_of(call) or "").startswith("#") and method.endswith(".__str__")
 
 
-def open_wherever(path: str, inode: int, session: str | None = None) -> journal.Reader:
-    """Open a journal, which a live run may have renamed since it was listed: each reset of a kept environment does."""
-    for _ in range(_RENAMES):
-        try:
-            reader = journal.Reader(path)
-            if session in (None, reader.header.session):
-                return reader
-            reader.file.close()
-        except JournalError:
-            if os.path.lexists(journal.split_address(path)[0]):
-                raise
+def open_wherever(path: str, inode: int, is_it: Callable[[journal.Reader], bool] | None = None) -> journal.Reader:
+    """Open a journal, which a live run may have renamed since it was listed, or replaced with one that goes on from it.
+
+    Each reset of a kept environment renames it, and so does a later episode with the same id.
+    """
+
+    def namesakes() -> Iterator[str]:
         with contextlib.suppress(OSError), os.scandir(os.path.dirname(path)) as entries:
-            path = next((each.path for each in entries if each.inode() == inode), path)
+            found = [(each.inode() != inode, each.path) for each in entries]
+            stem = path.removesuffix(journal.SUFFIX)
+            yield from (each for is_other, each in sorted(found) if not is_other or (is_it and each.startswith(stem)))
+
+    for attempt in range(_RENAMES):
+        for candidate in (*namesakes(), path) if attempt else (path,):
+            try:
+                reader = journal.Reader(candidate)
+            except JournalError:
+                if os.path.lexists(journal.split_address(candidate)[0]):
+                    raise
+                continue
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(reader)
+                if is_it(reader) if is_it else attempt or inode in (0, os.fstat(reader.file.fd).st_ino):
+                    stack.pop_all()
+                    return reader
     raise JournalError(f"The journal {path!r} has been removed since it was listed.")
+
+
+def first_start(records: Iterable[journal.Record]) -> float | None:
+    return next(filter(None, (each.started for each in records if type(each) is journal.Executed)), None)
 
 
 # The one playback that has stopped between two episodes, and where. It holds a file, and may hold a worker.
@@ -114,10 +137,33 @@ class Playback:
     parameters: dict[str, list[str]]
     owner: str
     replayable: bool
+    target: str
+    built_with: int | None  # None for a broker's named spec
+    replay: bool  # may it be played again with no sandbox?
     calls: int = 0  # that the journal had when it was listed
+    started: float | None = None  # its first episode
+
+    @classmethod
+    def of(cls, reader: journal.Reader, *, replay: bool = False) -> Playback:
+        header, spec = reader.header, reader.header.spec
+        return cls(
+            reader.path,
+            os.fstat(reader.file.fd).st_ino,
+            header.session,
+            header.is_object,
+            header.parameters,
+            header.owner,
+            header.replayable,
+            spec.alias or spec.target,
+            None if spec.alias else spec.built_with() if spec.kwargs or spec.factory else _WITH_NOTHING,
+            replay,
+        )
 
     def open(self) -> journal.Reader:
-        self.path = (reader := open_wherever(self.path, self.inode, self.session)).path
+        def is_it(reader: journal.Reader) -> bool:
+            return reader.header.session == self.session and self.started in (None, first_start(reader))
+
+        self.path = (reader := open_wherever(self.path, self.inode, is_it)).path
         return reader
 
     def by_name(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -140,14 +186,17 @@ class Playback:
 
         `on_note` is told why, if they can have only their actions.
         """
-        latest, noted = None, False
+        latest: Turn | None = None
+        to_move, noted = None, False
         for record, result in self._with_crashes(own, fatal):
             if "note" in result and not noted:
                 noted = True
                 on_note(result["note"])
             if turn := _turn(record, result, self.is_object, step_method):
-                yield from filter(None, [latest])
-                latest = turn
+                if latest is not None:
+                    turn.player = to_move
+                    yield latest
+                to_move, latest = to_move if turn.error else seats.to_move(turn.info), _with_seats(turn)
             elif latest and _shows_a_reference(record.call) and isinstance(text := _value_in(result), str):
                 latest.observation = cleaned(text)
             elif latest and method_of(record.call) == "@observe" and (seen := _value_in(result)):
@@ -180,12 +229,29 @@ def action_of(call: p.AnyCall) -> Any:
     if isinstance(call, p.Invoke):
         args, kwargs = inert.decode(call.arguments) or ((), {})
         if call.path == "@tool":  # its arguments were checked in the worker
-            name, given = list(args)
-            with contextlib.suppress(ValueError, RecursionError):
-                given = json.loads(given) if isinstance(given, str) else given
-            return {"method": name, "args": [], "kwargs": given if isinstance(given, dict) else {}}
+            return _tool_call(*args)
         return {"method": call.path, "args": list(args), "kwargs": kwargs}
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None
+
+
+def _with_seats(turn: Turn) -> Turn:
+    turn.rewards = seats.rewards_in(turn.info)
+    if seats.is_of_pettingzoo(turn.info):  # whose own reward is the sum of all players'
+        turn.reward = None if turn.player is None else (turn.rewards or {}).get(turn.player)
+    return turn
+
+
+def _refused(call: p.Tag) -> Turn | None:
+    """Return the turn of a model's call that its environment never got."""
+    if journal.ASKED not in (tags := inert.decode(call.tags)):
+        return None
+    return Turn(_tool_call(*tags[journal.ASKED]), error=tags[journal.SHOWN], by_model=True)
+
+
+def _tool_call(name: str, given: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        given = json.loads(given) if isinstance(given, str) else given
+    return {"method": name, "args": [], "kwargs": given if isinstance(given, dict) else {}}
 
 
 def _value_in(result: dict[str, Any]) -> Any:
@@ -196,14 +262,17 @@ def _turn(
     record: journal.Executed | journal.Fatal, result: dict[str, Any], is_object: bool, step_method: str | None
 ) -> Turn | None:
     call = record.call
+    if isinstance(call, p.Tag):
+        return _refused(call) if is_object else None
     if isinstance(call, p.Invoke):
         if not (isinstance(record, journal.Fatal) or (is_object and _is_turn(call, step_method))):
             return None
     elif not isinstance(call, (*p.RESETS, p.StepCall)):
         return None
     turn = Turn(action_of(call), _value_in(result), result.get("reward"), info=result.get("info"))
+    turn.by_model = isinstance(call, p.Invoke) and call.form is not None
     if isinstance(record, journal.Fatal):
-        turn.error = f"The worker {record.reason}."
+        turn.error, turn.crashed = f"The worker {record.reason}.", True
     elif isinstance(record.outcome, tuple):
         turn.terminated, turn.truncated = record.outcome[3:]
     elif isinstance(record.outcome, str):
@@ -225,7 +294,7 @@ def _played(playback: Playback) -> Iterator[Played]:
         if all(record.recorded is not None for record in executed()):
             yield from _recorded(executed())
         else:
-            with contextlib.closing(_replayed(reader.path, reader.header, executed)) as results:
+            with contextlib.closing(_replayed(reader.path, reader.header, executed, playback.replay)) as results:
                 yield from zip(executed(), results, strict=False)
 
 
@@ -241,19 +310,25 @@ def _recorded(records: Iterator[journal.Executed]) -> Iterator[Played]:
             yield record, {name: inert.decode(part) for name, part in parts.items()}
 
 
-def _replayed(path: str, header: journal.Header, executed: Callable[[], Iterator[journal.Executed]]) -> Results:
-    from isolate._client.lowlevel import client_of  # a recorded run is read with none of the client
-    from isolate._runs import replaying
+def _replayed(
+    path: str, header: journal.Header, executed: Callable[[], Iterator[journal.Executed]], is_asked: bool
+) -> Results:
+    from isolate._runs import replaying  # a recorded run is read with none of the client
 
-    why_not = _why_not_replay(replaying.spec_for(path, header), header.replayable, executed())
+    spec = replaying.spec_for(path, header)
+    why_not = _why_not_replay(spec, header.replayable, executed())
     if why_not is None:
+        is_open = is_asked or (spec.target.startswith("textarena:") and spec.factory is None and not spec.sandbox)
         try:
-            for result in replaying.results(client_of(None), path, header, (record.call for record in executed())):
+            spec, calls = spec if is_asked else replaying.harmless(spec, is_open), (each.call for each in executed())
+            for result in replaying.results(replaying.reading_client(os.getpid()), path, spec, calls):
                 if why_not := result.get("problem"):
                     break
                 yield result
         except IsolateError as error:
             why_not = f"its replay failed: {error}"
+        if not is_open:
+            why_not = f"{why_not} That was in a sandbox with no network. --replay, or replay=True, goes without one."
     yield from itertools.repeat(
         {"note": f"Only its actions are known. It wasn't recorded (record=True), and {why_not}"}
     )

@@ -68,6 +68,15 @@ def holds_a_pickle(data: Raw | bytes) -> bool:
     return any(found)
 
 
+def may_hold_arguments(factory: bytes, target: str) -> bool:
+    """Is it a pickle of a `functools.partial`, or of a function that has no name?"""
+    with contextlib.suppress(ValueError):
+        words = [argument for _, argument, _ in pickletools.genops(factory) if isinstance(argument, str)]
+        if words[:2] == ["functools", "partial"] or target.endswith("<lambda>"):
+            return True
+    return False
+
+
 def _raise_ext(code: int, data: memoryview) -> Any:
     if code == PICKLE:
         return _Pickled(bytes(data))

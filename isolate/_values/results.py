@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from isolate._protocol.failures import as_unicode, describe
 from isolate._protocol.messages import Form
 from isolate._values.codec import MAX_DEPTH
@@ -21,7 +23,7 @@ ENVIRONMENT_FAILED = "The environment has failed, and can't be used any more."
 
 MOST_CHARS = 100_000
 _MOST_PARTS = 2_000_000
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{8,}(?=[^<>\n]{0,200}>)")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{8,}(?=[^<>\n]{0,200}(?<![-= ])>)")
 
 
 def in_form(result: Any, form: Form) -> Any:
@@ -33,7 +35,7 @@ def in_form(result: Any, form: Form) -> Any:
     try:
         _check_size(result)
         if form.style == "json":
-            return as_json(result)
+            return json.loads(_ADDRESS.sub("", json.dumps(as_json(result))))
         if form.style == "blocks" and any(map(_is_block, parts := _parts_of(result))):
             return [_as_block(part, form.most_chars) for part in parts]
         return cleaned(str(result) if form.style == "python" else as_result(result), form.most_chars)
@@ -46,7 +48,7 @@ def in_form(result: Any, form: Form) -> Any:
 
 def as_result(value: Any) -> str:
     """Return text as it is, and a list, a dict or a record as JSON."""
-    if isinstance(value, str) or value is None or isinstance(value, bool | float):
+    if isinstance(value, str) or value is None or isinstance(value, bool | float | np.floating):
         return str(value)
     plain = as_json(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

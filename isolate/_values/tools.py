@@ -88,7 +88,7 @@ class Tools:
     def arguments(self, name: str, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`given` is a dict, or its JSON. Raises `WrongCall`."""
         if name not in self._by_name:
-            raise WrongCall(f"There is no tool {name!r}. The tools are: {', '.join(self._by_name)}.")
+            raise no_such_tool(name, list(self._by_name))
         try:
             given = json.loads(given.strip() or "{}") if isinstance(given, str) else given
         except (ValueError, RecursionError) as error:
@@ -158,3 +158,7 @@ def _whole(value: Any) -> Any:
     if isinstance(value, Iterator) or type(value) is list:
         return list(map(_whole, value))
     return {key: _whole(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def no_such_tool(name: str, names: list[str]) -> WrongCall:
+    return WrongCall(f"There is no tool {name!r}. The tools are: {', '.join(names)}.")

@@ -21,14 +21,19 @@ from ..running.builder import Builder
 from ..running.executor import Executor
 from ..running.replay import build_for, execute, replay
 
+#: The module path, the working folder, that of large arguments, and the arguments that the user has supplied.
+_Context = tuple[tuple[str, ...], str | None, str | None, dict[str, bytes]]
+
 
 def main(path: str, number: str, context: str) -> None:
-    """Debug the journal's call `number`, counting from 1. `context` is JSON: the module path and two folders."""
+    """Debug the journal's call `number`, counting from 1. `context` is JSON."""
     faulthandler.enable()
     try:
         with journal.Reader(path) as reader, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as files:
-            modules, cwd, arguments = msgspec.json.decode(context)
-            spec = replace(reader.header.spec, path=tuple(modules), cwd=cwd, stored_in=arguments)
+            modules, cwd, arguments, supplied = msgspec.json.decode(context, type=_Context)
+            spec = replace(reader.header.spec, path=modules, cwd=cwd, stored_in=arguments)
+            stored = {name: each for name, each in spec.stored.items() if name not in supplied}
+            spec = replace(spec, kwargs=spec.kwargs | supplied, stored=stored)
             families.enter(spec)
             # With no supervisor, it has a sandbox's files and the machine's network.
             spec = replace(spec, sandbox=spec.sandbox and replace(spec.sandbox, network="host"))
