@@ -104,7 +104,8 @@ def test_show_takes_a_prefix_and_has_the_task_the_calls_and_the_branch_and_keeps
     row = json.loads(out.read_text().splitlines()[-1])
     assert (row["task"], row["branched_at"]) == ({"task": "T-17"}, 1) and "memory" not in str(row)
     assert row["messages"][3]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"text": "fig", "times": 2}}
-    assert copied.returncode == 0 and "Verified: 2" in command("replay", tmp_path / "copy.journal", "--force").stdout
+    replayed = command("replay", tmp_path / "copy.journal", "--force", "--kwarg", "mode=memory")
+    assert copied.returncode == 0 and "Verified: 2" in replayed.stdout
 
 
 def test_messages_are_what_the_model_saw(run, tmp_path):

@@ -172,7 +172,9 @@ async def test_results_have_one_text_in_every_process_and_in_the_run_which_also_
         await rollouts.start(0), await rollouts.start(1)
         said = [await rollouts.call(0, "get", {"what": what}) for what in asked]
         assert "Wrong arguments" in await rollouts.call(1, "get", f'{{"what": {"[" * 200}{"]" * 200}}}')
-        assert await rollouts.call(1, "get", {"what": "bytearray(1 << 60)"}) == ENVIRONMENT_FAILED
+        assert (await rollouts.call(1, "get", {"what": "bytearray(1 << 60)"})).startswith("MemoryError")
+        await rollouts.call(1, "get", {"what": "__import__('os').pipe()"})  # which no checkpoint can carry
+        assert await rollouts.call(1, "get", {"what": asked[-1]}) == ENVIRONMENT_FAILED
         assert [await rollouts.finish(key) for key in (0, 1)] == [0, -1]
     assert said == ['["a", "b", "c"]', "<generator object <genexpr>>", "dict_keys(['a'])", "nan", CALL_FAILED]
     command("export", tmp_path, "--out", out := tmp_path / "run.jsonl", "--messages")

@@ -44,6 +44,5 @@ def order(player: Player | None) -> tuple[int, str]:
 
 
 def as_text(rewards: dict[Player, Any]) -> str:
-    return " ".join(
-        f"{player}:{each:g}" if isinstance(each, float) else f"{player}:{each}" for player, each in rewards.items()
-    )
+    texts = {player: f"{each:g}" if isinstance(each, float) else each for player, each in rewards.items()}
+    return " ".join(f"{player}:{texts[player]}" for player in sorted(texts, key=order))
