@@ -7,6 +7,7 @@ class IsolateError(Exception):
     """The base of every error. `episode_id` names the episode, where there is one."""
 
     episode_id: str | None = None
+    _plain: str | None = None  # its message, from before that was given an episode and advice
 
 
 # The request was wrong. Nothing changed: mend it and call again.
@@ -14,6 +15,8 @@ class IsolateError(Exception):
 
 class SpecError(IsolateError):
     """The environment can't be built: an unknown id, a missing package or data, a failed constructor."""
+
+    _is_unknown_id = False
 
 
 class SeedError(IsolateError):

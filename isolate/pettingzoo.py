@@ -150,7 +150,7 @@ class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
         """That of the agent whose turn it is has come with the step."""
         driver = self._isolate_link.driver
         self._isolate_link.run(driver.send_writes)
-        if (last := driver.machine.last) and (driver.position == self._seen_at or driver.position[1] == last.seq):
+        if (last := driver.last_answer) and (driver.position == self._seen_at or driver.position[1] == last.seq):
             seen = driver.codec.decode(last.observation)
             if agent in seen:
                 return seen[agent]

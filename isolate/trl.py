@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from isolate._client.lowlevel import BaseClient, client_of, open_object
-from isolate._objects import classes, games, walking
+from isolate._objects import classes, rollout, walking
 from isolate._objects.link import Link
 from isolate._objects.remote import Proxy, Remote, link_of, stand_in
 from isolate._objects.rollout import FAULTS, Rollout, as_reward, seed_from
@@ -41,8 +41,8 @@ def environment(
     return factory  # type: ignore[no-any-return]
 
 
-class TextArenaGame(games.TextArenaGame):
-    __doc__ = games.TextArenaGame.__doc__
+class TextArenaGame(rollout.TextArenaGame):
+    __doc__ = rollout.TextArenaGame.__doc__
 
     def reset(self, **row: Any) -> str:
         raise NotImplementedError("it is a reset of the game's session")
@@ -52,7 +52,7 @@ class TextArenaGame(games.TextArenaGame):
 
 
 def _factory(env: Any, runtime: BaseClient | None, fault_reward: float | None, spec_fields: dict[str, Any]) -> Any:
-    if not (isinstance(env, type) or games.is_game(env)):
+    if not (isinstance(env, type) or rollout.is_game(env)):
         raise SpecError(f"environment() takes a class or a 'textarena:' target, not {env!r}.")
     cls = env if isinstance(env, type) else TextArenaGame
     functions = {name: each for name, each in inspect.getmembers(cls, inspect.isfunction) if not name.startswith("_")}

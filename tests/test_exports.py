@@ -1,13 +1,15 @@
 """The public surface. Programs are written against it, so a change here must only add."""
 
+import ast
 import inspect
-import re
 from pathlib import Path
 
 import pytest
 
 import isolate
 from isolate._cli import commands
+from isolate._client.channel import SessionChannel
+from isolate._client.machine import Machine
 
 SIGNATURES = {
     "Runtime": "state_dir max_sessions * capacity_wait journal fsync keep_seconds keep_bytes record",
@@ -137,10 +139,16 @@ def test_the_signatures_are_these(signatures):
     assert {name: parameters(eval(f"isolate.{name}")) for name in signatures} == signatures
 
 
-def test_only_the_client_reaches_into_the_client():
-    outside = [path for path in Path(isolate.__file__).parent.rglob("*.py") if not {"_client", "ray"} & set(path.parts)]
-    reaching = re.compile(r"(?<!self)(?<!_proxy)\._(pool|machine|channel)\b|session\._(driver|lock)\b")
-    assert [path.parent.name for path in outside if reaching.search(path.read_text())] == ["aio"]
+def test_only_the_client_reaches_into_the_client(runtime):
+    with runtime.open("python:tests.envs:Draws") as session, session.snapshot() as point:
+        private = {name for each in (runtime, session, point, session._driver) for name in vars(each) if name[0] == "_"}
+        private |= {name for name, part in vars(session._driver).items() if isinstance(part, Machine | SessionChannel)}
+    assert {"_pool", "_driver", "machine", "channel"} <= private
+    reaching = set()
+    for path in (path for path in Path(isolate.__file__).parent.rglob("*.py") if "_client" not in path.parts):
+        uses = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute))
+        reaching |= {ast.unparse(node) for node in uses if node.attr in private and ast.unparse(node.value) != "self"}
+    assert reaching == {"os.uname().machine", "proxy._driver"}  # which are names of others' own
 
 
 def test_the_hooks_of_plug_ins_are_these():

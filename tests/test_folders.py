@@ -1,7 +1,7 @@
 import os
 import shutil
 
-from workers.forking.folders import empty
+from workers.confining.folders import empty
 
 
 def test_a_folder_is_made_though_a_cleaner_removes_it_meanwhile(tmp_path, monkeypatch):

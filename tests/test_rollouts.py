@@ -410,11 +410,13 @@ async def test_a_key_resumes_only_its_own_latest_rollout(tmp_path):
 
 @awaited
 async def test_a_blow_up_outside_a_tool_costs_one_rollout_and_the_run_has_the_rewards_that_were_given(tmp_path):
-    async with isolate.aio.Runtime(tmp_path, record=True) as runtime:
-        async with isolate.aio.Rollouts(Tally, runtime=runtime) as rollouts:
-            assert await rollouts.start("reset", then="bytearray(10**15)") == ENVIRONMENT_FAILED
-            for key in ("huge", "small"):
-                await rollouts.start(key), await rollouts.call(key, "put", {"item": key})
-            given = {key: await rollouts.finish(key) for key in ("reset", "huge", "small")}
+    async with (
+        isolate.aio.Runtime(tmp_path, record=True) as runtime,
+        isolate.aio.Rollouts(Tally, runtime=runtime) as rollouts,
+    ):
+        assert await rollouts.start("reset", then="bytearray(10**15)") == ENVIRONMENT_FAILED
+        for key in ("huge", "small"):
+            await rollouts.start(key), await rollouts.call(key, "put", {"item": key})
+        given = {key: await rollouts.finish(key) for key in ("reset", "huge", "small")}
     assert given == {"reset": None, "huge": None, "small": 1.0}
     assert given == {each.tags["key"]: each.reward for each in isolate.read_run(tmp_path)}

@@ -1,4 +1,4 @@
-"""The script that starts a template (`boot.py template ...`) or a debugger (`boot.py tools.debug ...`).
+"""The script that starts a template (`boot.py template ...`) or a debugger (`boot.py debug ...`).
 
 It loads isolate by file location, so the interpreter need not have isolate installed, and gives this package
 a private name, so a user's own `workers` module neither shadows it nor is shadowed.

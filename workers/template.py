@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
+import genericpath
 import os
 import shutil
 import signal
@@ -21,13 +22,12 @@ from isolate._system import system
 from isolate.errors import IsolateError
 
 from .confining import abilities
-from .forking import buffers, heap
 from .forking.blockers import Holdings
-from .forking.process import Process, looked_up, use_as_temporary
-from .running import families, modules
+from .interpreter import heap, modules, notices
+from .process import Process, looked_up, use_as_temporary
+from .running import families
 from .running.builder import Builder
 from .seeding import entropy
-from .serving import notices
 from .serving.worker import Worker
 
 
@@ -44,7 +44,7 @@ def main(control: str, lifeline: str, table_fd: str, slot: str, mark: str, folde
         faulthandler.enable()
     notices.listen()
     modules.distrust_old_bytecode()
-    modules.keep_our_own(os, os.path, shutil, subprocess)
+    modules.keep_our_own(os, os.path, genericpath, shutil, subprocess)
     code = 1
     try:
         Template(process).serve()
@@ -137,7 +137,7 @@ class Template:
         return None
 
     def _freeze(self, report: Report) -> None:
-        buffers.flush()
+        heap.flush()
         entropy.before_freeze()
         self._holdings = Holdings(self._process)
         heap.freeze()

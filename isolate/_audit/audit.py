@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from isolate._audit import calls as tool_calls
-from isolate._audit.cures import Cures
-from isolate._audit.report import Cause, Finding, Renewal, Report
+from isolate._audit.report import Cause, Cures, Finding, Renewal, Report
 from isolate._audit.trials import NEXT_EPISODE, Conditions, Run, Trials, faulted, first_episode, parting
 from isolate._client.lowlevel import BaseClient, Runtime, Session, as_seed, as_timeout, client_of, driver_of
 from isolate._objects.classes import spec_for

@@ -13,6 +13,7 @@ from typing import Any
 
 from isolate import _journal as journal
 from isolate._client.lowlevel import Client, Driver, Session, driver_of, open_baseline, open_object, wait
+from isolate._protocol.failures import plain_message
 from isolate._runs import replaying
 from isolate._spec import Spec, Step
 from isolate._values.fingerprint import Fingerprint, fingerprint
@@ -107,7 +108,7 @@ class Trials:
                 try:
                     session.fork()[0].close()
                 except NotReplayable as refusal:
-                    return str(refusal).removeprefix(f"Episode {self._episode_id!r}: ")
+                    return plain_message(refusal)
         return None
 
     def explore(

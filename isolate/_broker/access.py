@@ -12,11 +12,11 @@ from isolate._broker.reach import Reach, matches
 from isolate._broker.session_table import Peer, SessionEntry
 from isolate._broker.store import Store
 from isolate._files.settings import NamedSandbox, NamedSpec, Settings
-from isolate._protocol.encoded_specs import encode_spec, without_large
 from isolate._protocol.messages import SEEDING, Confinement, EncodedSpec
 from isolate._spec import CLOSE_TIMEOUT, RESET_TIMEOUT, STEP_TIMEOUT, Sandbox, Spec
 from isolate._system import worker_environ
 from isolate._values.codec import is_plain
+from isolate._values.specs import encode_spec, without_large
 from isolate.errors import ConfigError, NotAllowed, SpecError
 
 _BY_IMPORT = ("python:", "openenv:", "object:", "pettingzoo:", "calls:")  # these name a module and what is in it

@@ -20,7 +20,7 @@ from isolate._broker.processes.child import DYING_TIMEOUT, Child, Death
 from isolate._broker.provisioning import Provisioning
 from isolate._broker.retention import Live
 from isolate._broker.session_table import Peer, SessionEntry, SessionTable
-from isolate._broker.snapshots import Snapshot, Snapshots
+from isolate._broker.snapshots import KeptSnapshot, Snapshots
 from isolate._broker.store import Store, remove
 from isolate._protocol import messages as p
 from isolate._protocol import status_table
@@ -353,7 +353,9 @@ class Broker:
             destination = await self._from_journal(entry, path, destination, request.context)
             return await self._go_to_branch(entry, request.episode_id, destination, [], replayable=True)
 
-    async def _start_branch(self, entry: SessionEntry, episode_id: str | None, origin: Snapshot) -> p.WorkerAssigned:
+    async def _start_branch(
+        self, entry: SessionEntry, episode_id: str | None, origin: KeptSnapshot
+    ) -> p.WorkerAssigned:
         paused = self._snapshots.lend(origin, entry)
         how = {"replayable": origin.replayable, "seed": origin.capabilities.built_under}
         return await self._go_to_branch(entry, episode_id, origin.destination, paused, **how)
@@ -382,7 +384,7 @@ class Broker:
         if len(request.children) >= self._sessions.capacity:
             raise AtCapacity(f"That many forks can't fit in the broker's {self._sessions.capacity} sessions.")
 
-        async def fork(origin: Snapshot, session: str, episode_id: str) -> p.WorkerAssigned:
+        async def fork(origin: KeptSnapshot, session: str, episode_id: str) -> p.WorkerAssigned:
             if self._find(peer, session) is None:
                 raise EpisodeOver("The fork was closed before it was made.")
             async with self._working_on(peer, session) as entry:

@@ -13,10 +13,10 @@ from isolate._system.trees import is_untouched, make_temporary, remove_tree
 from isolate.errors import AtCapacity
 
 
-class Folder:
+class SessionFolder:
     """It stays while anything holds it: a paused process, or a fork that has its own files mounted on this path."""
 
-    def __init__(self, path: str, root: str, everyone: dict[str, Folder]) -> None:
+    def __init__(self, path: str, root: str, everyone: dict[str, SessionFolder]) -> None:
         self.path = path
         #: Does a session keep its files here?
         self.taken = False
@@ -24,7 +24,7 @@ class Folder:
         self._holders = 0
         everyone[path] = self
 
-    def hold(self) -> Folder:
+    def hold(self) -> SessionFolder:
         self._holders += 1
         return self
 
@@ -64,9 +64,9 @@ class Folder:
 class Folders:
     def __init__(self, run_folder: str) -> None:
         self._root = os.path.join(os.path.realpath(run_folder), "files")
-        self._folders: dict[str, Folder] = {}
+        self._folders: dict[str, SessionFolder] = {}
 
-    def take(self, wish: str | None, *, sandboxed: bool) -> Folder:
+    def take(self, wish: str | None, *, sandboxed: bool) -> SessionFolder:
         """Return a folder for a session: the one that it wishes for, if that is ours and free.
 
         A sandboxed session and its forks have theirs side by side in one, which is all that Landlock grants them.
@@ -76,7 +76,7 @@ class Folders:
             parent = os.path.dirname(folder.path) if sandboxed else parent
             folder.release()
             folder = None
-        folder = folder or Folder(f"{parent}/{secrets.token_hex(5)}", self._root, self._folders).hold()
+        folder = folder or SessionFolder(f"{parent}/{secrets.token_hex(5)}", self._root, self._folders).hold()
         try:
             make_temporary(folder.path)
         except OSError as error:
@@ -85,14 +85,14 @@ class Folders:
         folder.taken = True
         return folder
 
-    def at(self, path: str | None) -> Folder | None:
+    def at(self, path: str | None) -> SessionFolder | None:
         """Hold the folder at this path, if it is one of ours. An earlier broker of the same host may have made it."""
         if path is None or not re.fullmatch(f"{re.escape(self._root)}(/[0-9a-f]+){{1,2}}", path):
             return None
         if path not in self._folders:
             with contextlib.suppress(OSError):
                 os.makedirs(path, exist_ok=True)
-        return (self._folders.get(path) or Folder(path, self._root, self._folders)).hold()
+        return (self._folders.get(path) or SessionFolder(path, self._root, self._folders)).hold()
 
     async def run(self) -> None:
         """An empty temporary folder is the first that a cleaner takes, so keep making them again."""

@@ -6,12 +6,15 @@ import asyncio
 import collections
 import contextlib
 import json
+import os
+import queue
+import select
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from isolate._broker.log import Log
 from isolate._broker.processes.child import Child
 from isolate._broker.session_table import SessionEntry, SessionTable
 from isolate._protocol import status_table
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 
 _STATES = ("starting", "idle", "busy", "over", "lost", "warm")
 _CAUSES = ("signal", "exit", "timeout", "memory")
+
+_MOST_WAITING = 4096
+_STDERR = 2
 
 
 class Monitor:
@@ -136,3 +142,34 @@ class Monitor:
                 buckets,
                 totals[start + len(buckets)],
             )
+
+
+class Log:
+    """The broker's log. A thread writes it, so that a reader who stalls costs lines, and not every deadline."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._lines: queue.Queue[bytes] = queue.Queue(_MOST_WAITING)
+        self._writer = threading.Thread(target=self._run, name="isolate-log", daemon=True)
+        self._writer.start()
+
+    def write(self, line: str) -> None:
+        try:
+            self._lines.put_nowait(f"{line}\n".encode(errors="backslashreplace"))
+        except queue.Full:
+            self.dropped += 1
+
+    def close(self) -> None:
+        """Give the last lines a moment to be written."""
+        with contextlib.suppress(queue.Full):
+            self._lines.put(b"", timeout=1)
+            self._writer.join(1)
+
+    def _run(self) -> None:
+        for line in iter(self._lines.get, b""):
+            try:
+                while line:
+                    select.select([], [_STDERR], [])  # it may have been made non-blocking
+                    line = line[os.write(_STDERR, line) :]
+            except OSError:
+                self.dropped += 1

@@ -25,6 +25,7 @@ _USUAL_SECONDS, _USUAL_BYTES = 7 * 24 * 3600.0, 10 << 30  # for journals that no
 _CRASH_BYTES = 256 << 20  # in the user's own folder, where there is no state folder
 _JUST_ASKED_FOR = 5.0  # seconds in which the journal that needs a parent or an argument follows it
 _ASKED_FOR_ELSEWHERE = 600.0  # on shared storage, where each broker keeps touching the parents that it needs
+_ANY = "*"  # what a journal needs whose header can't be read
 _SELDOM = 5.0  # workers finish most journals with no word to the broker, so look this often in any case
 
 
@@ -142,7 +143,7 @@ def _prune(folders: list[str], max_age: float, max_size: float, live: Live, sinc
             remove(path)
     needs = _needs(folders, held)
     while shared and (need := next(needs, None)):
-        shared.pop(need[0], None)
+        shared.clear() if need[0] == _ANY else shared.pop(need[0], None)
     for path in shared:
         if _age(path, "st_ctime") > grace if path in parents else _age(path, "st_mtime") > _JUST_ASKED_FOR:
             remove(path)
@@ -158,6 +159,9 @@ def _needs(folders: list[str], held: Collection[str]) -> Iterator[tuple[str, flo
             header, folder = file.header, journal.arguments_of(folders[0], file.header.owner)
             parent = f"{parents}/{header.parent.name}" if header.parent else None
             return parent, [f"{folder}/{name}" for name in header.spec.stored.values()]
+        with contextlib.suppress(OSError):  # it has just been removed
+            if os.stat(path).st_size and not path.endswith(".draft"):  # it is damaged, or of a later release
+                return None, [_ANY]
         return None, []
 
     for modified, _, path in itertools.chain(((0.0, 0, path) for path in held), _journals(folders)):

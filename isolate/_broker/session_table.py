@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from isolate._broker.folders import Folder
+from isolate._broker.folders import SessionFolder
 from isolate._broker.processes.child import Child
 from isolate._broker.processes.paused import PausedProcess
 from isolate._broker.processes.templates import Template
@@ -64,8 +64,8 @@ class SessionEntry:
     template: Template | None = None
     worker: Child | None = None
     instance: object = None  # the same for all workers that go back to one construction
-    folder: Folder | None = None
-    seen_folder: Folder | None = None  # the one at whose path its worker sees that
+    folder: SessionFolder | None = None
+    seen_folder: SessionFolder | None = None  # the one at whose path its worker sees that
     parent: Parent | None = None  # of its journal
     journal_file: str | None = None  # the name of the one that its worker writes
     capabilities: Capabilities | None = None  # None until the worker is ready

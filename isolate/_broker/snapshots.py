@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from isolate._broker.folders import Folder
+from isolate._broker.folders import SessionFolder
 from isolate._broker.processes.paused import PausedProcess
 from isolate._broker.processes.templates import Template
 from isolate._broker.provisioning import Provisioning
@@ -24,14 +24,14 @@ MOST_SNAPSHOTS = 100_000  # for each client
 
 
 @dataclass(eq=False)
-class Snapshot:
+class KeptSnapshot:
     owner: str
     episode_id: str | None
     spec: EncodedSpec
     template: Template
     capabilities: Capabilities
     levels: Levels
-    seen_folder: Folder | None
+    seen_folder: SessionFolder | None
     place: Place
     destination: Destination
     parent: Parent | None = None
@@ -47,9 +47,9 @@ class Snapshots:
         self._sessions = sessions
         self._provisioning = provisioning
         self._store = store
-        self._by_peer: dict[Peer, dict[str, Snapshot | Point | None]] = {}  # a point is one of an earlier broker's
+        self._by_peer: dict[Peer, dict[str, KeptSnapshot | Point | None]] = {}  # a point is one of an earlier broker's
 
-    async def take(self, entry: SessionEntry, seq: int, name: str | None) -> Snapshot | None:
+    async def take(self, entry: SessionEntry, seq: int, name: str | None) -> KeptSnapshot | None:
         """Return None if the worker has gone. One with no `name` is for a fork, and takes no room."""
         self._sessions.refresh(entry)
         if entry.state in ("lost", "starting") or not (entry.capabilities and entry.spec and entry.template):
@@ -59,7 +59,7 @@ class Snapshots:
             raise AtCapacity(f"This client is at its limit of {MOST_SNAPSHOTS:,} snapshots. Close some.")
         seen, session = entry.seen_folder and entry.seen_folder.hold(), entry.session
         about = entry.owner, entry.episode_id, entry.spec, entry.template.hold(), entry.capabilities, entry.levels
-        snapshot = Snapshot(*about, seen, Place(entry.peer), Destination(seq, folder=seen.path if seen else None))
+        snapshot = KeptSnapshot(*about, seen, Place(entry.peer), Destination(seq, folder=seen.path if seen else None))
         try:
             named[name or ""] = None
             report = await self._pause(entry, snapshot, counted=name is not None)
@@ -76,14 +76,14 @@ class Snapshots:
                 self.end(snapshot)
         return None
 
-    def find(self, peer: Peer, name: str) -> Snapshot | None:
-        if not isinstance(snapshot := self._by_peer.get(peer, {}).get(name), Snapshot):
+    def find(self, peer: Peer, name: str) -> KeptSnapshot | None:
+        if not isinstance(snapshot := self._by_peer.get(peer, {}).get(name), KeptSnapshot):
             return None
         if snapshot.place.paused:
             self._sessions.reserve(snapshot.place, "a snapshot", evict=False)  # it is the last to give way now
         return snapshot
 
-    def lend(self, snapshot: Snapshot, entry: SessionEntry) -> list[PausedProcess]:
+    def lend(self, snapshot: KeptSnapshot, entry: SessionEntry) -> list[PausedProcess]:
         """Make the session one of the snapshot's environment, and return the paused process if there is one."""
         paused = snapshot.place.paused
         entry.spec = entry.spec or snapshot.spec
@@ -104,7 +104,7 @@ class Snapshots:
         return (each.parent for named in self._by_peer.values() for each in named.values() if each is not None)
 
     def close(self, peer: Peer, name: str) -> None:
-        if isinstance(snapshot := self._by_peer.get(peer, {}).pop(name, None), Snapshot):
+        if isinstance(snapshot := self._by_peer.get(peer, {}).pop(name, None), KeptSnapshot):
             self.end(snapshot)
 
     def close_all(self, peer: Peer) -> None:
@@ -112,14 +112,14 @@ class Snapshots:
             self.close(peer, name)
         self._by_peer.pop(peer, None)
 
-    def end(self, snapshot: Snapshot) -> None:
+    def end(self, snapshot: KeptSnapshot) -> None:
         self._sessions.free(snapshot.place)
         snapshot.template.release()
         if snapshot.seen_folder is not None:
             snapshot.seen_folder.release()
         self._store.changed.set()
 
-    async def _pause(self, entry: SessionEntry, snapshot: Snapshot, *, counted: bool) -> Paused | None:
+    async def _pause(self, entry: SessionEntry, snapshot: KeptSnapshot, *, counted: bool) -> Paused | None:
         place, destination = snapshot.place, snapshot.destination
         place.needed = not snapshot.replayable
         if counted and place.needed:
@@ -148,7 +148,7 @@ class Snapshots:
             self._sessions.free(place)
         return report
 
-    def _not_replayable(self, snapshot: Snapshot, blocker: str) -> NotReplayable:
+    def _not_replayable(self, snapshot: KeptSnapshot, blocker: str) -> NotReplayable:
         why_not = "its spec forbids that. End or close that first, or pass replayable=True if its calls may be repeated"
         if not (snapshot.capabilities.seedable and self._store.keeps_journals):
             why_not = "journals are off" if snapshot.capabilities.seedable else "it forbids seeding"

@@ -1,4 +1,4 @@
-"""The `isolate` command. Each subcommand has a file of its own."""
+"""The `isolate` command."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import click
 
 import isolate
-from isolate._cli import bench, check, ls, mcp, openenv, ps, replay, run, runs, serve, view
+from isolate._cli import bench, check, ls, mcp, openenv, ps, replay, run, runs, serve
 from isolate._protocol.failures import printable
 
 
@@ -41,7 +41,7 @@ class _Commands(click.Group):
         ls.ls,
         runs.show,
         runs.export,
-        view.view,
+        runs.view,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

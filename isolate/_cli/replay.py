@@ -12,7 +12,7 @@ import msgspec
 
 from isolate import _journal as journal
 from isolate._cli import terminal
-from isolate._cli.story import Story, as_call, short
+from isolate._cli.terminal import Story, as_call, short
 from isolate._client.lowlevel import Runtime
 from isolate._protocol import messages as p
 from isolate._protocol.failures import printable
@@ -63,7 +63,7 @@ def replay(path: str, until: int | None, debug: bool, force: bool, as_data: bool
             python,
             "-P",
             worker_environ.BOOT,
-            "tools.debug",
+            "debug",
             path,
             str(len(calls)),
             msgspec.json.encode([spec.path, spec.cwd, spec.stored_in, supplied]).decode(),

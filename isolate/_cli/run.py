@@ -11,7 +11,7 @@ import click
 
 from isolate._audit.trials import print_of
 from isolate._cli import terminal
-from isolate._cli.story import short
+from isolate._cli.terminal import short
 from isolate._client.lowlevel import Runtime, Session, driver_of, fresh_seed, open_many, succeeded
 from isolate._protocol.failures import printable
 from isolate._runs.transcript import as_number

@@ -1,11 +1,13 @@
-"""`isolate show` and `isolate export`, and the filters and columns that `ls` shares with them."""
+"""`isolate show`, `export` and `view`, and the filters and columns that `ls` shares with them."""
 
 from __future__ import annotations
 
 import collections
 import fnmatch
+import gc
 import logging
 import math
+import os
 import signal
 import sys
 import time
@@ -16,11 +18,12 @@ import click
 from msgspec.structs import asdict
 
 from isolate._cli import terminal
-from isolate._cli.story import Story, as_call, short
+from isolate._cli.terminal import Story, as_call, short
 from isolate._protocol.failures import printable
 from isolate._runs import export as exporting
 from isolate._runs import seats
 from isolate._runs.episodes import OUTCOMES, Run
+from isolate._runs.export import written_whole
 from isolate._runs.listing import Branch, StoredEpisode
 from isolate._runs.transcript import REWARD_METHOD
 from isolate._values.plain import as_json
@@ -132,7 +135,7 @@ def chosen(
     player: str | None,
 ) -> Iterator[StoredEpisode]:
     """With a `player`, a game of several has that seat's reward for its own."""
-    shown_at, known = 0.0, set[str]()
+    shown_at, known, unrecorded, has_solo = 0.0, set[str](), 0, False
     for count, episode in enumerate(episodes):
         if (now := time.monotonic()) > shown_at + 0.2:
             show(f"{count:,} episodes read")
@@ -146,15 +149,22 @@ def chosen(
         if episode.is_of_several and player is not None:
             known.update(rewards := {str(seat): each for seat, each in (episode.rewards or {}).items()})
             episode.reward, episode.rewards = rewards.get(player), episode.rewards if player in rewards else None
+        elif player is not None and episode.recorded:
+            has_solo = True
+            continue
         elif episode.is_of_several and (min_reward, max_reward) != (None, None):
             raise click.UsageError(WHOSE)
         reward = math.nan if episode.reward is None else episode.reward
         if not ((min_reward is None or reward >= min_reward) and (max_reward is None or reward <= max_reward)):
+            unrecorded += episode.began and not episode.recorded
             continue
         if error is None or fnmatch.filter(episode.errors, error):
             yield episode
-    if known and player not in known:
-        said = f"no game has the player {player!r}. Their players: {', '.join(sorted(known, key=seats.order))}."
+    if unrecorded:
+        report(f"{unrecorded:,} episodes are left out, since only a recorded run can be chosen from by reward.")
+    if (known or has_solo) and player not in known:
+        players = ", ".join(sorted(known, key=seats.order)) or "none"
+        said = f"no game of several has the player {player!r}. Their players: {players}."
         raise click.BadParameter(printable(said), param_hint="--player")
 
 
@@ -197,3 +207,33 @@ def cells_of(episode: StoredEpisode) -> tuple[str, ...]:
 
 def report(problem: str) -> None:
     print(f"isolate: {printable(problem)}", file=sys.stderr)
+
+
+# `isolate view`.
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--out", required=True, metavar="FILE", help="The page to write, such as run.html.")
+@filters
+@click.option("--x", metavar="TAG", help="What the curves run over.  [default: the order of the episodes]")
+@click.option("--group", multiple=True, metavar="TAG", help="What makes a group.  [default: the target and the seed]")
+@click.option("--force", is_flag=True, help="Overwrite FILE if it exists.")
+@replay_option
+def view(
+    folder: str, out: str, x: str | None, group: tuple[str, ...], force: bool, replay: bool, **filters: Any
+) -> None:
+    """Write one page with a run's curves, groups, transcripts and crashes. It needs no server and no network."""
+    from isolate._runs.page import page_of
+
+    logging.getLogger("isolate").setLevel(logging.ERROR)  # each transcript has its own note
+    gc.disable()  # every episode is kept to the end, so collecting would find nothing
+    with written_whole(out, overwrite=force) as file, terminal.progress("Reading") as show:
+        run = Run(folder, report, replay=replay)
+        episodes = sorted(chosen(run, show, **filters), key=lambda episode: episode.started)
+        check_tags(episodes, [x] if x else [], "--x")
+        check_tags(episodes, group, "--group")
+        show("Writing the page")
+        title = os.path.basename(os.path.abspath(folder))
+        file.write(page_of(title, episodes, x, group, filters["player"]).encode(errors="replace"))
+    print(printable(f"Wrote a page of {len(episodes):,} episodes to {out}."))

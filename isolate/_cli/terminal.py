@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import reprlib
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +16,13 @@ from rich.text import Text
 
 from isolate._files.text import read_lines
 from isolate._protocol.failures import printable
+from isolate._runs import seats
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError
 
 SEED = click.IntRange(0, 2**64 - 1)
+
+_SHOWN = 4000
 
 
 def literal(text: str) -> Any:
@@ -132,3 +137,51 @@ def needing(extra: str) -> Iterator[None]:
 
 def mebibytes(size: float | None) -> str | None:
     return None if size is None else f"{size / 2**20:.1f} MiB"
+
+
+class _Short(reprlib.Repr):
+    """Prints an episode turn by turn, showing only what is new at each."""
+
+    def repr_int(self, x: int, level: int) -> str:
+        return self.repr1(text, level) if isinstance(text := as_json(x), str) else super().repr_int(x, level)
+
+    def repr__Fields(self, x: Any, level: int) -> str:
+        return self.repr_dict(x, level)
+
+
+short = _Short()
+short.maxstring = short.maxother = 200
+short.maxlist = short.maxdict = 12
+
+
+def as_call(method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    named = (f"{name}={short.repr(value)}" for name, value in kwargs.items())
+    return f"{method}({', '.join([*map(short.repr, args), *named])})"
+
+
+class Story:
+    def __init__(self) -> None:
+        self._seen = seats.Observations()
+
+    def tell(self, title: str, result: dict[str, Any]) -> None:
+        """`result` has the fields of a step, or an `error`, or neither."""
+        flags = "".join(f", {flag}" for flag in ("terminated", "truncated") if result.get(flag))
+        reward = "" if result.get("reward") is None else f" -> reward {_shown(result['reward'])}"
+        if len(rewards := seats.rewards_in(result.get("info")) or {}) > 1:
+            reward = f" -> rewards {seats.as_text(rewards)}"
+        print(printable(f"\n{title}{reward}{flags}"))
+        text = result.get("error") or ("" if result.get("observation") is None else self._new_in(result))
+        if len(text) > _SHOWN:  # a game's latest board is at the end
+            text = f"{text[: _SHOWN // 2]}\n[...]\n{text[-_SHOWN // 2 :]}"
+        if text := text.strip("\n"):
+            print(textwrap.indent(printable(text), "    "))
+
+    def _new_in(self, result: dict[str, Any]) -> str:
+        observation, info = result["observation"], result.get("info")
+        if not isinstance(observation, str):
+            return str(as_json(observation))
+        return self._seen.new_in(observation, info)
+
+
+def _shown(reward: Any) -> Any:
+    return reward if isinstance(reward, float) else as_json(reward)

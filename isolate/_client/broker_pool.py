@@ -22,10 +22,10 @@ from isolate._files import keys
 from isolate._files.settings import Settings
 from isolate._protocol import addresses
 from isolate._protocol import messages as p
-from isolate._protocol.encoded_specs import encode_spec, without_large
 from isolate._spec import Episode, Spec
 from isolate._system import system, worker_environ
 from isolate._values import pickles
+from isolate._values.specs import encode_spec, without_large
 from isolate.errors import BrokerUnavailable, ConfigError
 
 #: How long a call waits for a broker that has gone silent.

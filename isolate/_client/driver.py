@@ -26,7 +26,7 @@ from isolate._client.waiting import ASYNC, BLOCKING, NodeLost, Waiter, drive, un
 from isolate._client.warm import WarmWorker
 from isolate._journal import path_of, series
 from isolate._protocol import messages as p
-from isolate._protocol import shelves
+from isolate._protocol import pipes
 from isolate._protocol.failures import about, error_of
 from isolate._spec import Step
 from isolate._values.codec import Codec, undecodable
@@ -179,6 +179,15 @@ class Driver:
         return self._decoded[1]
 
     @property
+    def last_answer(self) -> p.Stepped | None:
+        """The latest step, still encoded."""
+        return self.machine.last
+
+    @property
+    def reuses_worker(self) -> bool:
+        return self.machine.capabilities.reuse_worker
+
+    @property
     def extra_result(self) -> Any:
         answer = self.machine.last
         return answer and self.codec.decode(answer.extra_result)
@@ -199,6 +208,13 @@ class Driver:
 
     # Calls
 
+    def give_up(self) -> None:
+        self.machine.give_up()
+
+    async def get_encoded(self, query: str) -> msgspec.Raw:
+        answer: p.Returned = await self.run(p.Get(0, self.machine.capabilities.step_timeout, query))
+        return answer.value
+
     def step_operation(self, action: Any, timeout: float | None = None) -> p.StepCall:
         timeout = self.machine.capabilities.step_timeout if timeout is None else arguments.as_timeout(timeout)
         try:
@@ -208,7 +224,7 @@ class Driver:
 
     def reset_operation(
         self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, label: str = "", reseed: bool = True
-    ) -> machine.Reset:
+    ) -> machine.StartEpisode:
         """A generated id starts with `label`. Without `reseed` the reset is Gymnasium's unseeded one."""
         capabilities = self.machine.capabilities
         if seed is not None:
@@ -225,7 +241,7 @@ class Driver:
             if (earlier := self._pool.warm.closed.pop(name, None)) is not None:
                 earlier._id_was_taken = True
         encoded, extra_query = self.codec.encode(kwargs, "kwargs"), self._options.extra_query
-        return machine.Reset(
+        return machine.StartEpisode(
             seed if capabilities.seedable else None, seed, name, episode_id is not None, encoded, extra_query, reseed
         )
 
@@ -400,8 +416,8 @@ class Driver:
             raise
         return forks
 
-    async def snapshot(self) -> Position:
-        position = Position(self)
+    async def snapshot(self) -> Bookmark:
+        position = Bookmark(self)
         try:
             position.point = await self.run(machine.TakeSnapshot(position.name))
         except BaseException:
@@ -412,7 +428,7 @@ class Driver:
         position.history = replace(self.machine.history)
         return position
 
-    async def restore(self, position: Position) -> Step | None:
+    async def restore(self, position: Bookmark) -> Step | None:
         if position.pool is not self._pool or position.spec != self.machine.spec:
             raise ConfigError("This snapshot is of another client's session, or of another spec. Use its open().")
         await self.run(position.rewind())
@@ -547,7 +563,7 @@ class Driver:
 
     def share_observations(self, size: int) -> None:
         """Have observations of up to so many bytes come through shared memory, if that is worth it."""
-        if size >= shelves.WORTH_IT and size != self.channel.observation_size:
+        if size >= pipes.WORTH_IT and size != self.channel.observation_size:
             self.channel.observation_size = size
             self.channel.hang_up()
 
@@ -642,7 +658,7 @@ def _new_turn(waiter: Waiter) -> Any:
     return asyncio.Lock() if waiter is ASYNC else threading.RLock()
 
 
-class Position:
+class Bookmark:
     """A snapshot as the client knows it. Dropping the last reference to it closes it."""
 
     _open = False

@@ -18,8 +18,7 @@ from isolate._client import notices
 from isolate._client.waiting import PAUSE
 from isolate._protocol import messages as p
 from isolate._protocol.framing import LENGTH, frame
-from isolate._protocol.pipes import Pipes
-from isolate._protocol.shelves import Shelf
+from isolate._protocol.pipes import Pipes, Shelf
 from isolate._system import system
 
 _GRACE = 1.0

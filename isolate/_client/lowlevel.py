@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from isolate._client import awaited, machine
 from isolate._client.arguments import as_seed, as_timeout, fresh_seed
-from isolate._client.base import BaseClient
-from isolate._client.blocking import Client, Runtime, connect
+from isolate._client.blocking import BaseClient, Client, Runtime, connect
 from isolate._client.broker_pool import BrokerPool, EmbeddedPool, SinglePool
 from isolate._client.driver import NO_OPTIONS, Driver, Options
 from isolate._client.session import BaseSession, Session, together, wait

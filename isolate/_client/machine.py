@@ -19,7 +19,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from isolate._protocol import messages as p
-from isolate._protocol.failures import about, error_of
+from isolate._protocol.failures import about, error_of, plain_message
 from isolate.errors import (
     AtCapacity,
     BrokerUnavailable,
@@ -65,7 +65,7 @@ class Attach(Struct):
     episode_id: str
 
 
-class Reset(Struct):
+class StartEpisode(Struct):
     seed: int | None  # None if the environment forbids seeds
     build_seed: int  # the same, or any if there is none
     episode_id: str
@@ -113,7 +113,7 @@ class Cancel(Struct):
     """The caller stopped waiting, so the last action may or may not take effect."""
 
 
-Operation = Open | Attach | Reset | Change | Fork | TakeSnapshot | Rewind | p.AnyCall
+Operation = Open | Attach | StartEpisode | Change | Fork | TakeSnapshot | Rewind | p.AnyCall
 
 
 class History(Struct):
@@ -130,7 +130,7 @@ class History(Struct):
     reopened: p.Stepped | None = None  # the end of an episode, since when a change may have put an earlier state back
 
 
-def what_is_kept(capabilities: p.Capabilities, history: History, reset: Reset) -> Kept:
+def what_is_kept(capabilities: p.Capabilities, history: History, reset: StartEpisode) -> Kept:
     """Say what this reset keeps: nothing, the process, or the process and the environment in it."""
     if not reset.reseed and history.running:
         return "continued"
@@ -143,7 +143,7 @@ def what_is_kept(capabilities: p.Capabilities, history: History, reset: Reset) -
     return "renewed" if capabilities.renewable and not carries else "new"
 
 
-def _fits(capabilities: p.Capabilities, reset: Reset) -> bool:
+def _fits(capabilities: p.Capabilities, reset: StartEpisode) -> bool:
     """Was the environment built as this reset's seed would have it?"""
     return capabilities.prebuilt or capabilities.built_under == reset.build_seed
 
@@ -216,7 +216,11 @@ class Machine:
 
     def wants_id(self, request: p.Request) -> bool:
         """Does this request ask for an id that the caller chose?"""
-        return isinstance(request, p.Begin | p.Claim) and isinstance(self._operation, Reset) and self._operation.chosen
+        return (
+            isinstance(request, p.Begin | p.Claim)
+            and isinstance(self._operation, StartEpisode)
+            and self._operation.chosen
+        )
 
     def refusal(self, event: object = None) -> IsolateError:
         """Say why the session can't take a call."""
@@ -256,14 +260,14 @@ class Machine:
         self._before, self.state, point = self.state, "rewinding", self._rewind.point
         return p.Restore(self.session, self._rewind.episode_id, point.seq, point=point)
 
-    def _reset_adrift(self, reset: Reset) -> Action:
+    def _reset_adrift(self, reset: StartEpisode) -> Action:
         continued = what_is_kept(self.capabilities, self._rewind.history, reset) == "continued"
         if continued and self._rewind.point.seq:
             return self._resume_rewind(reset)
         self._end(EpisodeOver, "Call reset().")
         return self._begin(reset)
 
-    def _reset(self, reset: Reset) -> Action:
+    def _reset(self, reset: StartEpisode) -> Action:
         history = self.history
         kept = what_is_kept(self.capabilities, history, reset)
         if kept == "new":
@@ -283,14 +287,14 @@ class Machine:
         self._call, self._renamed, self.state = call, reset.episode_id, "resetting"
         return call
 
-    def _reset_position_unknown(self, reset: Reset) -> Action:
+    def _reset_position_unknown(self, reset: StartEpisode) -> Action:
         return self._get_position(reset) if self._carries(reset) else self._begin(reset)
 
-    def _reset_lost(self, reset: Reset) -> Action:
+    def _reset_lost(self, reset: StartEpisode) -> Action:
         return self._restore(reset) if self._carries(reset) else self._begin(reset)
 
     def _begin(self, operation: Operation) -> Action:
-        if isinstance(operation, Reset):
+        if isinstance(operation, StartEpisode):
             request = p.Begin(
                 self.session, self.spec, operation.build_seed, operation.episode_id, chosen=operation.chosen
             )
@@ -460,7 +464,9 @@ class Machine:
         if state == "resetting" and (blame or (self._attempts == 1 and self._may_have_started(gone))):
             self._note_reset(running=False)
             return self._died(failure, "It didn't start. Call reset() again.")
-        if not blame and (not self._carries(operation) if isinstance(operation, Reset) else not self.history.calls):
+        if not blame and (
+            not self._carries(operation) if isinstance(operation, StartEpisode) else not self.history.calls
+        ):
             self.state = "lost" if self.history.calls else "empty"
             return self._begin(operation)
         if not self.history.calls:
@@ -510,7 +516,7 @@ class Machine:
 
     def _restore_refused(self, refused: Refused) -> Action:
         error, self.state = refused.error, "lost"
-        if isinstance(error, EpisodeTaken) and isinstance(self._operation, Reset) and not self.history.changed:
+        if isinstance(error, EpisodeTaken) and isinstance(self._operation, StartEpisode) and not self.history.changed:
             self._end(EpisodeOver, "Call reset().")  # its past went to another session, so none of it is lost
             return self._go_on()
         if isinstance(error, UnknownEpisode):
@@ -518,8 +524,7 @@ class Machine:
         if isinstance(error, NotReplayable):
             return self._died(None, f"{error.reason} Call reset()." if error.reason else self._why_not_recovered())
         if isinstance(error, EpisodeTaken | ReplayDiverged):
-            reason = str(error).removeprefix(f"Episode {self.episode_id!r}: ")
-            self._end(EpisodeTaken if isinstance(error, EpisodeTaken) else EpisodeOver, reason)
+            self._end(EpisodeTaken if isinstance(error, EpisodeTaken) else EpisodeOver, plain_message(error))
         return error
 
     def _rewind_refused(self, refused: Refused) -> Action:
@@ -552,7 +557,7 @@ class Machine:
     def _go_on(self) -> Action:
         return self.handle(self._operation)
 
-    def _carries(self, reset: Reset) -> bool:
+    def _carries(self, reset: StartEpisode) -> bool:
         """Would this reset go on with an environment that has a past?"""
         return bool(self.history.calls) and what_is_kept(self.capabilities, self.history, reset) == "continued"
 
@@ -625,7 +630,7 @@ _CALLS = (p.StepCall, p.Get, p.Set, p.Invoke, p.Tag)
 
 
 def _at_rest(call: Move, reset: Move, copy: Move) -> dict[type, Move]:
-    others: dict[type, Move] = {Change: Machine._change, Reset: reset, Rewind: Machine._start_rewind}
+    others: dict[type, Move] = {Change: Machine._change, StartEpisode: reset, Rewind: Machine._start_rewind}
     return {**dict.fromkeys(_CALLS, call), Fork: copy, TakeSnapshot: copy, **others}
 
 

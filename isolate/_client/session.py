@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-from isolate._client.driver import Driver, Position
+from isolate._client.driver import Bookmark, Driver
 from isolate._client.waiting import drive, drive_all
 from isolate._spec import Step
 from isolate.errors import ConfigError, IsolateError
@@ -56,7 +56,7 @@ class BaseSession:
 
 
 class BaseSnapshot:
-    def __init__(self, position: Position) -> None:
+    def __init__(self, position: Bookmark) -> None:
         self._position = position
 
     def __reduce__(self) -> NoReturn:
@@ -69,7 +69,7 @@ class BaseSnapshot:
         return f"<Snapshot of {self._position.spec.target}, after {self._position.history.calls} calls>"
 
 
-def position_of(snapshot: object) -> Position:
+def position_of(snapshot: object) -> Bookmark:
     if not isinstance(snapshot, BaseSnapshot):
         raise ConfigError(f"restore() takes what snapshot() has returned, not a {type(snapshot).__name__}.")
     return snapshot._position

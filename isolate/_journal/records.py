@@ -74,6 +74,7 @@ class RecordedResult(Struct, array_like=True):
     reward: Raw = NOTHING
     info: Raw = NOTHING
     error: str | None = None
+    shown: str | None = None  # the error, as a model is told it
 
 
 class RecordedValues:
@@ -127,7 +128,7 @@ class External(Struct, tag=5, array_like=True):
     lane: str = ""  # the thread, or the task of a pool, that made the call
     seconds: float = 0.0  # for which other work could go on meanwhile
     between_calls: bool = False
-    with_http: bytes = b""  # a pickle of the result, or of the error's parts, that hold an HTTP exchange
+    pickled: bytes = b""  # a pickle of an error, or of a result that holds an HTTP exchange
 
 
 class Episode(Struct, tag=6, array_like=True):

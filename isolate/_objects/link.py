@@ -154,7 +154,7 @@ class Link:
         await self.driver.set(path, self._sendable(value), lasting=lasting, delete=delete)
 
     async def invoke(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.driver.machine.episode_id is None:
+        if self.driver.episode_id is None:
             await self.before_call()
         if self._released:
             await self._catch_up()

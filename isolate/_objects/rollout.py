@@ -11,12 +11,13 @@ from numbers import Integral, Real
 from typing import Any
 
 from isolate._journal import ASKED, GIVEN_REWARD, SHOWN, digest
-from isolate._objects import games
 from isolate._objects.link import Link
 from isolate._protocol import messages as p
 from isolate._protocol.failures import error_of, printable
+from isolate._spec import Spec, Step
+from isolate._values.delta import new_text
 from isolate._values.plain import as_json, as_text
-from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, MOST_CHARS, cleaned
+from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, MOST_CHARS, as_shown, cleaned
 from isolate.errors import (
     ConfigError,
     EncodeError,
@@ -38,13 +39,15 @@ FAULTS = (WorkerDied, StepTimeout, MemoryError, EpisodeOver, EpisodeTaken, NotRe
 _LONGEST_TAG, _MOST_TAGGED = 1024, 32 << 10  # characters of one column, and bytes of them all as JSON
 _LONGEST_REFUSAL, _LONGEST_ASKED = 3000, 2000  # with room in one tag's 64 KiB for any characters
 
+GAME_OVER = "The game is over."
+
 
 class Rollout:
     """Its coroutines are for its link's `run`, but for `close`."""
 
     def __init__(self, link: Link, fault_reward: float | None, *, is_game: bool, most_chars: int = MOST_CHARS) -> None:
         self.link, self.fault_reward, self._most_chars = link, fault_reward, most_chars
-        self.game = games.TextArenaGame() if is_game else None
+        self.game = TextArenaGame() if is_game else None
         self.lost = False
 
     def copied_to(self, link: Link) -> Rollout:
@@ -61,7 +64,7 @@ class Rollout:
             if self.game is None:  # the run has its tags even if the reset crashes
                 about = {"fault_reward": self.fault_reward, "form": [style, self._most_chars], "tags": tags}
                 return await self.link.begin(None, seed, envelope | about)
-            first = self._text(self.game._show(await self.link.driver.reset(seed, None, games.reset_options(row))))
+            first = self._text(self.game._show(await self.link.driver.reset(seed, None, reset_options(row))))
         except (WorkerDied, StepTimeout, EnvError) as fault:
             if not _is_a_fault(fault):
                 raise
@@ -83,7 +86,7 @@ class Rollout:
         driver = self.link.driver
         try:
             if self.game is not None and self.game.done:
-                return await self.refuse(games.GAME_OVER), False
+                return await self.refuse(GAME_OVER), False
             if self.game is not None:
                 return self._text(self.game._show(await driver.step(str(*args, *kwargs.values())))), False
             if style is None:
@@ -148,10 +151,7 @@ class Rollout:
         return cleaned(text, self._most_chars)
 
     def _text_of(self, error: IsolateError, style: p.Style) -> str:
-        if not isinstance(error, EnvError):
-            return self._text(str(error).removeprefix(f"Episode {error.episode_id!r}: "))
-        is_bare = style == "python" or error.raised[0] == "WrongCall"
-        return self._text(error.reason if is_bare else f"{error.raised[0]}: {error.reason}")
+        return self._text(as_shown(error, style))
 
 
 def _is_a_fault(error: BaseException) -> bool:
@@ -186,3 +186,45 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, str):
         return len(value) <= _LONGEST_TAG
     return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)
+
+
+# A TextArena game as an object with one tool, for the trainers that take tool classes.
+
+
+def is_game(target: object) -> bool:
+    return isinstance(name := target.target if isinstance(target, Spec) else target, str) and name.startswith(
+        "textarena:"
+    )
+
+
+def reset_options(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[name] for name in ("num_players", "lang_mapping") if row.get(name) is not None}
+
+
+class TextArenaGame:
+    """A TextArena game with one tool. In a game of several players, the model makes everyone's moves."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, str] = {}
+        self.reward, self.done = 0.0, False
+
+    def move(self, action: str) -> str:
+        """Make a move in the game.
+
+        Args:
+            action: The move, in the form that the game's rules give.
+
+        Returns:
+            What the game says next.
+        """
+        raise NotImplementedError("it is a step of the game's session")
+
+    def _show(self, step: Step) -> str:
+        """Return what is new to the player, since the conversation holds the rest."""
+        if not step.index:
+            self._seen = {}
+        self.reward, self.done, player = float(step.reward), step.done, step.info["player_id"]
+        if not isinstance(text := step.observation, str):
+            return "\n".join(str(message[1]) for message in text)
+        earlier, self._seen[player] = self._seen.get(player, ""), text
+        return new_text(earlier, text)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Hasha
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from isolate._client.lowlevel import BaseClient, Options, client_of, fresh_seed, open_async, resumable, resume
-from isolate._objects import games
+from isolate._objects import rollout
 from isolate._objects.classes import class_in, spec_for, spec_with
 from isolate._objects.link import Link
 from isolate._objects.rollout import Rollout, as_reward, log, seed_from
@@ -68,7 +68,7 @@ class Rollouts:
     ) -> None:
         builds = target.target if isinstance(target, Spec) else target
         is_named = isinstance(builds, str) and (":" not in builds or builds.startswith("object:"))
-        if not (games.is_game(target) or is_named or callable(builds)):
+        if not (rollout.is_game(target) or is_named or callable(builds)):
             raise SpecError(
                 "Rollouts takes a class, a function that builds an object, a 'textarena:' target or the name of a "
                 f"broker's spec, not {target!r}."
@@ -82,7 +82,7 @@ class Rollouts:
         self._fault_reward = as_reward(fault_reward)
         self._idle_seconds, self._most_chars = float(idle_seconds), max_result_chars
         self._class: Any = (
-            games.TextArenaGame if games.is_game(target) else builds if isinstance(builds, type) else None
+            rollout.TextArenaGame if rollout.is_game(target) else builds if isinstance(builds, type) else None
         )
         self._described: dict[str, Any] | None = None  # by a worker, if only the broker has the class
         self._tools: Tools | None = None
@@ -289,7 +289,7 @@ class Rollouts:
     async def _rollout_on(self, link: Link) -> Rollout:
         if self._class is None and self._described is None:
             await self._learn(link)
-        is_game = self._class is games.TextArenaGame
+        is_game = self._class is rollout.TextArenaGame
         return Rollout(link, self._fault_reward, is_game=is_game, most_chars=self._most_chars)
 
     async def _learn(self, link: Link) -> None:
@@ -298,7 +298,7 @@ class Rollouts:
         elif (await link.driver.probe("@tools"))[0] == "callable":
             self._described = await link.driver.get("@tools")
         elif (await link.driver.probe("@observe"))[0] == "callable":
-            self._class = games.TextArenaGame
+            self._class = rollout.TextArenaGame
         else:
             raise SpecError(
                 f"{self._spec.target} is neither a game nor a class. Its target must be object:module:Class."

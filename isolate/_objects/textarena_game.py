@@ -15,7 +15,6 @@ from msgspec import Raw
 
 from isolate._client.lowlevel import BaseSession, Client, drive, shares_modules
 from isolate._objects.link import Link
-from isolate._protocol.messages import Get
 from isolate._spec import EnvLike, Spec, Step, family_spec
 from isolate.errors import ConfigError, EnvError, EpisodeOver, NotAllowed, SpecError
 
@@ -40,7 +39,7 @@ async def open_game(opener: Open, client: Client, env_id: EnvLike | Sequence[str
         await game.close()
     except SpecError as error:
         is_stock = str(getattr(registered, "entry_point", "")).startswith("textarena.")
-        if registered is None or (is_stock and "has no game" not in str(error)):
+        if registered is None or (is_stock and not error._is_unknown_id):
             raise
 
     def build(**kwargs: Any) -> Any:  # a worker knows nothing of what this process has registered or edited
@@ -245,7 +244,7 @@ class Game(Link):
                 (last.info["rewards"], last.info["game_info"]) if last.done else await driver.invoke("@close")
             )
             path = "@_pickled_attributes" if driver.codec.local else "@attributes"
-            self._final = (await driver.run(Get(0, driver.machine.capabilities.step_timeout, path))).value
+            self._final = await driver.get_encoded(path)
 
     def _show(self, step: Step) -> None:
         if step.episode_id != self._seen_in:
@@ -255,7 +254,7 @@ class Game(Link):
 
     def _notice_restore(self) -> None:
         """The caller may have taken the session to a snapshot."""
-        if self.driver.machine.episode_id != self._seen_in and not self.is_closed and (last := self.driver.last):
+        if self.driver.episode_id != self._seen_in and not self.is_closed and (last := self.driver.last):
             self._show(last)
 
     def _see(self, player: int, observation: Any) -> None:

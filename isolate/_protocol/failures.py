@@ -7,7 +7,7 @@ import traceback
 from isolate import errors
 from isolate._protocol.messages import Failure
 
-_DETAILS = ("signal", "exit_code", "stderr", "raised", "reason", "step", "field", "_exception")
+_DETAILS = ("signal", "exit_code", "stderr", "raised", "reason", "step", "field", "_exception", "_is_unknown_id")
 _MAX_TEXT = 32 << 10
 
 
@@ -40,6 +40,7 @@ def error_of(failure: Failure, episode_id: str | None = None, advice: str = "") 
         cls = errors.IsolateError
     first, newline, rest = failure.message.partition("\n")
     error: errors.IsolateError = cls(f"{first} {advice}".rstrip() + newline + rest)
+    error._plain = failure.message
     for name, value in failure.details.items():
         if name in _DETAILS:
             setattr(error, name, tuple(value) if isinstance(value, list) else value)
@@ -51,8 +52,19 @@ def error_of(failure: Failure, episode_id: str | None = None, advice: str = "") 
 def about(error: errors.IsolateError, episode_id: str | None) -> errors.IsolateError:
     """Make `error` name its episode."""
     if episode_id is not None and error.episode_id is None:
-        error.episode_id = episode_id
+        error.episode_id, error._plain = episode_id, plain_message(error)
         error.args = (f"Episode {episode_id!r}: {error}",)
+    return error
+
+
+def plain_message(error: errors.IsolateError) -> str:
+    """Return what went wrong, without the episode's id or advice on what to call next."""
+    return error._plain or str(error)
+
+
+def unknown_id(message: str) -> errors.SpecError:
+    error = errors.SpecError(message)
+    error._is_unknown_id = True
     return error
 
 

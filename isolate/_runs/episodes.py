@@ -131,7 +131,7 @@ class Run:
                 listing = self._beginnings.of(reader, playback := transcript.Playback.of(reader, replay=self._replay))
                 try:
                     for record in reader.own_records():
-                        listing.add(record, reader, playback)
+                        listing.add(record, reader.position, reader, playback)
                 finally:
                     episodes = listing.episodes(reader, playback)
                 if listing.sealed:

@@ -18,7 +18,8 @@ from msgspec.structs import asdict
 from isolate._protocol.failures import as_unicode
 from isolate._runs.listing import StoredEpisode
 from isolate._runs.messages import messages_of, players_in, tools_of
-from isolate._runs.transcript import as_number
+from isolate._runs.seats import Player
+from isolate._runs.transcript import Turn, as_number
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError, EncodeError, JournalError
 
@@ -91,6 +92,8 @@ def written_whole(path: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
 def _rows(episode: StoredEpisode, messages: bool, arguments: bool, only: str | None) -> list[Row]:
     """With `messages`, a game of several has a row for each player."""
     turns = list(episode.transcript())
+    if not (episode.recorded or episode.note or episode.playback.is_object):
+        _take_rewards(episode, turns)
     row = summary_of(episode) | {
         "task": as_json(episode.task),
         "branched_at": episode.branched[0].step if episode.branched else None,
@@ -110,6 +113,15 @@ def _rows(episode: StoredEpisode, messages: bool, arguments: bool, only: str | N
         for player in players
         if only in (None, str(player)) and (chat := messages_of(episode, turns, player))
     ]
+
+
+def _take_rewards(episode: StoredEpisode, turns: list[Turn]) -> None:
+    """Those of an episode that wasn't recorded are known once it has been replayed."""
+    rewards: dict[Player, float] = {}
+    for player, reward in (each for turn in turns for each in (turn.rewards or {}).items()):
+        rewards[player] = rewards.get(player, 0.0) + as_number(reward)
+    episode.is_of_several, episode.rewards = len(players_in(turns)) > 1, rewards or None
+    episode.reward = None if episode.is_of_several else sum(as_number(turn.reward) for turn in turns)
 
 
 def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:

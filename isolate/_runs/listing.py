@@ -55,6 +55,7 @@ class StoredEpisode(Struct):
     started: float
     playback: transcript.Playback
     calls: range  # which of the journal's are its own
+    place: int = 0  # the size of the journal before its reset
     tags: dict[str, Any] = {}
     parent: str | None = None  # the episode that it was forked from
     steps: int = 0
@@ -109,7 +110,7 @@ class StoredEpisode(Struct):
             self.note = note
             log.warning("Episode %r: %s", self.episode_id, printable(note))
 
-        return self.playback.turns(self.calls, self.fatal_calls, self.step_method, on_note)
+        return self.playback.turns(self.calls, self.place, self.fatal_calls, self.step_method, on_note)
 
 
 class Listing(Struct):
@@ -120,6 +121,7 @@ class Listing(Struct):
     name: str = ""
     resets: int = 0
     calls: int = 0
+    size: int = 0
     sealed: bool = False
     first_started: float | None = None
     to_move: Player | None = None  # in a game whose players take turns
@@ -140,12 +142,13 @@ class Listing(Struct):
                 episode.reward = None
         return found
 
-    def add(self, record: journal.Record, reader: journal.Reader, playback: transcript.Playback) -> None:
-        episode = self.latest
+    def add(self, record: journal.Record, end: int, reader: journal.Reader, playback: transcript.Playback) -> None:
+        episode, start, self.size = self.latest, self.size, end
         if type(record) is Executed or type(record) is Fatal:
             kind, self.calls = type(call := record.call), self.calls + 1
             if kind is not p.StepCall and isinstance(call, p.RESETS):
                 episode = self._begin(record, call, playback)
+                episode.place = start
             if episode is None:
                 return
             if type(record) is Executed and type(outcome := record.outcome) is tuple:
@@ -155,7 +158,8 @@ class Listing(Struct):
                 if (seen := record.recorded) is not None and not playback.is_object:  # whose reset has no reward
                     episode.reward = (episode.reward or 0.0) + _reward_in(bytes(seen.reward))
                     if self.to_move is not None or self.is_of_pettingzoo:
-                        self._count_move(episode, seen, is_step=kind is p.StepCall, is_over=is_over)
+                        is_move = kind is p.StepCall and not (self.is_of_pettingzoo and _is_none(call))
+                        self._count_move(episode, seen, is_step=is_move, is_over=is_over)
             else:
                 _count_other(episode, record, self.calls - 1, reader)
         elif type(record) is journal.NewHolder and episode is not None and record.episode_id not in ("", self.name):
@@ -249,7 +253,7 @@ class Beginnings:
                 if (found := next(records, None)) is None:
                     raise JournalError(f"The journal {path!r}, with which {reader.path!r} begins, is cut short.")
                 count, (record, size) = found
-                listing.add(record, reader, playback)
+                listing.add(record, size, reader, playback)
                 if size >= parent.size or (is_popular and not count % _STRIDE):
                     new.append((size, copy.copy(listing)))
             places[at:at] = new
@@ -301,6 +305,10 @@ def _note_tags(episode: StoredEpisode, tags: dict[str, Any]) -> None:
         given, episode.finished = episode.tags.pop(journal.GIVEN_REWARD), True
         if given is not None and episode.playback.parameters:  # which only a recorded run of an object has
             episode.reward, episode.outcome = given, "done"
+
+
+def _is_none(call: p.AnyCall) -> bool:
+    return isinstance(call, p.StepCall) and call.action == p.NOTHING
 
 
 def _value_of(record: Any) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from isolate._runs.listing import StoredEpisode
 from isolate._runs.seats import Player
 from isolate._runs.transcript import REWARD_METHOD, Turn
 from isolate._values import inert
-from isolate._values.delta import new_text
 from isolate._values.plain import as_json, as_text
 from isolate._values.results import CALL_FAILED, ENVIRONMENT_FAILED, as_result, cleaned
 
@@ -45,7 +43,7 @@ def tools_of(episode: StoredEpisode) -> list[dict[str, Any]] | None:
 
 def _of_steps(turns: Sequence[Turn], player: Player | None) -> Iterator[Message]:
     """Each observation has only what is new to its player, since the chat holds the rest."""
-    seen = ""
+    seen = seats.Observations()
     for index, turn in enumerate(turns):
         action, observation = turn.action, turn.observation
         has_acted, is_shown = player in (None, turn.player), player in (None, seats.to_move(turn.info))
@@ -53,13 +51,13 @@ def _of_steps(turns: Sequence[Turn], player: Player | None) -> Iterator[Message]
             has_acted, action = player in action, action.get(player)
         if player is not None and seats.is_of_pettingzoo(turn.info):
             is_shown, observation = player in observation, observation.get(player)
+            has_acted &= action is not None  # with which an agent that is done leaves the game
         if index and has_acted:
             yield {"role": "assistant", "content": as_text(action)}
         if turn.error and has_acted:
             yield {"role": "user", "content": _error_of(turn, is_lost=turn is turns[-1])}
         elif is_shown and not turn.error:
-            text = as_text(observation)
-            text, seen = new_text(seen, text) if isinstance(observation, str) else text, text
+            text = seen.new_in(observation, turn.info) if isinstance(observation, str) else as_text(observation)
             yield {"role": "user", "content": text}
 
 
@@ -111,7 +109,7 @@ def _error_of(turn: Turn, is_lost: bool) -> str:
     assert turn.error is not None
     if turn.crashed:
         return ENVIRONMENT_FAILED if is_lost else CALL_FAILED
-    return re.sub(r"^The environment raised in \S+: ", "", turn.error)
+    return turn.error if turn.shown is None else cleaned(turn.shown)
 
 
 def _is_chat(value: Any) -> bool:

@@ -16,7 +16,6 @@ from isolate._protocol.failures import printable
 from isolate._runs import curves, seats, summary
 from isolate._runs.listing import StoredEpisode
 from isolate._runs.transcript import Turn
-from isolate._values.delta import new_text
 from isolate._values.plain import as_text
 from isolate._values.results import cleaned
 from isolate.errors import EncodeError, JournalError
@@ -30,12 +29,13 @@ Group = list[StoredEpisode]
 
 def page_of(title: str, episodes: list[StoredEpisode], x: str | None, tags: Sequence[str], player: str | None) -> str:
     groups = summary.grouped(episodes, tags) if tags else _by_seed(episodes)
-    rows = _as_many_as_fit((_row(number, group, tags) for number, group in enumerate(groups)), _GROUP_BYTES)
+    by_worth = _by_worth(groups)
+    rows = sorted(_as_many_as_fit((_row(number, groups[number], tags) for number in by_worth), _GROUP_BYTES))
     crashes = [[each.episode_id, crash.cause, crash.command] for each in episodes for crash in each.crashes]
     data: dict[str, Any] = {
         "names": list(tags) or ["target", "seed"],
         "groups": rows,
-        "transcripts": _transcripts(groups[: len(rows)]),
+        "transcripts": _transcripts({number: groups[number] for number in by_worth[: len(rows)]}),
         "crashes": _as_many_as_fit(crashes, _CRASH_BYTES),
     }
     counted = [each for each in episodes if x is None or each.tags.get(x) is not None]
@@ -90,13 +90,17 @@ def _as_many_as_fit(items: Iterable[Any], room: int) -> list[Any]:
     return kept
 
 
-def _transcripts(groups: list[Group]) -> dict[int, dict[str, Any]]:
-    """Take whole groups from all over the run. Up to half of them are those with a crash."""
+def _by_worth(groups: list[Group]) -> list[int]:
+    """Return their numbers, so that any start of the list is from all over the run, and up to half with a crash."""
     numbers = random.Random(0).sample(range(len(groups)), len(groups))
     crashed = [number for number in numbers if any(each.crashes for each in groups[number])]
     places = {number: 2 * at + 1 for at, number in enumerate(numbers)} | {n: 2 * at for at, n in enumerate(crashed)}
+    return sorted(places, key=places.__getitem__)
+
+
+def _transcripts(groups: dict[int, Group]) -> dict[int, dict[str, Any]]:
     held, room, deadline = {}, _TRANSCRIPT_BYTES, time.monotonic() + _SECONDS
-    for number in sorted(places, key=places.__getitem__):
+    for number in groups:
         group = _side_by_side(groups[number], deadline)
         if (room := room - _size_of(group) - 16) < 0 or not group["rollouts"]:
             break
@@ -137,24 +141,25 @@ def _side_by_side(group: Group, deadline: float) -> dict[str, Any]:
 
 def _parents_first(group: Group) -> list[tuple[StoredEpisode, int]]:
     """Return each episode with its depth, and its branches straight after it."""
-    ids, children = {each.episode_id for each in group}, collections.defaultdict(list)
+    latest: dict[str | None, StoredEpisode] = {}  # an id may be used again, and the group is in the order of starts
+    children: dict[int, Group] = collections.defaultdict(list)
     for episode in group:
-        children[episode.parent if episode.parent in ids else None].append(episode)
-    ordered, pending = [], [(each, 0) for each in reversed(children.pop(None, []))]
+        children[id(latest.get(episode.parent))].append(episode)
+        latest[episode.episode_id] = episode
+    ordered, pending = [], [(each, 0) for each in reversed(children[id(None)])]
     while pending:
         episode, depth = pending.pop()
         ordered.append((episode, depth))
-        pending += ((each, depth + 1) for each in reversed(children.pop(episode.episode_id, [])))
+        pending += ((each, depth + 1) for each in reversed(children[id(episode)]))
     return ordered
 
 
 def _as_texts(episode: StoredEpisode) -> Iterator[list[str]]:
     """Yield who acted, the action, what was new after it, the reward and the error."""
-    seen: dict[seats.Player | None, str] = {}
+    seen = seats.Observations()
     for turn in episode.transcript():
-        text, shown_to = "" if turn.observation is None else as_text(turn.observation), seats.to_move(turn.info)
-        if isinstance(turn.observation, str) and not episode.playback.is_object:
-            text, seen[shown_to] = new_text(seen.get(shown_to, ""), text), text
+        text = "" if turn.observation is None else as_text(turn.observation)
+        text = seen.new_in(text, turn.info) if isinstance(turn.observation, str) else text
         who = "" if turn.player is None or not episode.is_of_several else f"player {turn.player}"
         yield [who, _action_of(turn, episode), text, _reward_of(turn), turn.error or ""]
 

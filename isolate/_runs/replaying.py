@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate._client.lowlevel import Client, Driver, Runtime, open_baseline, wait
 from isolate._protocol import messages as p
+from isolate._protocol.failures import plain_message
 from isolate._system import worker_environ
 from isolate._values import inert
 from isolate.errors import StepTimeout, WorkerDied
@@ -50,10 +50,7 @@ def results(client: Client, path: str, spec: p.EncodedSpec, calls: Iterable[p.An
                     wait(baseline, Driver.invoke, "open_journal", (path,), None, spec.reset_timeout)
                 result = wait(baseline, Driver.invoke, "replay_next", (), None, call.timeout)
             except (WorkerDied, StepTimeout) as death:
-                how, output = (
-                    re.split(" (?:The episode isn't|Call reset)", str(death))[0],
-                    getattr(death, "stderr", "").strip(),
-                )
+                how, output = plain_message(death).partition("\n")[0], getattr(death, "stderr", "").strip()
                 result = {"problem": f"{how}\n{output}\nAdd --pdb to debug this call.".replace("\n\n", "\n")}
             yield {name: inert.decode(value) if name in _VALUES else value for name, value in result.items()}
             if "problem" in result:

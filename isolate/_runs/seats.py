@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from isolate._values.delta import new_text
+
 Player = int | str
 
 
@@ -46,3 +48,17 @@ def order(player: Player | None) -> tuple[int, str]:
 def as_text(rewards: dict[Player, Any]) -> str:
     texts = {player: f"{each:g}" if isinstance(each, float) else each for player, each in rewards.items()}
     return " ".join(f"{player}:{texts[player]}" for player in sorted(texts, key=order))
+
+
+class Observations:
+    """A TextArena game shows a player all that it has seen before. Any other observation stands alone."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Player, str] = {}
+
+    def new_in(self, observation: str, info: Any) -> str:
+        player = to_move(info)
+        if player is None or is_of_pettingzoo(info):
+            return observation
+        earlier, self._latest[player] = self._latest.get(player, ""), observation
+        return new_text(earlier, observation)

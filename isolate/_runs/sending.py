@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +13,13 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate._protocol.messages import EncodedSpec
 from isolate._runs.replaying import spec_for
+from isolate._system.worker_environ import is_secret
 from isolate._values import class_data, inert
 from isolate._values.codec import Codec
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError
 
-_LIKE_A_KEY = re.compile(r"\S{16,}")
+_SHORTEST_KEY, _SHORTEST_PASSWORD = 16, 8  # the second is for a value whose name looks like a secret's
 _ASK = "Pass --arguments to send it all the same."
 
 
@@ -62,23 +62,30 @@ def _whole(spec: EncodedSpec) -> EncodedSpec:
 def _without_arguments(header: journal.Header) -> tuple[journal.Header, dict[str, str]]:
     """Also return the name that each text was given under, if it could be a key."""
     spec = header.spec
-    if spec.factory is not None and inert.may_hold_arguments(spec.factory, spec.target):
+    if spec.factory is not None and inert.may_hold_arguments(spec.factory):
         raise ConfigError(f"{spec.target} is a function that has its arguments inside it, which may be keys. {_ASK}")
     kept = {name: data for name, data in spec.kwargs.items() if name == class_data.ARGUMENT}
     values = {name: as_json(inert.decode(data)) for name, data in spec.kwargs.items() if name not in kept}
-    secrets = {text: name for name, value in (*values.items(), *spec.environ.items()) for text in _keys_in(value)}
+    for name in (name for data in kept.values() for name in inert.decode(data)[0] if is_secret(name)):
+        raise ConfigError(f"The program has set {name!r} on the class of {spec.target}, and that may be a key. {_ASK}")
+    named = [*values.items(), *spec.environ.items(), *(each for each in os.environ.items() if is_secret(each[0]))]
+    secrets = {text: name for name, value in named for text in _keys_in(name, value)}
     withheld, variables = [*header.withheld, *values], [*header.withheld_environ, *spec.environ]
     return replace(
         header, spec=replace(spec, kwargs=kept, environ={}), withheld=withheld, withheld_environ=variables
     ), secrets
 
 
-def _keys_in(value: Any) -> Iterator[str]:
-    if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _keys_in(item)
-    elif isinstance(value, str) and _LIKE_A_KEY.fullmatch(value) and not os.path.isabs(value):
-        yield value
+def _keys_in(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _keys_in(key if is_secret(key) else name, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys_in(name, item)
+    elif isinstance(value, str):
+        shortest = _SHORTEST_PASSWORD if is_secret(name) else _SHORTEST_KEY
+        yield from (word for word in value.split() if len(word) >= shortest and not os.path.isabs(word))
 
 
 def _check_for(secrets: dict[str, str], path: str) -> None:

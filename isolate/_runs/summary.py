@@ -43,16 +43,17 @@ def grouped(episodes: Iterable[StoredEpisode], tags: Sequence[str]) -> list[list
 
 def rows_of(group: list[StoredEpisode]) -> list[dict[str, Any]]:
     """Return a row for each seat. A spread is the highest reward less the lowest. At 0 it teaches GRPO nothing."""
-    crashes = sum(len(episode.crashes) for episode in group)
+    crashes, found = sum(len(episode.crashes) for episode in group), by_seat(group) or {None: []}
+    of_several = sum(each.is_of_several for each in group) if found.keys() != {None} else 0
     return [
         ({} if seat is None else {"player": seat})
         | {
-            "episodes": len(group),
+            "episodes": len(group) - of_several if seat is None else of_several,
             "reward": mean(rewards) if rewards else None,
             "spread": min(max(rewards) - min(rewards), sys.float_info.max) if rewards else None,
             "crashes": crashes,
         }
-        for seat, rewards in (by_seat(group) or {None: []}).items()
+        for seat, rewards in found.items()
     ]
 
 

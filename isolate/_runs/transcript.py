@@ -17,6 +17,7 @@ import numpy as np
 from msgspec import Struct
 
 from isolate import _journal as journal
+from isolate._journal import earlier
 from isolate._protocol import messages as p
 from isolate._runs import seats
 from isolate._runs.seats import Player
@@ -47,6 +48,7 @@ class Turn(Struct):
     player: Player | None = None  # who acted
     rewards: dict[Player, Any] | None = None  # that it gave each player
     crashed: bool = False
+    shown: str | None = None  # the error as a model is told it, where that differs
     by_model: bool = False  # as a call of a rollout's tool, whose observation is the text that its model saw
 
     def __getitem__(self, name: str) -> Any:
@@ -178,17 +180,18 @@ class Playback:
     def turns(
         self,
         own: range,
+        place: int,
         fatal: Sequence[tuple[int, journal.Fatal]],
         step_method: str | None,
         on_note: Callable[[str], None],
     ) -> Iterator[Turn]:
-        """Yield the turns among these calls, with each `fatal` one after so many calls.
+        """Yield the turns among these calls, which begin at `place`, with each `fatal` one after so many calls.
 
         `on_note` is told why, if they can have only their actions.
         """
         latest: Turn | None = None
         to_move, noted = None, False
-        for record, result in self._with_crashes(own, fatal):
+        for record, result in self._with_crashes(own, place, fatal):
             if "note" in result and not noted:
                 noted = True
                 on_note(result["note"])
@@ -205,17 +208,31 @@ class Playback:
                 latest.observation = latest.observation + seen[1] if is_raw else seen[1]
         yield from filter(None, [latest])
 
-    def _with_crashes(self, own: range, fatal: Sequence[tuple[int, journal.Fatal]]) -> Iterator[tuple[Any, Any]]:
-        at, played = self._resume(own.start)
+    def _with_crashes(
+        self, own: range, place: int, fatal: Sequence[tuple[int, journal.Fatal]]
+    ) -> Iterator[tuple[Any, Any]]:
+        alone = self._alone(own, place) if own.start else None
+        at, played = self._resume(own.start) if alone is None else (own.start, _recorded(iter(alone)))
         crashes = collections.deque(sorted(fatal, key=lambda crash: crash[0]))
         for number, each in zip(range(at, own.stop), played, strict=False):
             while crashes and crashes[0][0] <= number:
                 yield crashes.popleft()[1], {}
             if number >= own.start:
                 yield each
-        if own.stop < self.calls:
+        if own.stop < self.calls and alone is None:
             _paused.append((self, own.stop, played))
         yield from ((record, {}) for _, record in crashes)
+
+    def _alone(self, own: range, place: int) -> list[journal.Executed] | None:
+        """Return an episode's records, if they can be read without those of the episodes before it."""
+        with self.open() as whole:
+            if whole.place or os.fstat(whole.file.fd).st_ino != self.inode:  # in another file, it has another place
+                return None
+            with journal.Reader(whole.path, place, fd=whole.file.fd) as reader:
+                records = list(itertools.islice((each for each in reader if type(each) is journal.Executed), len(own)))
+        firsts = {each.recorded.stream: each.recorded for each in reversed(records) if each.recorded}
+        quotes = any(type(piece) is not bytes for seen in firsts.values() for piece in seen.pieces)
+        return records if all(each.recorded for each in records) and not quotes else None
 
     def _resume(self, start: int) -> tuple[int, Iterator[Played]]:
         with contextlib.suppress(IndexError):
@@ -276,7 +293,7 @@ def _turn(
     elif isinstance(record.outcome, tuple):
         turn.terminated, turn.truncated = record.outcome[3:]
     elif isinstance(record.outcome, str):
-        turn.error = result.get("error", record.outcome)
+        turn.error, turn.shown = result.get("error", record.outcome), result.get("shown")
     elif method_of(call) == REWARD_METHOD:
         turn.observation, turn.reward, turn.terminated = None, turn.observation, True
     elif step_method and isinstance(step := turn.observation, dict):  # SkyRL's
@@ -304,7 +321,10 @@ def _recorded(records: Iterator[journal.Executed]) -> Iterator[Played]:
         seen: Any = record.recorded
         value = values.next(seen)
         if seen.error is not None:
-            yield record, {"error": seen.error}
+            yield (
+                record,
+                {"error": seen.error, "shown": earlier.as_shown(seen.error) if seen.shown is None else seen.shown},
+            )
         else:
             parts = {"observation": value, "reward": seen.reward, "info": seen.info}
             yield record, {name: inert.decode(part) for name, part in parts.items()}

@@ -31,7 +31,6 @@ _HEAP = rb"(?ms)^(\w+)-(\w+) rw-p 0+ 00:00 0 +(?:\[heap\])?$.*?^Private_Dirty: +
 
 class Linux(Posix):
     def __init__(self) -> None:
-        self._mapped = b"", 0
         self._holding_the_gil = ctypes.PyDLL(None, use_errno=True).syscall
         self._prctl = libc.prctl
 
@@ -149,10 +148,8 @@ class Linux(Posix):
         return len(os.listdir("/proc/self/task"))
 
     def shared_mappings(self) -> int:
-        size = _read("/proc/self/statm").split()[0]
-        if size != self._mapped[0]:  # listing the mappings takes as long as a fork
-            self._mapped = size, _read("/proc/self/maps").count(b" rw-s ")
-        return self._mapped[1]
+        maps = _read("/proc/self/maps")
+        return maps.count(b" rw-s ") + maps.count(b" rwxs ") + maps.count(b" -w-s ")
 
     def shared_memory(self, size: int) -> int:
         fd = checked(libc.memfd_create(b"isolate", 1))

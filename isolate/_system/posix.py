@@ -202,7 +202,7 @@ class Posix:
 
         if not hasattr(process := psutil.Process(), "memory_maps"):
             return 0
-        return sum(mapping.perms == "rw-s" for mapping in process.memory_maps(grouped=False))
+        return sum(mapping.perms[1::2] == "ws" for mapping in process.memory_maps(grouped=False))
 
     # Memory and disk
 

@@ -45,9 +45,14 @@ def _pack(raised: BaseException, codec: Codec) -> bytes:
         [classes.dotted(kind) for kind in type(raised).__mro__[:-1]],
         encoded(pickle.dumps, raised) if codec.local else b"",
         encoded(codec.encode, raised.args),
-        {name: encoded(codec.encode, value) for name, value in vars(raised).items()},
+        {name: encoded(codec.encode, value) for name, value in attributes_of(raised).items()},
     )
     return msgspec.msgpack.encode(parts)
+
+
+def attributes_of(raised: BaseException) -> dict[str, Any]:
+    in_c = ("errno", "strerror", "filename", "filename2") if isinstance(raised, OSError) else ()
+    return {name: value for name in in_c if (value := getattr(raised, name, None)) is not None} | vars(raised)
 
 
 def original(error: EnvError, codec: Codec) -> BaseException:

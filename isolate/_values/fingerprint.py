@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from isolate._journal import digest
+from xxhash import xxh3_64_intdigest as digest
+
 from isolate._values.codec import Codec
 
 Fingerprint = dict[str, int | str]

@@ -68,12 +68,11 @@ def holds_a_pickle(data: Raw | bytes) -> bool:
     return any(found)
 
 
-def may_hold_arguments(factory: bytes, target: str) -> bool:
-    """Is it a pickle of a `functools.partial`, or of a function that has no name?"""
+def may_hold_arguments(factory: bytes) -> bool:
+    """Is it a pickle of a `functools.partial`, or of a function that comes with its closure and its globals?"""
     with contextlib.suppress(ValueError):
         words = [argument for _, argument, _ in pickletools.genops(factory) if isinstance(argument, str)]
-        if words[:2] == ["functools", "partial"] or target.endswith("<lambda>"):
-            return True
+        return words[:2] == ["functools", "partial"] or words[1:2] == ["_make_function"]
     return False
 
 

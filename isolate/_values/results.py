@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from isolate._protocol.failures import as_unicode, describe
-from isolate._protocol.messages import Form
+from isolate._protocol.failures import as_unicode, describe, error_of, plain_message
+from isolate._protocol.messages import AnyCall, Failure, Form, Invoke, Style
 from isolate._values.codec import MAX_DEPTH
 from isolate._values.plain import as_json
-from isolate.errors import EncodeError
+from isolate.errors import EncodeError, EnvError, IsolateError
 
 # These are the same in every rollout, so they have no id and no path.
 CALL_FAILED = "This call failed and was undone. The environment is as it was before it."
@@ -52,6 +52,19 @@ def as_result(value: Any) -> str:
         return str(value)
     plain = as_json(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def as_shown(error: IsolateError, style: Style) -> str:
+    """Return what a model is told of a call that has raised."""
+    if not isinstance(error, EnvError):
+        return plain_message(error)
+    is_bare = style == "python" or error.raised[0] == "WrongCall"
+    return error.reason if is_bare else f"{error.raised[0]}: {error.reason}"
+
+
+def shown_of(call: AnyCall, failure: Failure) -> str:
+    form = call.form if isinstance(call, Invoke) else None
+    return as_shown(error_of(failure), "text" if form is None else form.style)
 
 
 def cleaned(text: str, most: int = MOST_CHARS) -> str:

@@ -105,7 +105,7 @@ def _workers_have(client: Client, spec: Spec, registered: EnvSpec) -> bool:
                     return True
                 _in_workers[entry] = session.get("@registered") == entry
         except SpecError as error:
-            if "has no environment" not in str(error):
+            if not error._is_unknown_id:
                 raise
             return False
     return _in_workers[entry]

@@ -7,6 +7,9 @@ import logging
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 from msgspec import Raw
 from msgspec.structs import replace
 
@@ -14,6 +17,7 @@ from isolate._client.lowlevel import Driver, Session, close_many, driver_of, tog
 from isolate._journal import digest
 from isolate._protocol.failures import printable
 from isolate._protocol.messages import Stepped
+from isolate._values import arrays
 from isolate.errors import (
     ConfigError,
     EncodeError,
@@ -24,7 +28,7 @@ from isolate.errors import (
     StepTimeout,
     WorkerDied,
 )
-from isolate.gym import _link, _stacking
+from isolate.gym import _link
 
 T = TypeVar("T")
 OnFault = Literal["raise", "truncate"]
@@ -32,6 +36,10 @@ OnFault = Literal["raise", "truncate"]
 log = logging.getLogger("isolate")
 
 _FAULTS = (WorkerDied, StepTimeout, ReplayDiverged, EnvError, EncodeError)
+
+OF_ARRAYS = (gymnasium.spaces.Box, gymnasium.spaces.MultiBinary, gymnasium.spaces.MultiDiscrete)
+_INTEGERS = frozenset({int, np.int64})
+_HEAD = 128  # bytes that are enough for an array's dtype and shape, and for its key
 
 
 def check_on_fault(on_fault: object) -> None:
@@ -69,7 +77,7 @@ class Batch:
 
     def share_observations(self, space: Any) -> None:
         """Have observations of this space come through shared memory, if they are large."""
-        self._share(_stacking.encoded_size(space))
+        self._share(encoded_size(space))
 
     def has_started(self, index: int) -> bool:
         return self._shown[index] is not None
@@ -77,7 +85,7 @@ class Batch:
     def catch_up(self) -> None:
         """A session may have moved without us: it was restored, or Ctrl-C took its answer."""
         for index, driver in enumerate(self._drivers):
-            last = driver.machine.last
+            last = driver.last_answer
             if last is not self._shown[index] and last is not None:
                 if last != self._shown[index]:
                     self.finished[index] = last.terminated or last.truncated
@@ -106,7 +114,7 @@ class Batch:
     def observations(self, space: Any, stack: Callable[[Any, list[Any]], Any]) -> Any:
         """Return them in new arrays. Those that need decoding are left to `stack`."""
         encoded = [answer.observation for answer in self._shown]
-        batch = _stacking.as_they_lie(space, encoded)
+        batch = as_they_lie(space, encoded)
         return stack(space, _decode(self._drivers, encoded)) if batch is None else batch
 
     def each(self, chosen: Iterable[int], call: Callable[[int, Driver], Coroutine[Any, Any, T]]) -> list[T]:
@@ -178,7 +186,7 @@ class Batch:
             seed = self._next_seeds.get(index, driver.seed)
             if driver.seedable:
                 self._next_seeds[index] = digest(f"{seed}/{shown.seq}".encode()) % 2**31
-            driver.machine.give_up()
+            driver.give_up()
         reward, info = driver.codec.encode(0.0), driver.codec.encode({"isolate_fault": str(fault)})
         return replace(shown, reward=reward, terminated=False, truncated=True, info=info)  # type: ignore[no-any-return]
 
@@ -189,3 +197,56 @@ def _decode(drivers: list[Driver], encoded: list[Raw]) -> list[Any]:
     if len(codecs) == 1:
         return codecs.pop().decode_all(encoded)
     return [driver.codec.decode(each) for driver, each in zip(drivers, encoded, strict=True)]
+
+
+# What many environments gave, as the arrays of one batch.
+
+
+def encoded_size(space: Any) -> int:
+    """Return how many bytes are enough for a member of this space, as far as it is made of arrays."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return sum(map(encoded_size, space.spaces.values()))
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return sum(map(encoded_size, space.spaces))
+    return _HEAD + (int(np.prod(space.shape)) * space.dtype.itemsize if type(space) in OF_ARRAYS else 0)
+
+
+def as_they_lie(space: Any, encoded: list[Raw]) -> Any:
+    """Stack observations without decoding them. None unless each is just what its space says."""
+    if type(space) is gymnasium.spaces.Dict:
+        forms: Any = {key: (part.dtype, part.shape) for key, part in space.spaces.items()}
+        return arrays.stack_tables(encoded, forms)
+    return arrays.stack(encoded, space.dtype, space.shape) if type(space) in OF_ARRAYS else None
+
+
+def observations(space: Any, items: Sequence[Any]) -> Any:
+    """Stack them as Gymnasium does, in new arrays."""
+    if type(space) is gymnasium.spaces.Discrete and _INTEGERS.issuperset(map(type, items)):
+        return np.array(items, space.dtype)
+    if type(space) is gymnasium.spaces.Dict:
+        return {key: observations(part, [item[key] for item in items]) for key, part in space.spaces.items()}
+    if type(space) is gymnasium.spaces.Tuple:
+        return tuple(observations(part, [item[index] for item in items]) for index, part in enumerate(space.spaces))
+    return concatenate(space, items, create_empty_array(space, len(items), np.empty))
+
+
+def infos(each: Sequence[dict[Any, Any]], add_info: Callable[[Any, Any, int], Any]) -> dict[Any, Any]:
+    """Merge them as `add_info` would, one by one. It is left the keys whose values are of mixed or rare kinds."""
+    keys: dict[Any, Any] = {}
+    for info in each:
+        keys.update(info)
+    merged: dict[Any, Any] = {}
+    for key in keys:
+        mask = [key in info for info in each]
+        values = [info[key] for info in each if key in info]
+        kind, *others = set(map(type, values))
+        if others or key == "final_obs" or issubclass(kind, dict | np.ndarray) or f"_{key}" in merged:
+            for index, info in enumerate(each):
+                if key in info:
+                    merged = add_info(merged, {key: info[key]}, index)
+            continue
+        is_number, has = kind in (int, float, bool) or issubclass(kind, np.number), np.array(mask)
+        column = np.zeros(len(each), kind) if is_number else np.full(len(each), None, object)
+        column[has] = np.fromiter(values, column.dtype, len(values))
+        merged[key], merged[f"_{key}"] = column, has
+    return merged

@@ -34,7 +34,7 @@ def describe(session: Session) -> Any:
     except EnvError as error:
         session.close()
         raise SpecError(f"{driver.target} isn't a gymnasium.Env with both its spaces.") from error
-    if not driver.machine.capabilities.reuse_worker:
+    if not driver.reuses_worker:
         if description.get("recorder"):  # a new one for each seed would start its files or its statistics again
             driver.keep_environment()
         elif wrapper := description.get("maybe_recorder"):

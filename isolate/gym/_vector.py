@@ -19,7 +19,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from isolate._client.lowlevel import Session
 from isolate.errors import ConfigError, EpisodeOver, SpecError
-from isolate.gym import _link, _stacking
+from isolate.gym import _batch, _link
 from isolate.gym._batch import Batch, OnFault
 
 
@@ -164,11 +164,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         told = dict(zip(chosen, self._batch.reset(chosen, seeds, [options] * self.num_envs), strict=True))
         if None not in seeds:
             self._seeder.seed(self.action_space, int(seeds[0]))
-        infos = _stacking.infos([told.get(index, {}) for index in self._everyone], self._add_info)
-        return self._batch.observations(self.single_observation_space, _stacking.observations), infos
+        infos = _batch.infos([told.get(index, {}) for index in self._everyone], self._add_info)
+        return self._batch.observations(self.single_observation_space, _batch.observations), infos
 
     def _step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        batch, by_row = self._batch, type(actions) is np.ndarray and type(self.action_space) in _stacking.OF_ARRAYS
+        batch, by_row = self._batch, type(actions) is np.ndarray and type(self.action_space) in _batch.OF_ARRAYS
         each = list(actions if by_row and actions.ndim else iterate(self.action_space, actions))
         self._check_length(each, "actions")
         batch.catch_up()
@@ -178,11 +178,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         if self.autoreset_mode is AutoresetMode.SAME_STEP and any(batch.finished):
             told = self._autoreset(told)
         return (
-            batch.observations(self.single_observation_space, _stacking.observations),
+            batch.observations(self.single_observation_space, _batch.observations),
             np.array(rewards, np.float64).reshape(self.num_envs),
             np.array(terminated),
             np.array(truncated),
-            _stacking.infos(told, self._add_info) if any(told) else {},
+            _batch.infos(told, self._add_info) if any(told) else {},
         )
 
     def _autoreset(self, told: Sequence[Any]) -> Any:

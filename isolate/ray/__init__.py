@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from isolate import aio
-from isolate._client.base import BaseClient
-from isolate._client.blocking import Client
+from isolate._client.blocking import BaseClient, Client
 from isolate._files import settings
 from isolate.ray._actors import Fleet
 from isolate.ray._pool import ClusterPool

@@ -41,7 +41,7 @@ def capabilities(**changes):
 )
 def test_what_a_reset_keeps(changes, history, seed, reseed, kept):
     assert (
-        what_is_kept(capabilities(**changes), history, machine.Reset(seed, seed, "id", False, NIL, None, reseed))
+        what_is_kept(capabilities(**changes), history, machine.StartEpisode(seed, seed, "id", False, NIL, None, reseed))
         == kept
     )
 
@@ -143,8 +143,8 @@ class World:
 OPERATIONS = {
     "step": lambda number: p.StepCall(0, number, NIL),
     "change": lambda number: machine.Change(p.Set(0, number, f"lasting{number}", NIL)),
-    "reset": lambda number: machine.Reset(number, number, f"id{number}", False, NIL),
-    "named reset": lambda number: machine.Reset(number, number, f"id{number}", True, NIL),
+    "reset": lambda number: machine.StartEpisode(number, number, f"id{number}", False, NIL),
+    "named reset": lambda number: machine.StartEpisode(number, number, f"id{number}", True, NIL),
     "fork": lambda number: machine.Fork([]),
     "snapshot": lambda number: machine.TakeSnapshot(str(number)),
     "restore": lambda number: machine.TakeSnapshot(str(number)),  # until there is one to restore
@@ -238,7 +238,7 @@ def test_no_order_of_calls_refusals_deaths_and_cancels_gives_a_wrong_episode(cho
 def test_every_state_that_waits_can_be_refused_and_cancelled():
     for state, moves in MOVES.items():
         assert state in AT_REST or {Refused, machine.Cancel} <= moves.keys()
-        assert state not in AT_REST or {machine.Reset, p.StepCall, machine.Fork} <= moves.keys()
+        assert state not in AT_REST or {machine.StartEpisode, p.StepCall, machine.Fork} <= moves.keys()
 
 
 @pytest.mark.parametrize(

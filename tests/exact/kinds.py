@@ -11,6 +11,7 @@ import signal
 import sqlite3
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -165,6 +166,16 @@ class Git(InFolder):
         return subprocess.run(command, shell=True, cwd=self.root, text=True, stdout=subprocess.PIPE).stdout
 
 
+class GitElsewhere(Git):
+    def _begin(self):
+        self._run("git init -q --separate-git-dir $(mktemp -d); echo a > kept; git add .")
+
+
+class SplitIndex(Git):
+    def _begin(self):
+        self._run("git init -q; git config core.splitIndex true; echo a > kept; git add .")
+
+
 class FileLock(InFolder):
     def _begin(self):
         import filelock
@@ -187,6 +198,28 @@ class CurrentLoop(Notes):
     def _store(self, note):
         signal.raise_signal(signal.SIGUSR1)
         self.notes.append(f"{note} {asyncio.get_event_loop().run_until_complete(self.heard.get())}")
+
+
+class PendingSignals(CurrentLoop):
+    """Each signal is heard only at the next call."""
+
+    def _begin(self):
+        super()._begin()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+
+    def _store(self, note):
+        asyncio.get_event_loop().run_until_complete(asyncio.sleep(0.01))
+        self.notes.append(f"{note} {self.heard.qsize()} {bool(signal.sigtimedwait([signal.SIGUSR2], 0))}")
+        signal.raise_signal(signal.SIGUSR1), signal.raise_signal(signal.SIGUSR2)
+
+
+class UnnamedMode(Notes):
+    def _begin(self):
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        os.utime(self.file.fileno(), (5, 5))
+
+    def _store(self, note):
+        self.notes.append(f"{note} {(status := os.fstat(self.file.fileno())).st_mode} {status.st_mtime}")
 
 
 class Alarm(Notes):
@@ -232,9 +265,22 @@ class KilledChild(Notes):
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
+class UnpolledChildren(Notes):
+    children = ()
+
+    def _store(self, note):
+        if self.children:
+            polled, waited, _ = self.children
+            note += f" {polled.returncode} {polled.poll()} {os.wait4(waited.pid, 0)[1]} {os.wait()[1]}"
+        self.notes.append(note)
+        self.children = [subprocess.Popen(f"exit {code}", shell=True) for code in (3, 4, 5)]
+        for child in self.children:
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+
+
 class Grader(Notes):
     DISABLED = (
-        "fork kill killpg chdir getcwd putenv unlink remove rename replace rmdir chmod fchmod truncate open close"
+        "fork kill killpg chdir getcwd putenv unlink remove rename replace rmdir chmod fchmod truncate open close stat"
     )
 
     def _store(self, note):
@@ -271,6 +317,29 @@ class Precision(Notes):
 class Initializer(Precision):
     def _begin(self):
         self.pool = ThreadPoolExecutor(1, initializer=random.random)
+
+
+class ByIdent(Notes):
+    def _begin(self):
+        self.pools, self.counts = [ThreadPoolExecutor(1) for _ in range(3)], {}
+
+    def _store(self, note):
+        self.notes += (f"{note} {pool.submit(self._count, step).result()}" for step, pool in enumerate(self.pools))
+
+    def _count(self, step):
+        self.counts[threading.get_ident()] = count = self.counts.get(threading.get_ident(), 0) + step
+        return count
+
+
+class OnThread(ByIdent):
+    def _count(self, step):
+        threading.current_thread().count = count = getattr(threading.current_thread(), "count", 0) + step
+        return count
+
+
+class SharedMemory(Notes):
+    def _begin(self):
+        self.memory = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
 
 
 class ThreadsLoop(Notes):

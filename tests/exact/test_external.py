@@ -5,9 +5,12 @@ import contextlib
 import os
 import random
 import secrets
+import socket
 import threading
 import time
+import types
 import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -160,3 +163,66 @@ def test_raw_responses_and_errors_keep_what_handlers_read_and_no_key(runtime):
         os.kill(session_of(tool).pid, 9)
         assert tool.read() == " | ".join(before) and len(before) == 8 and all(before) and len(requests) == 3
     assert b"secret key" not in session_of(tool).journal.read_bytes()
+
+
+_own = random.Random(), np.random.default_rng()
+
+
+class Refusal(Exception):
+    def __init__(self):
+        super().__init__("no")
+        self.held = types.SimpleNamespace(key="secret key")
+
+
+def attempt(source):
+    return eval(source)
+
+
+def throw(error, cause=None):
+    raise error from cause
+
+
+class Attempts:
+    def handle(self, source, handler):
+        try:
+            self.seen = attempt(source), eval(handler)
+        except Exception as error:
+            self.seen = type(error).__name__, str(error), eval(handler, {"error": error})
+
+    def let_through(self, source):
+        attempt(source)
+
+
+def attempts(runtime):
+    return isolate.isolated(Attempts, runtime=runtime, external=[f"{__name__}.attempt"], replayable=True)()
+
+
+@pytest.mark.parametrize(
+    ("source", "handler"),
+    [
+        ("open('/missing')", "error.errno, error.strerror, error.filename, type(error) is FileNotFoundError"),
+        ("urllib.request.build_opener(urllib.request.ProxyHandler({})).open(URL)", "error.reason.errno"),
+        ("throw(KeyError(ValueError(1)), OSError(5, 'a'))", "repr(error.args), error.__cause__.errno"),
+        ("throw(ExceptionGroup('all', [KeyError('a'), Refusal()]))", "repr(error.exceptions)"),
+        ("len([each.random() for each in _own])", "[each.random() for each in _own]"),
+    ],
+)
+def test_a_handler_reads_the_same_in_a_replay(runtime, source, handler):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        source = source.replace("URL", f"'http://127.0.0.1:{deaf.getsockname()[1]}'")
+        (tool := attempts(runtime)).handle(source, handler)
+    before = tool.seen
+    kill(session_of(tool).pid)
+    assert tool.seen == before
+
+
+def test_a_replay_that_reads_an_object_which_an_error_held_is_refused(runtime):
+    with pytest.raises(Refusal):
+        (tool := attempts(runtime)).let_through("throw(Refusal())")
+    kill(session_of(tool).pid)
+    tool.handle("throw(Refusal())", "len(error.held.key)")
+    assert tool.seen[2] == 10 and b"secret key" not in session_of(tool).journal.read_bytes()
+    kill(session_of(tool).pid)
+    with pytest.raises(isolate.ReplayDiverged, match="`held`"):
+        tool.handle("1", "1")

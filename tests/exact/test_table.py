@@ -2,6 +2,7 @@
 
 import copy
 import os
+import subprocess
 import tempfile
 
 import pytest
@@ -23,6 +24,7 @@ CARRIED = [
     *(kinds.Ledger, kinds.Spills, kinds.Git, kinds.FileLock, kinds.CurrentLoop, kinds.Alarm, kinds.AsyncConnection),
     *((kinds.Connection, library) for library in ("httpx", "urllib3")),
     *(kinds.KilledChild, kinds.Grader, kinds.AtFork, kinds.Commands),
+    *(kinds.GitElsewhere, kinds.PendingSignals, kinds.UnnamedMode, kinds.UnpolledChildren),
 ]
 #: Each with what its refusal names.
 REPLAYED = {
@@ -30,6 +32,10 @@ REPLAYED = {
     kinds.MappedUnnamed: "maps the file",
     kinds.Precision: "the context variable 'decimal_context'",
     kinds.Initializer: "its initializer",
+    kinds.ByIdent: "under the ident of an idle thread",
+    kinds.OnThread: "the attribute 'count'",
+    kinds.SharedMemory: "shared memory",
+    kinds.SplitIndex: "split index",
     kinds.ThreadsLoop: "an event loop",
     kinds.ThreadsDatabases: "a database that belongs to an idle thread",
 }
@@ -98,6 +104,18 @@ def test_it_is_replayed_or_refused_by_name(begun, kind):
     with pytest.raises(isolate.NotReplayable, match=REPLAYED[kind]):
         session_of(undisturbed := begun(kind)).snapshot()
     check_every_way_back(undisturbed, begun(kind, checkpoint=1, replayable=True))
+
+
+def test_a_repository_in_a_view_stays_clean(begun, tmp_path):
+    subprocess.run("git init -q; echo a > changed; echo b > old; git add .", shell=True, cwd=tmp_path, check=True)
+    tool = begun(kinds.Evaluator, private_cwd=tmp_path, checkpoint=1)
+    tool.evaluate("os.system('echo c >> changed; git mv old new; git add .')")
+    dirty, point = "subprocess.getoutput('git diff-files --name-only')", session_of(tool).snapshot()
+    assert tool.evaluate(dirty) == copy.deepcopy(tool).evaluate(dirty) == ""
+    tool.evaluate("os.system('echo d >> changed')")
+    assert tool.evaluate(dirty) == copy.deepcopy(tool).evaluate(dirty) == "changed"
+    session_of(tool).restore(point)
+    assert tool.evaluate(dirty) == ""
 
 
 def test_a_deep_tree_is_carried_and_a_deeper_one_is_refused_and_removed(begun):

@@ -1,6 +1,7 @@
 """What is stored stays, reading changes nothing, and a journal for sending has no key."""
 
 import json
+import math
 import os
 import shutil
 import time
@@ -9,7 +10,9 @@ import pytest
 
 import isolate
 from isolate import _journal as journal
+from isolate._broker import retention
 from tests.support import ROOT, Served, command, evaluates, module, needs_namespaces, play, tiny, wait_until
+from tests.tools import Notes
 
 KEYS = "made-up-key-in-environ", "made-up-key-in-kwargs"
 
@@ -119,3 +122,48 @@ def test_a_journal_for_sending_lacks_the_keys_and_its_reader_supplies_them(tmp_p
     assert "'API_KEY' is in the episode's own" in command("replay", journals[1], "--copy-to", tmp_path / "no").stderr
     command("replay", journals[0], "--copy-to", whole := tmp_path / "whole", "--arguments")
     assert command("replay", whole).returncode == 0 and not (tmp_path / "no").exists()
+
+
+def test_a_key_is_found_in_a_closure_on_a_class_and_inside_a_text(tmp_path, monkeypatch):
+    class Api:
+        def __init__(self, api_key):
+            self.key = api_key
+
+        def use(self):
+            return f"401 for {self.key.split()[-1]}"
+
+    key = "short-one"
+    monkeypatch.setattr(Notes, "token", key, raising=False)
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+
+        def closure():
+            return Api(key)
+
+        (echoing := isolate.isolated(Api, runtime=runtime)(api_key=f"Bearer {key}")).use()
+        (closed := isolate.isolated(closure, runtime=runtime)()).use()
+        (on_class := isolate.isolated(Notes, runtime=runtime)()).reset()
+        for tool in (echoing, closed, on_class):
+            done = command("replay", isolate.session_of(tool).journal, "--copy-to", tmp_path / "sent")
+            assert "Pass --arguments" in done.stderr and not (tmp_path / "sent").exists()
+
+
+def test_a_parent_stays_while_the_journal_that_may_need_it_cant_be_read(tmp_path, monkeypatch):
+    with isolate.Runtime(tmp_path) as runtime, runtime.open(tiny("Echo", replayable=True)) as session:
+        session.reset(1), session.step("x" * 9000), session.restore(session.snapshot())
+    (parent,) = (tmp_path / "parents").iterdir()
+    for path in (tmp_path / "journals").iterdir():
+        data = path.read_bytes()
+        path.unlink(), path.write_bytes(data.replace(b"journal 4", b"journal 5"))
+    retention._prune([str(tmp_path / "journals")], math.inf, math.inf, retention.Live((), (), ()), 0, 0)
+    assert parent.exists()
+
+
+def test_a_branch_of_a_continued_environment_is_read_without_the_episodes_before_it(tmp_path, monkeypatch):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        session = runtime.open(tiny("Echo", replayable=True, checkpoint=0, reuse_worker=True))
+        for seed in range(30):
+            session.reset(seed), [session.step("the same long text" * 9) for _ in range(20)], session.fork()[0].close()
+    episodes, decode, decoded = list(isolate.read_run(tmp_path)), journal.File._decode, []
+    monkeypatch.setattr(journal.File, "_decode", lambda *args: decoded.append(1) or decode(*args))
+    seen = [turn.observation for episode in episodes for turn in episode.transcript() if turn.action]
+    assert seen == ["the same long text" * 9] * 1200 and len(decoded) < 3 * 1200

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import isolate
-from tests.support import command
+from tests.support import command, play, tiny
 
 
 def listed(*words):
@@ -74,7 +74,26 @@ def test_the_agents_of_pettingzoo_are_told_apart_too(tmp_path, kind):
     (episode,) = isolate.read_run(tmp_path)
     assert (episode.rewards, episode.reward) == ({"player_0": -2, "player_1": 2}, None)
     for row, action in zip(exported(tmp_path, tmp_path / "run.jsonl"), "01", strict=True):
-        assert [each["content"] for each in row["messages"] if each["role"] == "assistant"][:2] == [action] * 2
+        assert [each["content"] for each in row["messages"] if each["role"] == "assistant"] == [action] * 2
+
+
+def test_an_observation_that_stands_alone_is_exported_whole(tmp_path):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        play(runtime.open(tiny("Echo")), 1, said := ["Score: 1", "Score: 10", "Hall\nKey\n", "Hall\n"])
+    (row,) = exported(tmp_path, tmp_path / "run.jsonl")
+    assert [each["content"] for each in row["messages"][2::2]] == said
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_a_seat_has_its_own_rewards_beside_a_game_of_one(tmp_path, record):
+    with isolate.Runtime(tmp_path, record=record) as runtime:
+        play(runtime.open("textarena:TicTacToe-v0"), 1, ["[0]", "[3]", "[1]", "[4]", "[2]"])
+        play(runtime.open(tiny("Draws")), 1, ["go"])
+    assert [row["reward"] for row in exported(tmp_path, tmp_path / "run.jsonl")][:2] == [1, -1]
+    if record:
+        assert [row["reward"] for row in listed(tmp_path, "--player", 1)] == [-1]
+    else:
+        assert "2 episodes are left out" in command("ls", tmp_path, "--min-reward", 0).stderr
 
 
 class Desk:

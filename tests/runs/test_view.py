@@ -1,14 +1,16 @@
 """The page of `isolate view`, in Chromium."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
 from msgspec.structs import replace
 
 import isolate
+from isolate._runs import page
 from isolate._runs.page import page_of
-from tests.support import command
+from tests.support import command, play, tiny
 from tests.tools import Notes
 
 MARKUP = "</script><img src=x onerror='document.title=1'><!-- {{ 7 * 7 }}"
@@ -111,3 +113,29 @@ def test_a_page_of_100_000_episodes_counts_them_all_and_stays_small(browser, sel
     points = "[...document.querySelector('.line').querySelectorAll('title')].map(each => each.textContent)"
     assert sum(int(each.split()[-2]) for each in browser.execute_script(f"return {points}")) == 100_000
     assert page.stat().st_size < 20e6 and "of 100,000 transcripts" in texts(browser, "#held")[0]
+
+
+def data_of(episodes):
+    return json.loads(page.page_of("run", episodes, None, (), None).partition('json">')[2].partition("</script>")[0])
+
+
+def test_a_branch_follows_the_namesake_that_it_left(tmp_path):
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(tiny("Echo")) as session:
+        play(session, 1, ["first"], episode_id="root"), play(session, 1, ["second"], episode_id="root")
+        session.fork()[0].close()
+    (group,) = data_of(sorted(isolate.read_run(tmp_path), key=lambda each: each.started))["transcripts"].values()
+    assert [(each["turns"][1][1], each["depth"]) for each in group["rollouts"]] == [
+        ("first", 0),
+        ("second", 0),
+        ("second", 1),
+    ]
+
+
+def test_a_table_that_cant_hold_every_group_has_some_from_the_end_of_the_run(tmp_path, monkeypatch):
+    with isolate.Runtime(tmp_path, record=True) as runtime, runtime.open(tiny("Echo", renew=True)) as session:
+        for seed in range(100):
+            session.reset(seed)
+    monkeypatch.setattr(page, "_GROUP_BYTES", 1500)
+    data = data_of(list(isolate.read_run(tmp_path)))
+    seeds = [row[1][1] for row in data["groups"]]
+    assert len(seeds) < 50 and max(seeds) > 75 and set(map(int, data["transcripts"])) == set(seeds)

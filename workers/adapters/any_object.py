@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import selectors
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from isolate._protocol.messages import Form, Instance
@@ -12,7 +16,7 @@ from isolate._values import classes, results
 from isolate._values.signatures import accepted, signature_of, takes
 from isolate.plugins import Adapter, Transition
 
-from ..running.one_task import OneTask
+from ..seeding import generators
 from .plain import import_factory
 
 _NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)})
@@ -104,3 +108,68 @@ def _parameters_of(cls: type) -> dict[str, list[str]]:
             ]
             found[name] = names if isinstance(member, staticmethod) else names[1:]
     return found
+
+
+class CallsAdapter(ObjectAdapter):
+    """Any object as an environment whose steps are calls of its methods, so that `isolate check` can audit it."""
+
+    def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
+        reset = getattr(self.env, "reset", None)
+        first = self.call(reset, (), accepted(reset, {"seed": seed}) | kwargs) if callable(reset) else None
+        return first, 0.0, False, False, {}
+
+    def step(self, action: Any) -> Transition:
+        """What a tool raises is for its model to see, and the episode goes on."""
+        method = getattr(self.env, action["method"])
+        try:
+            result = self.call(method, action["args"], action["kwargs"])
+        except Exception as error:
+            result = f"{type(error).__name__}: {error}"
+        return result, 0.0, False, False, {}
+
+    def close(self) -> None:
+        self.close_replaced()
+
+
+# Awaits an environment's calls one after another in one task, as a program that used it directly would.
+
+
+class OneTask:
+    """Context variables and cancel scopes then last from call to call."""
+
+    def __init__(self) -> None:
+        #: The task's, for calls that aren't awaited.
+        self.context = contextvars.copy_context()
+        self._calls: asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[Any]]]
+        self._task: asyncio.Task[None] | None = None
+
+    @functools.cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.SelectorEventLoop(selectors.PollSelector())
+
+    def run(self, awaitable: Awaitable[Any]) -> Any:
+        if not generators.rules.awaits_in_one_task:
+            return self.context.run(self.loop.run_until_complete, awaitable)
+        if self._task is None:
+            self._calls = asyncio.Queue()
+            self._task = self.loop.create_task(self._serve(), context=self.context)
+        self._calls.put_nowait((awaitable, outcome := self.loop.create_future()))
+        result, error = self.loop.run_until_complete(outcome)
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task._log_destroy_pending = False  # type: ignore[attr-defined]
+            self.loop.close()
+
+    async def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):  # between calls. A cancel scope asks again in the next
+                awaitable, outcome = await self._calls.get()
+                try:
+                    outcome.set_result((await awaitable, None))
+                except BaseException as error:
+                    outcome.set_result((None, error))
+                del awaitable, outcome

@@ -12,10 +12,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from isolate._protocol.failures import unknown_id
 from isolate._values.classes import short_name
 from isolate._values.codec import Codec
 from isolate._values.signatures import signature_of
-from isolate.errors import EncodeError, SpecError
+from isolate.errors import EncodeError
 from isolate.plugins import Adapter, Transition
 
 from ..running.families import near
@@ -36,7 +37,7 @@ class GymAdapter(Adapter):
         registry = gymnasium.registry
         spec = registry.get(env_id) or next((spec for spec in registry.values() if spec.name == env_id), None)
         if spec is None:
-            raise SpecError(
+            raise unknown_id(
                 f"Gymnasium has no environment {env_id!r}.{near(env_id, registry)} If a package registers it, "
                 f"name that too: gym:package:{env_id}."
             )

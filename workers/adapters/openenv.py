@@ -23,7 +23,7 @@ from isolate._values.signatures import accepted, signature_of
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Transition
 
-from ..running.one_task import OneTask
+from .any_object import OneTask
 from .plain import import_factory
 
 _WEB_METHODS = ("render_web", "web_actions", "message_to_action")

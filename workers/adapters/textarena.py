@@ -20,14 +20,14 @@ import numpy as np
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
-from isolate._protocol.failures import as_unicode
+from isolate._protocol.failures import as_unicode, unknown_id
 from isolate._values.classes import short_name
 from isolate._values.codec import Codec
 from isolate.errors import EncodeError, SpecError
 from isolate.plugins import Adapter, Transition
 
+from ..running.blueprint import TABLE
 from ..running.families import near
-from ..running.module_state import TABLE
 
 _CALL_AN_LLM = ("Debate", "ScenarioPlanning", "TwentyQuestions", "GuessWho")
 _NEED_3_12 = ("Checkers", "Chess", "Coup", "IteratedStagHunt", "ReverseTicTacToe", "UltimateTexasHoldem")
@@ -66,7 +66,7 @@ class TextArenaAdapter(Adapter):
     @classmethod
     def load(cls, name: str) -> Callable[..., Any]:
         if name not in ENV_REGISTRY:
-            raise SpecError(f"TextArena has no game {name!r}.{near(name, ENV_REGISTRY)}")
+            raise unknown_id(f"TextArena has no game {name!r}.{near(name, ENV_REGISTRY)}")
         entry_point = ENV_REGISTRY[name].entry_point
         if isinstance(entry_point, str):
             try:

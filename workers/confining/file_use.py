@@ -18,9 +18,9 @@ from isolate._system.worker_environ import stamp_of
 from isolate.errors import SpecError
 from isolate.plugins import Resource
 
-from ..forking.folders import Folder
-from ..running import effects
-from ..serving import notices
+from ..interpreter import notices
+from . import effects
+from .folders import Folder
 from .sandbox import Sandbox
 
 _CURE = "Pass sandbox=True or private_cwd, which give each session files of its own"

@@ -19,8 +19,8 @@ from isolate._system.trees import is_within, remove_tree
 from isolate._system.worker_environ import WITHHELD
 from isolate.errors import SpecError
 
-from ..forking.process import Process, looked_up
-from ..serving import notices
+from ..interpreter import notices
+from ..process import Process, looked_up
 from . import abilities
 from .views import Views
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 
 from isolate._system import system
 
-from .process import Process
+from ..process import Process
 
 
 class Blocker(Exception):

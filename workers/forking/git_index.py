@@ -10,33 +10,41 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Callable
 
-_INDEX = re.compile(rb"(?:^|/)\.git/(?:(?:modules|worktrees)/.*/)?index\Z")
+from .blockers import Blocker
+
 #: An entry begins with its time of change, its time of modification, its device, its inode and its mode.
 _ENTRY = re.compile(rb"(?s)(.{8})(.{12})(.{4})(?=\0\0(?:\x81[\xa4\xed]|\xa0\0))")
+_SHARED_INDEX = re.compile(rb"/sharedindex\.[0-9a-f]{40,64}\Z")
 _HASHES = ((hashlib.sha1, 20), (hashlib.sha256, 32))
 
 
 class Indexes:
-    def __init__(self, found: dict[bytes, os.stat_result]) -> None:
-        """`found` has the status of all that is in a folder, as it is saved."""
+    def __init__(self, found: dict[bytes, os.stat_result], as_seen: Callable[[bytes], os.stat_result | None]) -> None:
+        """`found` has all that is in a folder. git knows each file `as_seen` in a view, with another inode."""
         named = (path for path in found if path.endswith(b"/index") and stat.S_ISREG(found[path].st_mode))
-        self._indexes = list(filter(_INDEX.search, named))
-        self._paths = {_identity(status): path for path, status in found.items()} if self._indexes else {}
+        self._indexes = [path for path in named if b"/.git/" in path or path[:-5] + b"HEAD" in found]
+        self._paths: dict[tuple[bytes, bytes], bytes] = {}
+        for path, status in found.items() if self._indexes else ():
+            if _SHARED_INDEX.search(path):  # its name is its own hash
+                raise Blocker("has a git repository with a split index")
+            if not stat.S_ISDIR(status.st_mode):
+                self._paths[_identity(as_seen(path) or status)] = path
 
-    def bring_up_to_date(self, root: bytes) -> None:
+    def bring_up_to_date(self, seen_at: Callable[[bytes], bytes]) -> None:
         def renewed(entry: re.Match[bytes]) -> bytes:
-            if (path := self._paths.get((entry[1], entry[3]))) is None:
+            if (path := self._paths.get((entry[1], entry[3]))) is None or not os.path.lexists(seen_at(path)):
                 return entry[0]
-            changed, inode = _identity(os.lstat(root + path))
+            changed, inode = _identity(os.lstat(seen_at(path)))
             return changed + entry[2] + inode
 
-        for index in (root + path for path in self._indexes):
+        for index in map(seen_at, self._indexes):
             if not os.access(index, os.R_OK | os.W_OK):
                 continue
             with open(index, "r+b") as file:
                 status, old = os.fstat(file.fileno()), file.read()
-                if (new := _ENTRY.sub(renewed, old)) == old:
+                if not old.startswith(b"DIRC") or (new := _ENTRY.sub(renewed, old)) == old:
                     continue
                 for function, size in _HASHES:
                     if function(old[:-size]).digest() == old[-size:]:

@@ -18,10 +18,10 @@ from isolate._system.posix import Lock, Mapping, checked, libc
 from isolate._system.trees import is_within
 from isolate.plugins import Adapter, Resource
 
+from ..confining.folders import Folder
+from ..interpreter import heap, sqlite_vfs
 from ..seeding.entropy import real_seed
-from . import buffers, sqlite_inodes
 from .blockers import Blocker
-from .folders import Folder
 from .saved_files import MOST_BYTES, open_anyway
 
 _MEMORY_DEVICES = 1  # the major number of /dev/null, /dev/urandom and their like
@@ -59,7 +59,7 @@ class OpenFiles(Resource):
     def prepare(self, files: Collection[int]) -> Collection[int]:
         claimed = [fd for fd in sorted(files) if self._claim(fd)]
         if self._has_logs:  # or each copy would write what is held back
-            buffers.flush(lambda fd: not any(fd in each.fds for each in self._files))
+            heap.flush(lambda fd: not any(fd in each.fds for each in self._files))
         try:
             self._cwd = cwd if self._folder.holds(cwd := os.getcwd()) else None
         except FileNotFoundError:
@@ -95,8 +95,11 @@ class OpenFiles(Resource):
                 copies[inode] = stack.enter_context(self._copy_of(stack.enter_context(saved))).fileno()
             for file in self._files:
                 _open_again(file, copies.get(file.status.st_ino, next(iter(file.fds))))
+            for status in (each.status for each in self._files if each.status.st_ino in copies):
+                os.fchmod(copies[status.st_ino], stat.S_IMODE(status.st_mode))
+                os.utime(copies[status.st_ino], ns=(status.st_atime_ns, status.st_mtime_ns))
         named = [each for each in self._files if each.path is not None]
-        sqlite_inodes.translate([(os.fstat(next(iter(each.fds))), each.status) for each in named])
+        sqlite_vfs.translate([(os.fstat(next(iter(each.fds))), each.status) for each in named])
         for file in self._files:
             for lock in file.locks:
                 _lock(next(iter(file.fds)), lock)
@@ -114,7 +117,7 @@ class OpenFiles(Resource):
                 raise Blocker(f"maps the file {mapping.path!r}")
             if mapping.is_shared:
                 self.mapped.add(os.fsencode(self._folder.place_of(mapping.path)))
-                self.writable_mappings += mapping.protection == mmap.PROT_READ | mmap.PROT_WRITE
+                self.writable_mappings += bool(mapping.protection & mmap.PROT_WRITE)
 
     def _claim(self, fd: int) -> bool:
         try:

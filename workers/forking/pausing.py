@@ -15,20 +15,16 @@ from isolate.errors import EpisodeOver, IsolateError
 from isolate.plugins import Adapter, Resource
 
 from ..confining.file_use import Appended
+from ..confining.folders import Folder
+from ..process import Message, Process
 from ..running import families
 from ..seeding import external
 from . import threads
-from .alarms import Alarms
 from .blockers import Blocker, Holdings
-from .children import EndedChildren
-from .connections import IdleConnections
-from .event_loops import EventLoops
-from .folders import Folder
+from .git_index import Indexes
 from .open_files import OpenFiles
-from .owners import Owners
-from .process import Message, Process
+from .resources import Alarms, EndedChildren, EventLoops, IdleConnections, Owners, Services
 from .saved_files import SavedFiles
-from .services import Services
 
 _PID = struct.Struct("<I")
 
@@ -81,13 +77,14 @@ class Image:
         try:
             self._saved.restore(folder)
             self._folder.move_to(folder)
+            self._git.bring_up_to_date(self._folder.path_of)
             for resource in self._resources:
                 resource.wake()
         except EpisodeOver:
             raise
         except Exception as error:
             raise shortage(error) or IsolateError(f"A paused process can't be woken: {describe(error)}") from error
-        del self._saved, self._resources
+        del self._saved, self._git, self._resources
 
     def _prepare(self, adapter: Adapter, holdings: Holdings, carried: set[int], patient: bool) -> None:
         files = OpenFiles(adapter, self._folder, has_logs=holdings.has_logs)
@@ -123,8 +120,10 @@ class Image:
         try:
             for resource in self._resources:
                 resource.pause()
-            self._folder.leave()
-            self._saved = SavedFiles(self._folder.real, store, self._mapped)
+            with self._folder.leaving() as as_seen:
+                self._saved = SavedFiles(self._folder.real, store, self._mapped)
+                self._git = Indexes(self._saved.found, as_seen)
+            self._saved.found = {}
         except Blocker as blocker:
             return str(blocker)
         except Exception as error:

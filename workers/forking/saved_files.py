@@ -22,10 +22,9 @@ from isolate._system import system
 from isolate._system.trees import is_untouched, remove_tree
 from isolate.errors import EpisodeOver
 
+from ..confining.folders import empty
 from ..seeding.entropy import real_seed
-from . import git_index
 from .blockers import Blocker
-from .folders import empty
 
 MOST_FILES = 200_000
 MOST_BYTES = 4 << 30
@@ -55,7 +54,8 @@ class SavedFiles:
         """Save the folder, with links in `packs`. A write to a `mapped` path may leave no trace in its times."""
         self._packs = packs
         self._index = _Index()
-        self._git = git_index.Indexes({})
+        #: The status of each file as it was saved.
+        self.found: dict[bytes, os.stat_result] = {}
         if is_untouched(folder):
             return
         store = _Store(folder)
@@ -74,7 +74,7 @@ class SavedFiles:
             for path, first in _hard_links(found).items():
                 entries[path] = (*entries[path][:4], first)
         self._index.places = {each[3]: known.places[each[3]] for each in entries.values() if stat.S_ISREG(each[0])}
-        self._git = git_index.Indexes(found)
+        self.found = found
         store.replace_index(self._index)
         _link_packs(self._index, store.path, packs)
 
@@ -98,7 +98,6 @@ class SavedFiles:
         for path in sorted((path for path in wanted if path not in kept), key=lambda path: bool(wanted[path][4])):
             self._make(root, path)
         self._put_in_order(root)
-        self._git.bring_up_to_date(root)
         for path, (mode, modified, _, content, _) in reversed(wanted.items()):
             if stat.S_ISDIR(mode) and content != _opacity(root + path):
                 os.setxattr(root + path, _OPAQUE, content) if content else os.removexattr(root + path, _OPAQUE)

@@ -17,12 +17,13 @@ from typing import Any
 from isolate._system import system
 from isolate.plugins import Adapter, Resource
 
+from ..interpreter import heap, modules
 from ..seeding import entropy
-from . import heap
 from .blockers import Blocker
 
 _MOMENT = 0.25  # for a thread that has done its work to say so, or to end
 _PATIENCE = 10.0  # for one that is only on its way back to its queue, or out, on a busy machine
+_OF_ANYIO = "anyio._backends._asyncio.WorkerThread"
 _PLUMBING = ("threading", "queue", "concurrent.futures", "asyncio", "anyio", "_weakrefset", "weakref", "tqdm._monitor")
 
 
@@ -42,6 +43,7 @@ class IdleThreads(Resource):
         if idle := _others():
             _check_locals(idle[0])
             _check_databases(idle[0])
+            _check_idents(idle)
             for pool in (pools := {pool for each in idle if (pool := _pool_of(each))}):
                 _check_pool(pool)
             for pool in pools:
@@ -80,8 +82,9 @@ def _is_idle(thread: Any) -> bool:
     stack = _modules_in(thread)
     if pool := _pool_of(thread):
         return stack[:1] == ["concurrent.futures.thread._worker"] and pool._work_queue.empty() and not pool._shutdown
-    if _kind_of(thread) == "anyio._backends._asyncio.WorkerThread":
-        return "queue.get" in stack and thread.queue.empty() and _is_on_its_way(thread) and not thread.stopping
+    if _kind_of(thread) == _OF_ANYIO:
+        is_stopping = getattr(thread, "pool", thread).stopping  # since anyio 4.17, its threads have one pool
+        return "queue.get" in stack and thread.queue.empty() and _is_on_its_way(thread) and not is_stopping
     return _kind_of(thread) == "tqdm._monitor.TMonitor"
 
 
@@ -102,6 +105,16 @@ def _check_locals(thread: Any) -> None:
         spaces = [space for table in tables for space in table.values() if type(space) is dict and space]
         if len(spaces) > bool(spaces and vars(local)):
             raise Blocker(f"keeps thread-local data in an idle thread such as {thread.name!r}")
+
+
+def _check_idents(idle: list[Any]) -> None:
+    """A thread that is started later has another ident, or the one that another thread had."""
+    idents = {thread.ident for thread in idle}
+    held = gc.get_referents(*(everything := gc.get_objects()))  # the collector doesn't track a dict of numbers
+    held += [value for module in modules.users_own() for value in vars(module).values()]
+    for table in (each for each in (*everything, *held) if issubclass(type(each), dict)):
+        if table is not vars(threading)["_active"] and not dict.keys(table).isdisjoint(idents):
+            raise Blocker(f"keeps data under the ident of an idle thread such as {idle[0].name!r}")
 
 
 def _check_databases(thread: Any) -> None:
@@ -137,6 +150,9 @@ def _check_pool(pool: Any) -> None:
 
 def _own_state(together: threading.Barrier) -> str | None:
     together.wait()
+    for name in vars(threading.current_thread()):
+        if not name.startswith("_"):
+            return f"the attribute {name!r}"
     for variable, value in contextvars.copy_context().items():
         if variable is not entropy.outside and not (isinstance(value, decimal.Context) and _is_usual(value)):
             return f"the context variable {variable.name!r}"
@@ -166,7 +182,9 @@ def _end(thread: Any) -> None:
     if _kind_of(thread) == "tqdm._monitor.TMonitor":
         thread.was_killed.set()
         thread.tqdm_cls.monitor = None
-    elif _kind_of(thread) == "anyio._backends._asyncio.WorkerThread":
+    elif _kind_of(thread) == _OF_ANYIO and hasattr(thread, "pool"):
+        thread.queue.put(None)
+    elif _kind_of(thread) == _OF_ANYIO:
         with contextlib.suppress(AttributeError):
             thread.root_task.remove_done_callback(thread.stop)
         thread.stop()

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
-import numpy as np
 from msgspec import Raw
 from msgspec.structs import replace
 
+from isolate._journal import earlier
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import SPECIAL_METHODS, Filled, Get, Instance, Invoke, Reference, Set
 from isolate._values import pickles, results, writes
@@ -21,7 +21,7 @@ from isolate._values.writes import PLAIN
 from isolate.errors import NotAllowed
 from isolate.plugins import Adapter
 
-from ..serving import notices
+from ..interpreter import notices
 from . import inspection
 
 _MOST_READ = 32
@@ -134,9 +134,8 @@ class Attributes:
         args, kwargs = list(map(self._local, args)), {name: self._local(value) for name, value in kwargs.items()}
         result = self.invoke(call, (args, kwargs), resolved=True)
         edits: Any = watch.edits()
-        if not call.fills:  # in an earlier journal
-            filled = {edit.place for edit in edits if type(edit.value) is np.ndarray and edit.how == "fill"}
-            edits = {name: array for name, array in given.items() if (name,) in filled}
+        if not call.fills:
+            edits = earlier.filled_arrays(given, edits)
         return self.codec.encode(Filled(result, edits), call.path) if edits else result
 
     def _probe(self, call: Get | Invoke, *, hold: bool) -> Raw:
@@ -220,7 +219,7 @@ class Attributes:
         """If it is `passive`, raise `_Computed` rather than run any of the environment's code."""
         if path[0] == "@":
             ours: dict[str, Any] = {"suggest": self._suggest, "drop": self._release, "recalled": self._take_recalled}
-            ours["release"] = self._release  # in earlier journals, where it moves the clock on
+            ours[earlier.RELEASE] = self._release
             if service := {**ours, **self._adapter.services()}.get(path[1:]):
                 return service
             raise AttributeError(f"{type(self._adapter).__name__} has no service {path!r}")

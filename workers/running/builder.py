@@ -22,11 +22,11 @@ from isolate.errors import SpecError
 from isolate.plugins import Adapter
 
 from ..confining import sandbox
+from ..interpreter import own_forks
 from ..seeding import entropy, external, generators, sqlite
 from ..seeding.clock import Clock
-from . import families, own_forks
-from .blueprint import Blueprint
-from .module_state import ModuleState
+from . import families
+from .blueprint import Blueprint, ModuleState
 
 
 class Builder:
@@ -46,7 +46,7 @@ class Builder:
         self._modules: ModuleState | None = None
         if spec.seed_entropy:
             entropy.take_over_urandom()
-        if generators.rules > 2 and (spec.seed_entropy or spec.clock):
+        if generators.rules.pins_real_tools and (spec.seed_entropy or spec.clock):
             sqlite.take_over(random=spec.seed_entropy, clock=spec.clock is not None)
 
     def adopt(self, spec: EncodedSpec) -> None:
@@ -106,7 +106,7 @@ class Builder:
         if self.clock is not None:
             self.clock.set(0)
         if self.prebuilt is not None:
-            if generators.rules > 1:
+            if generators.rules.seeds_prebuilt_again:
                 generators.seed_all(seed, "build")
             return self.prebuilt
         self.load()

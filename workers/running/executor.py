@@ -33,9 +33,9 @@ from isolate.errors import EncodeError, EpisodeOver, NotAllowed, ReplayDiverged,
 from isolate.plugins import Adapter, Transition
 
 from ..confining import sandbox
+from ..interpreter import notices, own_forks
 from ..seeding import external, generators
-from ..serving import notices
-from . import families, inspection, own_forks
+from . import families, inspection
 from .attributes import Attributes
 from .builder import Builder
 
@@ -203,7 +203,7 @@ class Executor:
         encode = self.codec.encode
         seen, earned, told = encode(observation, "observation"), encode(reward, "reward"), encode(info, "info")
         steady = told
-        if over and generators.rules > 1 and (without := without_durations(info)) is not info:
+        if over and generators.rules.ignores_durations and (without := without_durations(info)) is not info:
             steady = self.codec.encode(without, "info")
         extra = self.codec.encode(self.adapter.services()[extra_query](), extra_query) if extra_query else NOTHING
         self.last = last = Stepped(self.seq, index, seen, earned, terminated, truncated, told, extra)

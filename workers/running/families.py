@@ -21,7 +21,6 @@ from isolate._values import pickles
 from isolate.errors import SpecError
 from isolate.plugins import Adapter, Resource, SeedChannel, Transition
 
-from ..forking import tqdm_lock
 from ..seeding import generators
 from ..simulators import nltk_data
 
@@ -34,7 +33,7 @@ _OWN: dict[str, dict[str, str]] = {
         "gym": "workers.adapters.gym:GymAdapter",
         "openenv": "workers.adapters.openenv:OpenEnvAdapter",
         "pettingzoo": "workers.adapters.pettingzoo:PettingZooAdapter",
-        "calls": "workers.adapters.calls:CallsAdapter",
+        "calls": "workers.adapters.any_object:CallsAdapter",
     },
     "isolate.seed_channels": {
         "nle": "workers.simulators.nethack:NetHackChannel",
@@ -53,11 +52,11 @@ def enter(spec: EncodedSpec) -> None:
         os.chdir(spec.cwd)
     sys.path[:] = dict.fromkeys([*(spec.path or ()), *sys.path])
     generators.adopt(spec.seeding)
-    pickles.keeps_own_classes = spec.seeding > 1
+    pickles.keeps_own_classes = generators.rules.keeps_own_classes
     if key := os.environ.pop("ISOLATE_AUTHKEY", None):  # of the host, whose `Manager` the arguments lead to
         importlib.import_module("multiprocessing").current_process().authkey = bytes.fromhex(key)
     hooks: dict[str, Callable[[], None]] = {"nltk": nltk_data.download_only_if_missing, "torch": generators.seed_torch}
-    hooks["tqdm.std"] = tqdm_lock.do_without
+    hooks["tqdm.std"] = _do_without_tqdms_lock
     for name, point in _points("isolate.seed_channels").items():
         hooks[name] = functools.partial(_open_channel, point)
     sys.meta_path.insert(0, _AfterImport(hooks))
@@ -149,6 +148,11 @@ def _open_channel(point: EntryPoint) -> None:
     channel = _load(point)()
     channel.prepare()
     _channels.append(channel)
+
+
+def _do_without_tqdms_lock() -> None:
+    """Forks would share tqdm's lock between processes, and on Python 3.14 that lock also starts a helper process."""
+    sys.modules["tqdm.std"].TqdmDefaultWriteLock.mp_lock = None
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

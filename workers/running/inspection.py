@@ -16,10 +16,10 @@ from typing import Any
 from numpy.random import Generator, RandomState
 
 from isolate._journal import digest
-from isolate._values.generators import bits_of, by_name
+from isolate._values.pickles import bits_of, by_name
 
+from ..interpreter import modules
 from ..seeding import entropy
-from . import modules
 
 _GENERATORS = Generator, RandomState, random.Random
 _SEEDERS = "seed", "setstate", "set_state"

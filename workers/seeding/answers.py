@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
 import pickle
 import re
 import sys
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -21,6 +23,7 @@ from isolate.errors import EncodeError, EnvError
 
 codec = Codec(local=True, in_worker=True)
 
+_NO_PICKLES = Codec(local=False)
 _REQUESTS = ("httpx.Request", "httpx2.Request", "requests.PreparedRequest")
 _RESPONSES = ("httpx.Response", "httpx2.Response", "requests.Response")
 _PRIVATE_IN_URL = re.compile(r"(?<=//)[^/]*@|\?.*")
@@ -28,13 +31,9 @@ _STREAM = "it is a stream. Ask for the whole answer at once"
 
 
 def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes]:
-    """Return a record's `result` and its `with_http`."""
+    """Return a record's `result` and its `pickled`."""
     if raised:
-        error = exceptions.as_env_error("", result, codec, plain=True)
-        error.__cause__ = None
-        parts = {name: each for name, each in vars(result).items() if _is(each, *_REQUESTS, *_RESPONSES)}
-        held = result if _is(result, "urllib.error.HTTPError") else {k: v for k, v in parts.items() if _is_whole(v)}
-        return msgspec.msgpack.encode(failure_of(error)), _pickled(held) if held else b""
+        return _plain_part(result), _pickled(result)
     response = getattr(result, "__dict__", {}).get("http_response", result)  # as OpenAI's raw responses have it
     if _is(response, *_RESPONSES) and _is_whole(response):
         return bytes(codec.encode(None)), _pickled(result)
@@ -44,21 +43,71 @@ def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes]:
     return data, b""
 
 
-def unpacked(record: External, owner: Any) -> Any:
-    """`owner` is what the method was called on, if it is one."""
-    held = _Unpickler(record.with_http, owner).load() if record.with_http else None
-    if not record.raised:
-        return codec.decode(record.result) if held is None else held
-    if isinstance(held, BaseException):
-        return held
-    error = error_of(msgspec.msgpack.decode(record.result, type=Failure))
+def unpacked(record: External, owner: Any, on_lacking: Callable[[str], Exception]) -> Any:
+    """`owner` is what the method was called on. `on_lacking` gives the error for the use of what wasn't kept."""
+    if record.pickled:
+        return _Unpickler(record.pickled, owner, on_lacking).load()
+    return _error_from(record.result) if record.raised else codec.decode(record.result)
+
+
+def _plain_part(raised: BaseException) -> bytes:
+    error = exceptions.as_env_error("", raised, codec, plain=True)
+    error.__cause__ = None
+    return msgspec.msgpack.encode(failure_of(error))
+
+
+def _error_from(plain_part: bytes) -> BaseException:
+    error = error_of(msgspec.msgpack.decode(plain_part, type=Failure))
     assert isinstance(error, EnvError)
-    vars(raised := exceptions.original(error, codec)).update(held or {})
-    return raised
+    return exceptions.original(error, codec)
+
+
+def _other_parts(raised: BaseException) -> dict[str, Any]:
+    """Return the errors and the HTTP exchange that an error holds. Any other object may have a key inside it."""
+
+    def kept(name: str, value: Any) -> Any:
+        if isinstance(value, BaseException) or (_is(value, *_REQUESTS, *_RESPONSES) and _is_whole(value)):
+            return value
+        try:
+            _NO_PICKLES.encode(value)
+        except EncodeError:
+            return _LeftOut(f"`{name}` of {type(raised).__name__}", repr(value) if name == "args" else None)
+        return value
+
+    parts = {name: getattr(raised, name) for name in ("__cause__", "__context__", "__suppress_context__")}
+    parts["args"] = tuple(kept("args", each) for each in raised.args)
+    return parts | {name: kept(name, value) for name, value in vars(raised).items()}
+
+
+def _fill(raised: BaseException, parts: dict[str, Any]) -> None:
+    for name, value in parts.items():
+        with contextlib.suppress(AttributeError):  # a property stands in front of it
+            setattr(raised, name, value)
+
+
+@dataclass
+class _LeftOut:
+    name: str
+    text: str | None  # as it is in its error's message
+
+
+def _lacking(name: str, text: str | None, on_lacking: Callable[[str], Exception]) -> object:
+    def refuse(*args: object) -> NoReturn:
+        raise on_lacking(f"The replay uses {name}, an object that isn't journaled. Have the function catch that error.")
+
+    def attribute(self: object, attribute: str) -> NoReturn:
+        if attribute.startswith("_"):  # a library is looking for a protocol
+            raise AttributeError(attribute)
+        refuse()
+
+    uses = dict.fromkeys(("__bool__", "__eq__", "__len__", "__iter__", "__getitem__", "__call__"), refuse)
+    return type("Lacking", (), {**uses, "__getattr__": attribute, "__repr__": lambda self: text or refuse()})()
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is _LeftOut:
+            return value.name, value.text
         return "client" if _is(value, "openai._base_client.BaseClient", "anthropic._base_client.BaseClient") else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -74,16 +123,26 @@ class _Pickler(pickle.Pickler):
             return type(value), (_public(value.url), value.code, value.msg, value.hdrs, copy.copy(body))
         if _is(value, "openai._models.FinalRequestOptions", "anthropic._models.FinalRequestOptions"):
             return _options, (type(value), value.method, value.post_parser)
+        if isinstance(value, BaseExceptionGroup):
+            return _group, (type(value), value.message, list(value.exceptions))
+        if isinstance(value, BaseException):
+            return _error_from, (_plain_part(value),), _other_parts(value), None, None, _fill
         return NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, owner: Any) -> None:
+    def __init__(self, data: bytes, owner: Any, on_lacking: Callable[[str], Exception]) -> None:
         super().__init__(io.BytesIO(data))
-        self._owner = owner
+        self._owner, self._on_lacking = owner, on_lacking
 
     def persistent_load(self, name: Any) -> Any:
-        return getattr(self._owner, "_client", None)
+        if name == "client":
+            return getattr(self._owner, "_client", None)
+        return _lacking(name[0], name[1], self._on_lacking)
+
+
+def _group(kind: Any, message: str, members: list[BaseException]) -> Any:
+    return BaseExceptionGroup.__new__(kind, message, members)
 
 
 def _options(kind: Any, method: str, post_parser: Any) -> Any:

@@ -38,7 +38,7 @@ class Clock:
     def set(self, seconds: int) -> None:
         self._traveller.move_to(self._start + seconds)
         self.seconds = seconds
-        if generators.rules > 2:  # for child processes, whose own clocks stay real
+        if generators.rules.pins_real_tools:  # for child processes, whose own clocks stay real
             now = int(self._start + seconds)
             date = f"@{now} {self._zone}"
             set_variable("SOURCE_DATE_EPOCH", str(now))

@@ -22,9 +22,9 @@ import numpy.random
 from numpy.random import BitGenerator, RandomState, SeedSequence
 from xxhash import xxh3_64_intdigest
 
-from isolate._values.generators import bits_of, keeps_its_stream
+from isolate._values.pickles import bits_of, keeps_its_stream
 
-from ..running.modules import replace_everywhere
+from ..interpreter.modules import replace_everywhere
 
 Phase = Literal["import", "build", "reset"]
 OfNumpy = RandomState | BitGenerator | SeedSequence
@@ -145,6 +145,15 @@ def states() -> tuple[Any, ...]:
     found = (*_frozen, *_numpy_generators())
     of_numpy = sorted(repr(each.get_state(False) if isinstance(each, RandomState) else each.state) for each in found)
     return sorted(_turns.items()), sorted(hash(generator.getstate()[1]) for generator in _python), of_numpy
+
+
+def put_back_later(stack: contextlib.ExitStack) -> None:
+    """Have each generator that was made with no seed go back to its present state when the stack is closed."""
+    for generator in _python:
+        stack.callback(_set_state, generator, generator.getstate())
+    for each in (*_frozen, *_numpy_generators()):
+        if isinstance(each, BitGenerator):
+            stack.callback(setattr, each, "state", each.state)
 
 
 def is_ours(generator: random.Random | OfNumpy) -> bool:

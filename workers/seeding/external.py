@@ -24,10 +24,10 @@ from isolate._protocol.failures import describe
 from isolate._values.signatures import signature_of
 from isolate.errors import EncodeError, IsolateError, ReplayDiverged, SpecError
 
-from ..running.modules import copy_of, replace_everywhere
-from . import answers, generators, lanes
+from ..interpreter.modules import copy_of, replace_everywhere
+from . import answers, generators, ordering
 from .entropy import outside
-from .recorded import PATIENCE, Recorded, diverged
+from .ordering import PATIENCE, Recorded, diverged
 
 _KEYS = ("api_key", "aws_access_key_id", "aws_secret_access_key", "aws_session_token")  # a replay needs none
 _DEEPEST = 32
@@ -52,7 +52,7 @@ _taken_over: set[Any] = set()
 
 def take_over(names: Sequence[str]) -> None:
     for name in names:
-        lanes.take_over()
+        ordering.take_over()
         owner, attribute, function = _find(name)
         if function not in _taken_over:
             stand_in = _StandIn(name, function, is_method=isinstance(owner, type) and _takes_self(owner, attribute))
@@ -69,7 +69,7 @@ def take_over(names: Sequence[str]) -> None:
 def call(name: str) -> Iterator[None]:
     """Around a call of the environment. It raises what went wrong in it, since the environment may have caught that."""
     global _in_call, _problem
-    lanes.begin(name)
+    ordering.begin(name)
     with _lock:
         _in_call = True
         while _held:
@@ -147,11 +147,11 @@ class _Call:
         global _count
         with _lock:
             _count += 1
-            self._record = _unnoted[_count] = External(name, key, False, b"", False, _count, lanes.current())
+            self._record = _unnoted[_count] = External(name, key, False, b"", False, _count, ordering.current())
         return self._live()
 
     def replay(self, recorded: Recorded, name: str, key: int) -> Any:
-        self._record = first = recorded.claim(name, key, lanes.current())
+        self._record = first = recorded.claim(name, key, ordering.current())
         if first.awaited:
             return self._replay_later(recorded)
         with self._waiting():
@@ -183,7 +183,7 @@ class _Call:
 
     def _give(self, record: External) -> Any:
         with generators.undisturbed():
-            result = answers.unpacked(record, self._owner)
+            result = answers.unpacked(record, self._owner, lambda text: _sticky(diverged(text)))
         if record.raised:
             raise result
         return result
@@ -217,7 +217,7 @@ class _Call:
         try:
             if not raised or isinstance(result, Exception):
                 with generators.undisturbed():
-                    record.result, record.with_http = answers.packed(result, raised=raised)
+                    record.result, record.pickled = answers.packed(result, raised=raised)
         except EncodeError as error:
             raise _sticky(EncodeError(f"What {record.name} gave can't be journaled: {error}")) from None
         finally:

@@ -1,9 +1,4 @@
-"""Seeds every generator that an environment may draw from.
-
-A journal replays under the rules that it was made under. Rules 1 seed only `random` and `numpy.random`. Rules 2 add
-the other generators, entropy and the clock. Rules 3 add temporary names, SQLite and git, and run an object's async
-methods in one task.
-"""
+"""Seeds every generator that an environment may draw from."""
 
 from __future__ import annotations
 
@@ -19,9 +14,10 @@ from typing import Any
 
 import numpy.random
 
+from isolate._journal import earlier
 from isolate._system.posix import libc
 
-from ..running.modules import replace_everywhere
+from ..interpreter.modules import replace_everywhere
 from . import entropy
 
 _seed_python = random.seed  # as it is before `entropy` has wrapped it
@@ -30,18 +26,18 @@ _C_SPARE = ctypes.create_string_buffer(128)
 _HAS_TWO_IN_C = platform.libc_ver()[0] != "glibc"  # where `rand` is `random` by another name
 _ZERO_IN_C = 0x9E3779B9  # C takes the seed 0 for 1
 
-rules = 1
+rules = earlier.rules(1)
 _seed = 0  # for torch, which may be imported at any time, and for a simulator that may be launched at any
 
 
 def adopt(version: int) -> None:
     """Follow these rules from here on. Nothing of the environment has been imported yet."""
     global rules
-    rules = version
-    if rules > 1:
+    rules = earlier.rules(version)
+    if rules.seeds_other_generators:
         libc.initstate(1, _C_STATE, ctypes.c_size_t(len(_C_STATE)))
         entropy.take_over_generators()
-    if rules > 2:
+    if rules.pins_real_tools:
         entropy.take_over_temporary_names()
 
 
@@ -54,7 +50,7 @@ def seed_each(python_seed: int, numpy_seed: int, other_seed: int, phase: entropy
     global _seed
     _seed_python(python_seed)
     numpy.random.seed(numpy_seed % 2**32)
-    if rules > 1:
+    if rules.seeds_other_generators:
         _seed = other_seed
         libc.srandom(in_c := other_seed % 2**32 or _ZERO_IN_C)
         if _HAS_TWO_IN_C:
@@ -69,7 +65,7 @@ def current() -> int:
 
 
 def seed_torch() -> None:
-    if rules > 1 and (generator := _torch_generator()) is not None:
+    if rules.seeds_other_generators and (generator := _torch_generator()) is not None:
         generator.manual_seed(_seed)
 
 
@@ -77,7 +73,7 @@ def states() -> tuple[Any, ...]:
     """Return the generators' states, in a form that compares."""
     state: Any = numpy.random.get_state()
     of_torch = (generator := _torch_generator()) and generator.get_state().numpy().tobytes()
-    others = (_C_STATE.raw, of_torch, entropy.states()) if rules > 1 else ()
+    others = (_C_STATE.raw, of_torch, entropy.states()) if rules.seeds_other_generators else ()
     return random.getstate(), (state[1].tobytes(), *state[2:]), *others
 
 
@@ -92,7 +88,8 @@ def undisturbed() -> Iterator[None]:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
             if (of_torch := _torch_generator()) is not None:
                 stack.callback(of_torch.set_state, of_torch.get_state())
-            if rules > 1:
+            if rules.seeds_other_generators:
+                entropy.put_back_later(stack)
                 stack.callback(libc.setstate, _C_STATE)
                 libc.initstate(1, _C_SPARE, ctypes.c_size_t(len(_C_SPARE)))
         stack.callback(entropy.outside.reset, entropy.outside.set(True))

@@ -10,8 +10,8 @@ import sys
 import time
 from typing import Any
 
-from ..running import sqlite_vfs
-from ..running.modules import replace_everywhere
+from ..interpreter import sqlite_vfs
+from ..interpreter.modules import replace_everywhere
 from . import entropy
 
 _EPOCH = 210_866_760_000_000  # 1970, in milliseconds of the Julian day number

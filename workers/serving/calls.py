@@ -34,10 +34,10 @@ from isolate._protocol.status_table import (
 )
 from isolate.errors import EpisodeTaken, IsolateError, ProtocolError
 
-from ..forking.process import Process
+from ..interpreter import notices
+from ..process import Process
 from ..running.executor import Executor, Result
 from ..running.renewal import give_up
-from . import notices
 from .checkpoints import Checkpoints
 from .journaling import Journal
 from .listener import Listener

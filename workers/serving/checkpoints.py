@@ -12,9 +12,9 @@ from isolate.errors import IsolateError, SpecError
 
 from ..forking.blockers import Blocker
 from ..forking.pausing import Image, Unsaved
-from ..forking.process import Message, Process
+from ..interpreter import notices
+from ..process import Message, Process
 from ..running.executor import Executor
-from . import notices
 
 _REPLAY_SECONDS = 0.4  # one is made, unasked, once a replay would take this long
 _LONGEST_WAIT = 64  # times the usual, after refusals

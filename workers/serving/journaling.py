@@ -11,16 +11,16 @@ from typing import Any
 from msgspec import Raw
 
 from isolate import _journal as journal
-from isolate._journal import Executed, Outcome, series
-from isolate._protocol.messages import Failed, Parent, Reset, Stepped
+from isolate._journal import Executed, Outcome, earlier, series
+from isolate._protocol.messages import Failed, Parent, Reset, Stepped, decode_call
 from isolate._protocol.supervisor_messages import Destination, SessionConfig
 from isolate._system import errands
-from isolate._values import delta
+from isolate._values import delta, results
 from isolate.errors import EpisodeTaken, JournalError, NotReplayable, UnknownEpisode
 
+from ..interpreter import notices
 from ..seeding import external
 from ..seeding.clock import real_time
-from . import notices
 
 MOVED = "It has moved to another node. attach() takes it back."
 _ATTACHED = "Another session has attached to it. attach() takes it back, or reset()."
@@ -93,6 +93,7 @@ class Journal:
 
     def note_start(self) -> None:
         self._started = real_time()
+        self._latest.clear()  # so that the episode can be read by itself
 
     def append(self, raw: bytes | memoryview, answer: Any, outcome: Outcome) -> None:
         writer, config = self.writer, self.config
@@ -101,7 +102,7 @@ class Journal:
         record = Executed(Raw(raw), outcome, self._started)  # type: ignore[arg-type]
         self._started = None
         if config.record:
-            self._append_recorded(writer, record, answer)
+            self._append_recorded(writer, record, raw, answer)
         else:
             writer.append(record)
         self.room = writer.room - self._overhead
@@ -269,7 +270,7 @@ class Journal:
             self.make_room(length)
         external.unwritten.clear()
 
-    def _append_recorded(self, writer: journal.Writer, record: Executed, answer: Any) -> None:
+    def _append_recorded(self, writer: journal.Writer, record: Executed, raw: bytes | memoryview, answer: Any) -> None:
         """Also store what the call gave. An observation is stored as a change to the last one that its player saw."""
         if type(answer) is Stepped:
             observation, player = bytes(answer.observation), self._player()
@@ -277,7 +278,8 @@ class Journal:
             self._latest[player] = observation
             record.recorded = journal.RecordedResult(player, pieces, answer.reward, answer.info)
         elif type(answer) is Failed:
-            record.recorded = journal.RecordedResult(-1, [], error=answer.failure.message)
+            shown = results.shown_of(decode_call(raw), answer.failure)
+            record.recorded = journal.RecordedResult(-1, [], error=answer.failure.message, shown=shown)
         else:
             record.recorded = journal.RecordedResult(-1, [bytes(answer.value)])
         before = writer.size
@@ -309,7 +311,7 @@ def _checked_size(source: journal.Reader, destination: Destination, known_calls:
     if destination.holder is not None and extent.session not in (None, destination.holder):
         raise EpisodeTaken(_ATTACHED)
     if extent.sealed:
-        raise NotReplayable("Its journal reached the limit of its size, and stopped. Call reset().")
+        raise NotReplayable(earlier.SEALED)
     if destination.seq not in (None, calls := known_calls + extent.calls):
         raise JournalError(
             f"The journal {source.path!r} ends after {calls} of the episode's {destination.seq} calls. "

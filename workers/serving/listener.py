@@ -16,12 +16,11 @@ import msgspec
 
 from isolate._protocol.framing import LENGTH, QUIETLY, frame
 from isolate._protocol.messages import MAX_PENDING, AnyAnswer, Call, Failed, Failure, decode_answer
-from isolate._protocol.pipes import Pipes
-from isolate._protocol.shelves import Shelf
+from isolate._protocol.pipes import Pipes, Shelf
 from isolate._system import errands
 from isolate.errors import ProtocolError
 
-from ..forking.process import Process
+from ..process import Process
 
 _encode, _length = msgspec.msgpack.Encoder().encode, LENGTH.pack
 _NO_PIPES = Failure("ProtocolError", "A client must first send its pipes. Install the broker's release of isolate.")

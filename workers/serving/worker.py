@@ -27,21 +27,20 @@ from isolate._system.shortage import shortage
 from isolate.errors import IsolateError, JournalError
 from isolate.plugins import Adapter
 
-from ..confining import sandbox
+from ..confining import effects, sandbox
 from ..confining.file_use import Logs, SharedFiles
-from ..forking import buffers
+from ..confining.folders import Folder
 from ..forking.blockers import Blocker, Holdings
-from ..forking.folders import Folder
 from ..forking.pausing import Image
-from ..forking.process import Message, Process, looked_up, refusal_of
-from ..running import effects, families, modules
+from ..interpreter import heap, modules, notices
+from ..process import Message, Process, looked_up, refusal_of
+from ..running import families
+from ..running.baseline import Baseline
 from ..running.builder import Builder
 from ..running.executor import Executor
 from ..running.renewal import Closed, Renewal
 from ..running.replay import build_for, replay
 from ..seeding import external, generators
-from ..tools.baseline import Baseline
-from . import notices
 from .calls import Calls
 from .checkpoints import PAUSE_TIMEOUT, Checkpoints
 from .journaling import Journal
@@ -235,7 +234,14 @@ class Worker:
         )
         stored = replace(spec, host_environ={}, seeding=p.SEEDING)
         self._journal.header = journal.Header(
-            stored, seed, replayable, builder.versions, config.owner, config.session, config.local, generators.rules
+            stored,
+            seed,
+            replayable,
+            builder.versions,
+            config.owner,
+            config.session,
+            config.local,
+            generators.rules.number,
         )
         if config.record and (parameters := adapter.services().get("parameters")):
             self._journal.header.parameters = parameters()
@@ -431,7 +437,7 @@ class Worker:
             self._flush()
 
     def _flush(self) -> None:
-        buffers.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))
+        heap.flush(python_too=self._holdings.has_logs or bool(self._holdings.new_files(self._own_files())))
 
 
 def _is_gym(adapter: Adapter) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from isolate._broker.folders import Folder
+from isolate._broker.folders import SessionFolder
 from isolate._broker.processes.child import Child
 from isolate._protocol.supervisor_messages import Paused, Report
 
 
 class PausedProcess:
-    def __init__(self, instance: object, folder: Folder, seen_folder: Folder | None) -> None:
+    def __init__(self, instance: object, folder: SessionFolder, seen_folder: SessionFolder | None) -> None:
         self.process: Child
         self.instance = instance
         self.folder = folder
@@ -23,7 +23,7 @@ class PausedProcess:
     def usable(self) -> bool:
         return self.seq is not None and self.process.death is None and not self.process.retired
 
-    def left_changed(self, folder: Folder | None) -> str | None:
+    def left_changed(self, folder: SessionFolder | None) -> str | None:
         """Return a file of the working folder that going back to this, in that folder, would leave changed."""
         return self.folder.written_since(self._wrote) if folder is self.folder else None
 

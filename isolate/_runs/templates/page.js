@@ -61,7 +61,7 @@ function sortBy(column, heading) {
 
 // One group's rollouts. A turn is who acted, the action, what was new after it, the reward and the error.
 
-const nameOf = (number) => data.names.map((name, at) => `${name} ${data.groups[number][1][at]}`).join(", ");
+const nameOf = (number) => data.names.map((name, at) => `${name} ${data.groups.find((row) => row[0] === Number(number))[1][at]}`).join(", ");
 
 function cellOf(rollout, at) {
   if (at >= rollout.turns.length) {

@@ -10,7 +10,7 @@ import os
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from isolate._protocol.messages import EncodedSpec
@@ -19,12 +19,12 @@ from isolate._system.shortage import shortage
 from isolate._system.trees import is_untouched, is_within, make_temporary, remove_tree
 from isolate.errors import IsolateError, SpecError
 
-from ..confining import abilities
-from ..confining.abilities import NO_NAMESPACES
-from ..confining.sandbox import Sandbox
-from ..confining.views import Views, has_mounts_below
+from .. import process
 from ..seeding import entropy
-from . import process
+from . import abilities
+from .abilities import NO_NAMESPACES
+from .sandbox import Sandbox
+from .views import Views, has_mounts_below
 
 #: With `stable_paths`. It has to exist already, and is hidden from the session.
 STABLE = "/var/tmp"
@@ -105,6 +105,13 @@ class Folder:
         at = max((at for at in places if is_within(path, [at])), key=len)
         return f"{places[at]}{path.removeprefix(at)}".removeprefix("/")
 
+    def path_of(self, place: bytes) -> bytes:
+        """Return the path at which the session sees a place in this folder."""
+        for at, upper in self._uppers.items():
+            if place.startswith(start := os.fsencode(f"{upper}/")):
+                return os.fsencode(f"{at}/") + place.removeprefix(start)
+        return os.fsencode(f"{self.seen}/") + place
+
     def copy_blocker(self) -> str | None:
         """Its path may be anywhere once the environment, or a program that it ran, could have read it."""
         self._used = self._used or "TMPDIR" in process.looked_up or _children_use() > self._children_seen
@@ -116,11 +123,29 @@ class Folder:
     def after_own_fork(self) -> None:
         self._children_seen = _children_use()
 
-    def leave(self) -> None:
-        """In a process that is being paused: let go of the mounts, which shows it the real folder."""
-        if self.is_mounted:
-            self._cwd = os.getcwd()
-            namespaces.leave()
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[Callable[[bytes], os.stat_result | None]]:
+        """In a process that is being paused: let go of the mounts, which shows it the real folder.
+
+        Yield what gives the status that a place in this folder had in its view, if it is in one.
+        """
+        views = {os.fsencode(f"{upper}/"): os.open(at, os.O_PATH) for at, upper in self._uppers.items()}
+
+        def status_in_view(place: bytes) -> os.stat_result | None:
+            for upper, fd in views.items():
+                if place.startswith(upper):
+                    with contextlib.suppress(OSError):  # it stands for a file that has been removed
+                        return os.lstat(place.removeprefix(upper), dir_fd=fd)
+            return None
+
+        try:
+            if self.is_mounted:
+                self._cwd = os.getcwd()
+                namespaces.leave()
+            yield status_in_view
+        finally:
+            for fd in views.values():
+                os.close(fd)
 
     def move_to(self, real: str) -> None:
         """In a process that has been woken: take this folder in place of the one that it was paused in."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
+
+from isolate._system.posix import libc
 
 _LARGEST = 512  # of the objects that Python's own allocator serves, in pools of one size each
 _UNUSED_POOL = 12 << 10  # so many bytes in a row can only come from a new pool
@@ -50,3 +54,17 @@ def fill_holes() -> None:
             row, last = row + size if abs(id(filler) - last) <= 4 * size else 0, id(filler)  # our integers lie between
             if row > _UNUSED_POOL:
                 break
+
+
+# What an environment has written to its files, and Python or C still holds back.
+#
+# A worker doesn't exit in the ordinary way, so that would be lost. And a fork would write it a second time.
+
+
+def flush(wanted: Callable[[int], bool] = lambda fd: True, *, python_too: bool = True) -> None:
+    """Flush C's files, and those of Python's whose descriptor is `wanted`."""
+    for file in instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom) if python_too else ():
+        with contextlib.suppress(OSError, ValueError):
+            if wanted(file.fileno()):
+                file.flush()
+    libc.fflush(None)

@@ -19,14 +19,15 @@ from isolate import _journal as journal
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import Failed, Stepped
 from isolate._values.fingerprint import Fingerprint, fingerprint
+from isolate._values.results import shown_of
 from isolate.errors import ReplayDiverged
 from isolate.plugins import Adapter, Transition
 
 from ..confining import abilities
-from ..running import families
-from ..running.builder import Builder
-from ..running.replay import build_for, replay
 from ..seeding import generators
+from . import families
+from .builder import Builder
+from .replay import build_for, replay
 
 Seeds = tuple[int, int, int] | None  # for `random`, for numpy and for all others; None leaves them as they are
 
@@ -193,13 +194,13 @@ class Baseline:
         self._set_clock(self._seconds)  # the call that has brought us here is none of the episode's
         next(self._replay)
         try:
-            _, answer = next(self._replay)
+            call, answer = next(self._replay)
             self._seconds = self._builder.clock.seconds if self._builder.clock else 0
         except ReplayDiverged as error:
             return {"problem": f"ReplayDiverged: {error}", "step": error.step, "field": error.field}
         assert answer is not None
         if isinstance(answer, Failed):
-            return {"error": answer.failure.message}
+            return {"error": answer.failure.message, "shown": shown_of(call, answer.failure)}
         if not isinstance(answer, Stepped):
             return {"value": bytes(answer.value)}
         return {

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from isolate import _journal as journal
 from isolate.errors import IsolateError
 
-from ..confining.sandbox import Sandbox
-from ..forking.folders import Folder
-from ..running import families
-from ..running.builder import Builder
-from ..running.executor import Executor
-from ..running.replay import build_for, execute, replay
+from .confining.folders import Folder
+from .confining.sandbox import Sandbox
+from .running import families
+from .running.builder import Builder
+from .running.executor import Executor
+from .running.replay import build_for, execute, replay
 
 #: The module path, the working folder, that of large arguments, and the arguments that the user has supplied.
 _Context = tuple[tuple[str, ...], str | None, str | None, dict[str, bytes]]

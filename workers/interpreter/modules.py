@@ -121,10 +121,12 @@ def keep_our_own(*shared: types.ModuleType) -> None:
     """Give our modules copies of these. A code grader sets `os.fork` and its like to None before it runs a solution."""
     copies = {id(module): types.ModuleType(module.__name__) for module in shared}
     for module in shared:
-        (space := vars(copies[id(module)])).update(vars(module))
+        vars(copies[id(module)]).update(vars(module))
+    spaces = {id(vars(module)): vars(copies[id(module)]) for module in shared}
+    for space in spaces.values():
         for name, value in space.items():
-            if type(value) is types.FunctionType and value.__globals__ is vars(module):
-                space[name] = copy_of(value, space)
+            if type(value) is types.FunctionType and id(value.__globals__) in spaces:
+                space[name] = copy_of(value, spaces[id(value.__globals__)])
     ours = [module for name, module in sys.modules.items() if name.startswith(("isolate.", f"{_OURS}."))]
     for space in map(vars, (*ours, *copies.values())):
         space.update({name: copies[id(value)] for name, value in space.items() if id(value) in copies})

@@ -40,8 +40,8 @@ from isolate._system.shortage import shortage
 from isolate._system.worker_environ import WITHHELD
 from isolate.errors import AtCapacity
 
-from ..running import own_forks, sqlite_vfs
-from ..seeding import entropy
+from .interpreter import own_forks, sqlite_vfs
+from .seeding import entropy
 
 _decode = msgspec.msgpack.Decoder(AnyInstruction | AnyCall).decode
 _FD_SPACE = socket.CMSG_SPACE(8)

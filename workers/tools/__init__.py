@@ -1,1 +1,0 @@
-"""What the commands run beside an environment: the baseline of an audit, and the debugger."""
