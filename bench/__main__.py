@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from bench.offline import offline
 # Ray comes last and apart, since an idle cluster takes a share of the processors.
 PARTS = ("loops", "sandbox", "local", "ray")
 ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
+
+Figures = dict[str, Any]
 
 
 def main() -> None:
@@ -42,64 +45,73 @@ def main() -> None:
 
     measure = {"loops": _in_loops, "sandbox": _in_sandboxes, "local": _on_one_machine, "ray": _on_ray}
     for part in parts:
-        results = {"machine": machine(), **measure[part](options)}
-        if not options.work:
-            options.out.mkdir(parents=True, exist_ok=True)
-            (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
+        results: Figures = {"machine": machine(), "is_finished": False}
+        for figures in measure[part](options):
+            results |= figures
+            _write(options, part, results)
+        _write(options, part, results | {"is_finished": True})
     if not options.work:
-        from bench import report
-
-        print(report.write(options.out))
+        print((options.out / "results.md").read_text(encoding="utf-8"))
 
 
-def _in_loops(options: argparse.Namespace) -> dict[str, Any]:
+def _write(options: argparse.Namespace, part: str, results: Figures) -> None:
+    """A run takes an hour, so each figure is written as soon as it is known."""
+    from bench import report
+
+    if not options.work:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
+        if results["is_finished"]:
+            report.write(options.out)
+
+
+def _in_loops(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import loops
 
-    return {"loops": [] if options.work else loops.figures(_scale(options))}
+    if not options.work:
+        yield {"loops": loops.figures(_scale(options))}
 
 
-def _in_sandboxes(options: argparse.Namespace) -> dict[str, Any]:
+def _in_sandboxes(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import sandbox
 
-    return {"figures": {} if options.work else sandbox.figures(_scale(options))}
+    if not options.work:
+        yield {"figures": sandbox.figures(_scale(options))}
 
 
-def _on_one_machine(options: argparse.Namespace) -> dict[str, Any]:
+def _on_one_machine(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import costs, features, snapshots
     from bench.rig import Rig
 
-    scale, results = _scale(options), {}
+    scale = _scale(options)
     if not options.work:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
-        results["floors"] = json.loads(floors.stdout)
-        results["features"] = features.renewal(scale) | features.objects(scale) | features.runs(scale)
-        results["features"] |= features.opening_objects(scale)
-        results["snapshots"] = snapshots.figures(scale)
-        results["lifecycle"] = costs.lifecycle(scale)
+        yield {"floors": json.loads(floors.stdout)}
+        of_features = features.renewal(scale) | features.objects(scale) | features.runs(scale)
+        yield {"features": of_features | features.opening_objects(scale)}
+        yield {"snapshots": snapshots.figures(scale)}
+        yield {"lifecycle": (lifecycle := costs.lifecycle(scale))}
     with Rig() as rig:
         if not options.work:
-            results["opening"], results["tail"] = costs.opening(rig, *_counts(options)), costs.tail(rig, 5 * scale)
-        results["throughput"] = _throughput(rig, options, _cells(options), ray=False)
+            yield {"opening": costs.opening(rig, *_counts(options))}
+            yield {"tail": costs.tail(rig, 5 * scale)}
+        yield from _throughput(rig, options, _cells(options), ray=False)
     if not options.work:
-        results["lifecycle"] |= costs.crowd(int(2000 * scale))
-    return results
+        yield {"lifecycle": lifecycle | costs.crowd(int(2000 * scale))}
 
 
-def _on_ray(options: argparse.Namespace) -> dict[str, Any]:
+def _on_ray(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import costs, features
     from bench.rig import Rig
 
     with Rig() as rig:
-        results: dict[str, Any] = {
-            "throughput": _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], ray=True)
-        }
+        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], ray=True)
         if not options.work:
-            results["opening"] = costs.opening_on_ray(rig, *_counts(options))
-            results["method"] = features.method_on_ray(_scale(options))
-    return results
+            yield {"opening": costs.opening_on_ray(rig, *_counts(options))}
+            yield {"method": features.method_on_ray(_scale(options))}
 
 
-def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], *, ray: bool) -> list[Any]:
+def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], *, ray: bool) -> Iterator[Figures]:
     from bench import throughput
 
     rows = []
@@ -109,7 +121,7 @@ def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, in
             for row in throughput.measure(rig, name, count, chosen, repeats, _scale(options)):
                 print("{work}, {sessions} sessions, {runner}: {median:,.0f} steps/s".format_map(row), file=sys.stderr)
                 rows.append(row)
-    return rows
+            yield {"throughput": rows}
 
 
 def _cells(options: argparse.Namespace) -> list[tuple[str, int]]:

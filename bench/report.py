@@ -51,7 +51,7 @@ def _rates(rows: list[dict[str, Any]]) -> str:
     works = list(dict.fromkeys(work for work, _ in cells))
     ordered = sorted(cells.items(), key=lambda item: works.index(item[0][0]))
     return _table(
-        ["work", "runner", *map(str, counts)], ([*key, *(row.get(n, "") for n in counts)] for key, row in ordered)
+        ["work", "runner", *map(str, counts)], ([*key, *(row.get(n, "-") for n in counts)] for key, row in ordered)
     )
 
 
@@ -188,7 +188,7 @@ def _distances(part: Part) -> str:
     )
     return _table(
         ["work", "peer", "the lean floor over the peer", "isolate over the lean floor"],
-        ((work, peer, f"{one:.2f}", f"{other:.2f}") for work, peer, one, other in rows if not math.isnan(one)),
+        ((work, peer, f"{one:.2f}", f"{other:.2f}") for work, peer, one, other in rows),
     )
 
 
@@ -206,11 +206,10 @@ def _ray_targets(part: Part) -> list[Target]:
 
 
 def _verdicts(targets: list[Target]) -> str:
-    rows = (
-        (name, f"{ratio:.3g}", f"{goal:.2g}" if goal < 1 else f"{goal:g}", "yes" if ratio >= goal else "**no**")
-        for name, ratio, goal in targets
-        if not math.isnan(ratio)  # its cells weren't run
-    )
+    rows = []
+    for name, ratio, goal in targets:
+        measured, met = ("not run", "") if math.isnan(ratio) else (f"{ratio:.3g}", "yes" if ratio >= goal else "**no**")
+        rows.append((name, measured, f"{goal:.2g}" if goal < 1 else f"{goal:g}", met))
     return _table(["ratio", "measured", "target", "met"], rows)
 
 
@@ -299,10 +298,11 @@ def _mcp_sections(part: Part, folder: Path) -> dict[str, str]:
     return {"Targets of the MCP server": _verdicts(targets), "Costs of an MCP episode": costs}
 
 
-def write(folder: Path) -> str:
+def write(folder: Path) -> None:
     text = (
         "# Benchmark results\n\nWritten by `python -m bench`. A rate is a median (lowest-highest), and ✗ marks "
-        "trajectories that were wrong.\nCompare figures only within one part.\n"
+        "trajectories that were wrong.\nA dash marks a cell that [the method](../benchmarks.md#method) leaves out. "
+        "Compare figures only within one part.\n"
     )
     parts = [
         ("loops", "Loops", _loop_sections),
@@ -312,9 +312,11 @@ def write(folder: Path) -> str:
         ("ray", "Ray", _ray_sections),
     ]
     for name, title, sections in parts:
-        if (path := folder / f"{name}.json").exists():
-            part = json.loads(path.read_text())
+        part = json.loads(path.read_text()) if (path := folder / f"{name}.json").exists() else {}
+        if not part.get("is_finished"):
+            so_far = f" `{path.name}` has its figures so far." if part else ""
+            text += f"\n## {title}\n\nThis part hasn't been run to its end.{so_far}\n"
+        else:
             text += f"\n## {title}\n\nOn {part['machine']}.\n"
             text += "".join(f"\n### {heading}\n\n{body}\n" for heading, body in sections(part, folder).items())
     (folder / "results.md").write_text(text, encoding="utf-8")
-    return text

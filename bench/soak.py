@@ -63,14 +63,14 @@ def soak(clients: int, sessions: int, episodes: int) -> dict[str, Any]:
             size = memory_of(server.pid, below=False)
             samples.append(
                 {
-                    "MiB": round(size / 2**20, 1),
+                    "MiB": round(size / 2**20, 2),
                     "descriptors": broker.num_fds(),
                     "processes": len(broker.children(True)),
                 }
             )
             work.wait(1)
         wrong = sum(work.get(timeout=1))
-    at = {f"at {percent}%": samples[len(samples) * percent // 100] for percent in (20, 40, 60, 80)}
+    at = {f"at {percent}%": samples[len(samples) * percent // 100] for percent in range(10, 100, 10)}
     return {
         "episodes": episodes // clients * clients,
         "wrong": wrong,

@@ -40,11 +40,13 @@ def test_the_example_for_ray_runs(tmp_path, monkeypatch):
     run_example("docs/scaling.md", tmp_path, command=offline)
 
 
-def test_a_run_is_recorded_and_read_with_the_commands_shown(tmp_path):
-    run_example("docs/runs.md", tmp_path)
-    for command in re.findall(r"^isolate .*", (ROOT / "docs/runs.md").read_text(), re.MULTILINE):
+@needs_namespaces
+@pytest.mark.parametrize(("page", "written", "has"), [("runs", "run.jsonl", "game-2"), ("start", "run.html", "rm total.sh")])
+def test_a_run_is_recorded_and_read_with_the_commands_shown(tmp_path, page, written, has):
+    run_example(f"docs/{page}.md", tmp_path)
+    for command in re.findall(r"^isolate .*", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE):
         subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
-    assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 3
+    assert has in (tmp_path / written).read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
