@@ -69,7 +69,11 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
-    results = {"machine": machine(), "is_finished": True, "opening": asyncio.run(measure(*((1, 2) if options.quick else (8, 64))))}
+    results = {
+        "machine": machine(),
+        "is_finished": True,
+        "opening": asyncio.run(measure(*((1, 2) if options.quick else (8, 64)))),
+    }
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "mcp.json").write_text(text := json.dumps(results, indent=1) + "\n")
     print(text)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import random
 import resource
 import shutil
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +37,15 @@ class Scarce:
         return True
 
 
-def _fork_unless_flagged(fork: Any = os.fork) -> int:
+def _fork_unless_flagged(fork: Callable[[], int]) -> int:
     if any((folder / _FLAG).exists() for folder in Path(os.environ["TMPDIR"]).parents):
         raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
     return fork()
 
 
-if "ISOLATE_WORKER" in os.environ:
-    os.fork = _fork_unless_flagged
+if (_process := sys.modules.get("_isolate_workers.process")) is not None:  # a worker doesn't use our `os.fork`
+    for _name in ("fork_unnoticed", "_fork_of_a_template"):
+        setattr(_process, _name, functools.partial(_fork_unless_flagged, getattr(_process, _name)))
 
 
 def _run_folder(runtime: isolate.Runtime) -> Path:

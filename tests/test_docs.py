@@ -41,7 +41,9 @@ def test_the_example_for_ray_runs(tmp_path, monkeypatch):
 
 
 @needs_namespaces
-@pytest.mark.parametrize(("page", "written", "has"), [("runs", "run.jsonl", "game-2"), ("start", "run.html", "rm total.sh")])
+@pytest.mark.parametrize(
+    ("page", "written", "has"), [("runs", "run.jsonl", "game-2"), ("start", "run.html", "rm total.sh")]
+)
 def test_a_run_is_recorded_and_read_with_the_commands_shown(tmp_path, page, written, has):
     run_example(f"docs/{page}.md", tmp_path)
     for command in re.findall(r"^isolate .*", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE):

@@ -39,7 +39,7 @@ def main(path: str, number: str, context: str) -> None:
             spec = replace(spec, sandbox=spec.sandbox and replace(spec.sandbox, network="host"))
             folder = Folder(f"{files}/session", spec, None, Sandbox(spec, []) if spec.sandbox else None)
             (builder := Builder(spec)).load()
-            if spec.prebuild:
+            if spec.prebuild and not spec.sandbox:
                 builder.prebuild()
             if spec.private_cwd:
                 folder.enter_private_cwd()

@@ -32,7 +32,8 @@ def harmless(spec: p.EncodedSpec, is_known: bool) -> p.EncodedSpec:
     views = tuple(filter(os.path.isdir, (*own.private, *own.shared)))
     sandbox = p.Confinement(views, hidden=tuple(filter(os.path.exists, own.hidden)), network="none", holds_imports=True)
     environ = {**spec.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    return replace(spec, environ=environ, sandbox=None if is_known else sandbox)
+    prebuild = spec.prebuild and spec.sandbox is None  # a session that had a sandbox was never prebuilt
+    return replace(spec, environ=environ, prebuild=prebuild, sandbox=None if is_known else sandbox)
 
 
 @functools.cache

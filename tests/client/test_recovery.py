@@ -171,7 +171,7 @@ def test_retention_removes_finished_journals_by_size_and_age_and_never_a_live_on
         wait_until(lambda: [path.exists() for path in paths] == [False, False, True, True])
         assert live.journal.exists()
     os.utime(paths[2], (0, 0))
-    with isolate.Runtime(tmp_path):
+    with isolate.Runtime(tmp_path, keep_seconds=86_400):
         wait_until(lambda: not paths[2].exists())
     assert paths[3].exists()
 

@@ -197,13 +197,13 @@ def test_a_large_argument_is_stored_once_and_kept_for_as_long_as_a_journal_needs
     (argument,) = (tmp_path / "arguments").iterdir()
     for path in (argument, *journals[:2]):
         os.utime(path, (0, 0))
-    with isolate.Runtime(tmp_path) as runtime:
+    with isolate.Runtime(tmp_path, keep_seconds=86_400) as runtime:
         wait_until(lambda: not any(path.exists() for path in journals[:2]))
     with isolate.Runtime(tmp_path) as runtime, runtime.attach("e2") as session:
         assert session.step("go").observation == session.reset(1, "e2").observation == 7
     for path in (argument, *(tmp_path / "journals").iterdir()):
         os.utime(path, (0, 0))
-    with isolate.Runtime(tmp_path):
+    with isolate.Runtime(tmp_path, keep_seconds=86_400):
         wait_until(lambda: not argument.exists())
 
 

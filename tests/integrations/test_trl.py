@@ -15,8 +15,8 @@ def test_real_training_gives_a_group_one_game_and_outlasts_a_hang_and_a_segfault
         output = training.stdout.read()
         assert training.wait() == 0
     rollouts = re.findall(r"seed (\d): Play\. Game (\d+)\. -> (.*)", output)
-    assert len(rollouts) == 8 and len({game for _, game, _ in rollouts}) == len({each[:2] for each in rollouts}) == 2
-    assert [said == ENVIRONMENT_FAILED for *_, said in rollouts] == [True, True, False, False] * 2
+    assert len(rollouts) == 4 and len({game for _, game, _ in rollouts}) == len({each[:2] for each in rollouts}) == 2
+    assert {said for *_, said in rollouts} == {"Near.", "Far."}  # no reward function is asked about a lost rollout
     outcomes = [(seed, outcome) for seed in (1, 2) for outcome in ("crashed", "crashed", "done", "done")]
     assert f"outcomes: {outcomes}" in output and "'rewards/Guess/mean'" in output
 

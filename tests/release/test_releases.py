@@ -1,6 +1,7 @@
 """What each release printed and stored. Each fixture was made by that release, and is never made again."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -27,7 +28,12 @@ def served(folder):
 
 def test_its_program_prints_the_same(release):
     with started("-P", ROOT / "tests" / "release" / f"program_{release.name}.py") as program:
-        assert program.stdout.read() == (release / "printed.txt").read_text()
+        printed = (release / "printed.txt").read_text()
+        if release.name == "e64575b":  # the changelog has both: a game of several has no one reward, and a key is a tag
+            printed = re.sub(r"(?m)^(\d \{'group': \d} \d) \d\.0", r"\1 None", printed).replace(
+                "1 {} 1", "1 {'key': 'a'} 1"
+            )
+        assert program.stdout.read() == printed
 
 
 def test_a_run_with_branches_a_crash_and_external_results_reads_as_it_did():

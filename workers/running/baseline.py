@@ -185,7 +185,9 @@ class Baseline:
     # Replay
 
     def open_journal(self, path: str) -> None:
-        reader = journal.Reader(path)
+        reader, spec = journal.Reader(path), self._builder.spec
+        if spec.prebuild and spec.sandbox and spec.sandbox.holds_imports:  # so no template has built it
+            self._builder.prebuild()
         self._replay = replay(reader, build_for(reader, self._builder), self._builder)
         self._seconds = 0
 

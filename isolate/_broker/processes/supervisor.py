@@ -289,8 +289,12 @@ class Supervisor:
         """End what dead workers left, even if it left their process group. Return whether there was any."""
         self._sweep_due, found, started = False, False, time.monotonic()
         live = {self._run_mark, *(child.mark for child in self.children.values())}
-        ours = set(system.children())
-        for pid in set(system.suspects()) - self._by_pid.keys():
+        try:
+            ours, suspects = set(system.children()), set(system.suspects())
+        except OSError:  # there is no descriptor to look with
+            self._sweep_soon()
+            return False
+        for pid in suspects - self._by_pid.keys():
             mark = system.mark_of(pid) or 0
             with contextlib.suppress(OSError):
                 marked = mark // MARKS * MARKS == self._run_mark
