@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
+import re
 import select
 import shlex
 import shutil
@@ -27,7 +29,9 @@ with_services: weakref.WeakSet[Shell] = weakref.WeakSet()
 
 _MARK = "ISOLATE_SHELL"
 #: isolate gives a fork other values of these, so they are the process's unless a command has changed them.
-_OF_THE_PROCESS = ("TMPDIR", "ISOLATE_SLOT", "ISOLATE_MARK")
+_OF_THE_PROCESS = (b"TMPDIR", b"ISOLATE_SLOT", b"ISOLATE_MARK")
+#: A line of `export -p`. Its `text` is the value, unless that has an escape in it.
+_DECLARATION = re.compile(rb"""declare -x (?P<name>\w+)(?:="(?P<text>[^"\\]*)"|="(?:[^"\\]|\\.)*")?\n""")
 _POLL, _PORT_PATIENCE = 0.02, 2.0
 _numbers = itertools.count(1)
 
@@ -77,10 +81,12 @@ class Shell:
         with _scratch() as state:
             process, mark = _start(command, self.cwd, self._variables, subprocess.PIPE, state)
             with process:
+                timed_out = True
                 try:
                     timed_out = _read_until_it_ends(process, output, deadline)
                 finally:
-                    _end(process.pid, mark)
+                    if timed_out or not system.has_left_nothing(process.pid):
+                        _end(process.pid, mark)
                 assert process.stdout is not None
                 while select.select([process.stdout], [], [], 0)[0] and output.read(process.stdout.fileno()):
                     pass
@@ -178,17 +184,18 @@ def _start(
     command: str, cwd: str, variables: bytes, output: Any, state: IO[bytes] | None
 ) -> tuple[subprocess.Popen[bytes], str]:
     """The command comes in a file, since an argument's length is limited. Our script is one line long."""
-    mark, environ = str(next(_numbers)), {os.fsdecode(name): os.fsdecode(text) for name, text in os.environb.items()}
-    own = {name: environ[name] for name in _OF_THE_PROCESS if name in environ}
+    mark, (environ, declarations) = str(next(_numbers)), _environ_and_script(variables)
+    own = {name.decode(): os.fsdecode(os.environb[name]) for name in _OF_THE_PROCESS if name in os.environb}
     with _scratch() as source:
         fd, script, last = source.fileno(), "", "exit"  # bash stays, to collect a service that is killed
-        source.write(variables + b"\0" + command.encode(errors="replace") + b"\0")
+        source.write(declarations + b"\0" + command.encode(errors="replace") + b"\0")
         source.seek(0)
         if state is not None:
             unchanged = "".join(f"[[ ${name} == {shlex.quote(text)} ]] && unset {name}; " for name, text in own.items())
             last = "{ __keep $?; } 2>/dev/null"  # the command may set a trap of its own, or exit
             script = (
-                f"__keep() {{ set +eux; {unchanged} unset {_MARK} SHLVL; export -n PWD; printf '%s\\0' \"$PWD\"; "
+                f"__keep() {{ set +aeux; [[ $__kept ]] && return $1; __kept=1; "
+                f"{unchanged} unset {_MARK} SHLVL; export -n PWD; printf '%s\\0' \"$PWD\"; "
                 f"export -p; export -pf; printf '\\0'; return $1; }} >&{state.fileno()}; trap '{last}' EXIT; "
             )
         script += f'IFS= read -rd "" -u {fd} __text; eval "$__text" 2>/dev/null; '
@@ -196,7 +203,7 @@ def _start(
         process = subprocess.Popen(
             ["bash", "--norc", "-c", script],
             cwd=cwd,
-            env={**(own if variables else environ), "PWD": cwd, _MARK: mark},
+            env={**environ, b"PWD": os.fsencode(cwd), _MARK.encode(): mark.encode()},
             executable=_bash(),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -207,6 +214,23 @@ def _start(
     return process, mark
 
 
+def _environ_and_script(variables: bytes) -> tuple[dict[bytes, bytes], bytes]:
+    """bash is slow to declare variables. So it inherits those that are still as this process has them."""
+    ours = dict(os.environb)
+    if not variables:
+        return ours, b""
+    environ = {name: ours[name] for name in _OF_THE_PROCESS if name in ours}
+    declarations, at = [], 0
+    while found := _DECLARATION.match(variables, at):
+        if found["text"] is not None and ours.get(found["name"]) == found["text"]:
+            environ[found["name"]] = found["text"]
+        else:
+            declarations.append(found[0])
+        at = found.end()
+    return environ, b"".join(declarations) + variables[at:]
+
+
+@functools.cache
 def _bash() -> str:
     if (path := shutil.which("bash")) is None:
         raise ConfigError("A Shell needs bash, and there is none on the PATH.")

@@ -18,7 +18,7 @@ from isolate._system.posix import Lock, Mapping, Posix, checked, libc, lower_lim
 _PIDFD_OPEN = 434
 _CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
 _CLONE_PARENT = 0x8000
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _RLIMIT_LOCKS = 10
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
@@ -63,6 +63,10 @@ class Linux(Posix):
 
     def adopt_orphans(self) -> None:
         self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def has_left_nothing(self, child: int) -> bool:
+        self._prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts := ctypes.c_int()), 0, 0, 0)
+        return bool(adopts.value) and self.children() == [child]
 
     def mark(self, mark: int) -> None:
         """Linux has ignored this limit since 2.4. Unlike a variable, it shows in forks, and no program drops it."""

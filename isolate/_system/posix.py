@@ -111,6 +111,10 @@ class Posix:
     def adopt_orphans(self) -> None:
         """Become the parent of any descendant whose own parent ends, so that `suspects` has few to look at."""
 
+    def has_left_nothing(self, child: int) -> bool:
+        """Is it certain that this child, which has ended, has left no process running?"""
+        return False
+
     def mark(self, mark: int) -> None:
         """Mark this process, and all that it will start."""
         set_variable("ISOLATE_MARK", str(mark))
