@@ -1,6 +1,7 @@
 """Real processes for the tests, and ways to wait for them."""
 
 import contextlib
+import importlib.metadata
 import os
 import shutil
 import socket
@@ -19,6 +20,8 @@ from bench.offline import offline
 from isolate._system import system
 from isolate._system.linux import Linux
 
+#: Only the games of this release keep their process unasked.
+GAMES_RENEW = importlib.metadata.version("textarena") == "0.7.4"
 ROOT = Path(__file__).resolve().parents[1]
 IN_CLUSTER = "ISOLATE_TEST_CLUSTER" in os.environ
 CLIENTS = ["on_ray"] if IN_CLUSTER else ["runtime", "over_tcp"]  # the fixtures that `client` stands for in turn

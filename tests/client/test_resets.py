@@ -13,7 +13,7 @@ import pytest
 import isolate
 from isolate._client.lowlevel import Driver, wait
 from tests.envs import Base, Evaluates
-from tests.support import evaluates, family, kill, module, observed, play, seen, tiny, wait_until
+from tests.support import GAMES_RENEW, evaluates, family, kill, module, observed, play, seen, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
 
@@ -42,7 +42,7 @@ def test_a_renewed_episode_equals_a_new_process_after_one_that(client, in_a_new_
         elif earlier == "was reached into":
             session.set("state.role_mapping.-1", "A default argument, which every copy shares")
         assert play(session, 2, MOVES) == in_a_new_process
-        assert (session.pid == pid) == (earlier != "was reached into")
+        assert (session.pid == pid) == (GAMES_RENEW and earlier != "was reached into")
 
 
 def test_a_renewed_episode_is_listed_recovered_and_attached_like_any_other(client, in_a_new_process):

@@ -8,7 +8,7 @@ import pytest
 
 import isolate
 from isolate._runs.episodes import Run
-from tests.support import ended, evaluates, kill, module, play, started, tiny, wait_until
+from tests.support import GAMES_RENEW, ended, evaluates, kill, module, play, started, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
 DRAWS = tiny("DrawingConstructor", renew=True, replayable=True)
@@ -24,7 +24,7 @@ def pid_and_episode(client, spec, seed, actions=("go", "go")):
 def test_an_episode_on_a_warm_worker_equals_one_on_a_new_process(client, spec, actions):
     cold = isolate.Spec(getattr(spec, "target", spec), renew=False)
     warm = [pid_and_episode(client, spec, seed, actions) for seed in (1, 2, 3, 1)]
-    assert len({pid for pid, _ in warm}) == 1
+    assert len({pid for pid, _ in warm}) == (1 if GAMES_RENEW or not isinstance(spec, str) else 4)
     assert [episode for _, episode in warm] == [
         pid_and_episode(client, cold, seed, actions)[1] for seed in (1, 2, 3, 1)
     ]
@@ -154,7 +154,7 @@ def test_rollouts_of_a_game_use_warm_workers(runtime):
 
     pids, played = set(), set()
     asyncio.run(main())
-    assert len(pids) == len(played) == 1
+    assert len(played) == 1 and len(pids) == (1 if GAMES_RENEW else 3)
 
 
 def test_a_copy_of_a_reopened_session_has_the_environment_of_that_opening():
