@@ -77,7 +77,8 @@ class SharedFiles(FileUse):
         super().__init__(folder, target)
         self._cwd, self._writers = os.getcwd(), f"{config.ours[0]}/writers"
         journals = [config.journals, parents_of(config.journals)] if config.journals else []
-        self._exempt = list(map(os.path.realpath, [config.ours[0], sys.prefix, *journals]))
+        virtualenv = [] if is_within(self._cwd, [os.path.realpath(sys.prefix)]) else [sys.prefix]  # which may be /usr
+        self._exempt = list(map(os.path.realpath, [config.ours[0], *virtualenv, *journals]))
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         flags = arguments[2] if event == "open" else os.O_RDWR if event == "sqlite3.connect" else os.O_WRONLY
