@@ -83,7 +83,7 @@ def _on_one_machine(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import costs, features, snapshots
     from bench.rig import Rig
 
-    scale = _scale(options)
+    scale, rows = _scale(options), list[Figures]()
     if not options.work:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         yield {"floors": json.loads(floors.stdout)}
@@ -95,7 +95,10 @@ def _on_one_machine(options: argparse.Namespace) -> Iterator[Figures]:
         if not options.work:
             yield {"opening": costs.opening(rig, *_counts(options))}
             yield {"tail": costs.tail(rig, 5 * scale)}
-        yield from _throughput(rig, options, _cells(options), ray=False)
+        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[1] <= 256], rows, ray=False)
+    for cell in (cell for cell in _cells(options) if cell[1] > 256):
+        with Rig() as rig:  # thousands of sessions need the memory that the servers and the warm workers had
+            yield from _throughput(rig, options, [cell], rows, ray=False)
     if not options.work:
         yield {"lifecycle": lifecycle | costs.crowd(int(2000 * scale))}
 
@@ -105,16 +108,17 @@ def _on_ray(options: argparse.Namespace) -> Iterator[Figures]:
     from bench.rig import Rig
 
     with Rig() as rig:
-        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], ray=True)
+        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], [], ray=True)
         if not options.work:
             yield {"opening": costs.opening_on_ray(rig, *_counts(options))}
             yield {"method": features.method_on_ray(_scale(options))}
 
 
-def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], *, ray: bool) -> Iterator[Figures]:
+def _throughput(
+    rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], rows: list[Figures], *, ray: bool
+) -> Iterator[Figures]:
     from bench import throughput
 
-    rows = []
     for name, count in cells:
         if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
             repeats = 1 if options.quick else options.repeats if count == 16 and not ray else 5
