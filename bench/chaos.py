@@ -86,9 +86,9 @@ def chaos(kills: int, seed: int) -> dict[str, Any]:
                 pids = [row.pid for row in runtime.episodes() if row.pid is not None and row.state != "starting"]
                 with contextlib.suppress(psutil.NoSuchProcess, IndexError, ValueError):
                     victim = psutil.Process(rng.choice(pids))  # so there is always work under way
+                    ancestors = victim.parents()
+                    broker = [process.pid for process in ancestors].index(runtime.broker_pid)  # or it isn't ours
                     if kind != "worker":
-                        ancestors = victim.parents()
-                        broker = [process.pid for process in ancestors].index(runtime.broker_pid)
                         victim = ancestors[broker] if kind == "broker" else rng.choice(ancestors[:broker])
                     victim.kill()
                     killed[kind] += 1
