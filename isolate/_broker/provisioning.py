@@ -166,10 +166,16 @@ class Provisioning:
                 if not (attempts and (death.accidental or nearest)):
                     raise
                 paused = [each for each in paused if each is not nearest or death.accidental]
-            except IsolateError as error:  # one of no other kind is a failure to wake, as when its files have gone
-                if type(error) is not IsolateError or nearest is None or not replayable:
+            except IsolateError as error:
+                if type(error) is not IsolateError:  # which is a failure to start or to wake, as when files have gone
                     raise
-                paused = [each for each in paused if each is not nearest]
+                self._supervisor.mend_folders()
+                if nearest is not None and replayable:
+                    paused = [each for each in paused if each is not nearest]
+                    continue
+                attempts -= 1
+                if not attempts:
+                    raise
 
     async def change_holder(self, entry: SessionEntry) -> WorkerAssigned:
         """Have the live worker serve the entry's present session. Raises `Death`."""

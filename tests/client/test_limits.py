@@ -212,6 +212,14 @@ def test_after_a_cleaner_the_runtime_can_be_reached_and_its_folders_are_used_aga
     assert not os.path.exists(folder)
 
 
+def test_a_worker_whose_folder_a_cleaner_takes_as_it_starts_is_replaced(tmp_path):
+    with isolate.Runtime() as runtime:
+        folder = os.path.dirname(runtime.address.removeprefix("ipc://"))
+        once = f"os.path.exists({str(tmp_path / 'taken')!r}) or os.rename({folder!r}, {str(tmp_path / 'taken')!r})"
+        assert runtime.open(evaluates("7", once)).reset(1).observation == 7
+    assert (tmp_path / "taken").is_dir()
+
+
 def test_the_time_for_which_a_job_is_suspended_counts_against_no_deadline(tmp_path):
     with isolate.Runtime() as runtime, runtime.open(tiny("Draws")) as session, ThreadPoolExecutor() as pool:
         session.reset(1)
