@@ -176,7 +176,7 @@ def _positive(name: str, value: Any) -> float:
 
 
 def _scratch() -> IO[bytes]:
-    """It has no name, so it is none of the session's files."""
+    """Return a file with no name, which is therefore none of the session's files."""
     return open(system.shared_memory(0), "r+b", buffering=0)
 
 
@@ -292,7 +292,7 @@ def _launch(service: _Service, mode: str = "w+b", *, waits: bool = True) -> None
         time.sleep(_POLL)
     with open(os.path.join(tempfile.gettempdir(), f"service-{service.port}.log"), mode, buffering=0) as log:
         process, service.mark = _start(service.command, service.cwd, service.variables, log, None)
-        service.pid, process.returncode = process.pid, 0  # it is ours to wait for, and no copy's
+        service.pid, process.returncode = process.pid, 0  # this process waits for the service, and no copy does
         deadline = time.monotonic() + service.timeout
         while waits and not listens(os.getpid(), service.port):
             ended = os.waitid(os.P_PID, service.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -7,7 +7,7 @@ class IsolateError(Exception):
     """The base of every error. `episode_id` names the episode, where there is one."""
 
     episode_id: str | None = None
-    _plain: str | None = None  # its message, from before that was given an episode and advice
+    _plain: str | None = None  # the message, from before it was given an episode and advice
 
 
 # The request was wrong. Nothing changed: mend it and call again.

@@ -29,7 +29,7 @@ def env(factory: Callable[..., Any], *, runtime: BaseClient | None = None, **spe
 
 
 def parallel_env(factory: Callable[..., Any], *, runtime: BaseClient | None = None, **spec_fields: Any) -> ParallelEnv:
-    """Likewise for a `ParallelEnv`."""
+    """Like `env`, for a `ParallelEnv`."""
     return _open(ParallelEnv, factory, runtime, spec_fields)
 
 
@@ -147,7 +147,7 @@ class AECEnv(_Game, pettingzoo.AECEnv):  # type: ignore[misc]
         self._step(action)
 
     def observe(self, agent: Any) -> Any:
-        """That of the agent whose turn it is has come with the step."""
+        """The observation of the agent whose turn it is has come with the step."""
         driver = self._isolate_link.driver
         self._isolate_link.run(driver.send_writes)
         if (last := driver.last_answer) and (driver.position == self._seen_at or driver.position[1] == last.seq):

@@ -66,16 +66,16 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
         self._seed = random.getrandbits(31) if self._row.get("seed") is None else seed_from(self._row["seed"])
         self._rollout: Rollout | None = None
         self._first_position: Any = None
-        self._metrics: Any = None  # they come with its last step
+        self._metrics: Any = None  # the metrics come with the last step
         self._earned = 0.0
 
     def init(self, prompt: Any) -> Any:
         if self._rollout is not None and self._isolate_link.driver.position != self._first_position:
-            result, failed = self._use("init", prompt)  # it must keep what was done
+            result, failed = self._use("init", prompt)  # the environment must keep what was done
         else:
             result = self._begin({"method": "init", "args": (prompt,), "kwargs": {}})
             failed = self._rollout is None or self._rollout.lost
-        return (prompt, {}) if failed else result  # its first step then ends it
+        return (prompt, {}) if failed else result  # a failed rollout ends at its first step
 
     def step(self, action: Any) -> Any:
         result, failed = self._use("step", action)

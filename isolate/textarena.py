@@ -47,7 +47,7 @@ class _Part(Proxy):
         game = self._isolate_link
         game.check_unfreed()
         state = game.run(lambda: game.driver.get(self._isolate_prefix.removesuffix(".")))
-        if hasattr(textarena.State, "lang"):  # its main branch keeps that on the class, which a copy leaves behind
+        if hasattr(textarena.State, "lang"):  # TextArena's main branch keeps that on the class, which isn't copied
             state.lang = self.lang
         return state
 

@@ -103,7 +103,7 @@ class _Begun(NamedTuple):
 
 
 class _Environment(Proxy):
-    """Its own names are private, since the trainer takes every public function for a tool."""
+    """An environment for TRL. Our own names are private, since the trainer takes every public function for a tool."""
 
     _isolate_spec: ClassVar[Spec]
     _isolate_fault_reward: ClassVar[float | None]
@@ -121,7 +121,7 @@ class _Environment(Proxy):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that a reward function's `isinstance` holds. The trainer itself compares `type`."""
+        """Make a reward function's `isinstance` hold. The trainer itself compares `type`."""
         return type(self)._isolate_original
 
     def __getattribute__(self, name: str) -> Any:

@@ -151,7 +151,7 @@ class Process:
     def reap(self, instruction: Reap) -> None:
         status = None
         with contextlib.suppress(ChildProcessError):
-            status = os.waitpid(instruction.pid, 0)[1]  # it has ended, or has been killed
+            status = os.waitpid(instruction.pid, 0)[1]  # the child has ended, or has been killed
         if instruction.report:
             self.report(Ready(status=status))
 
@@ -214,7 +214,7 @@ class Process:
 
     def forget_output(self) -> None:
         """What an earlier session has printed is none of the next one's."""
-        with contextlib.suppress(OSError):  # it has no file of its own
+        with contextlib.suppress(OSError):  # this process has no file of its own
             if os.stat(path := f"{self.folder}.out").st_size:
                 os.truncate(path, 0)
 

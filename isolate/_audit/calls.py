@@ -16,7 +16,7 @@ from isolate._protocol import messages as p
 from isolate._values.codec import Codec
 from isolate.errors import ConfigError
 
-Call = dict[str, Any]  # its `method`, `args` and `kwargs`, as in a transcript
+Call = dict[str, Any]  # a call's `method`, `args` and `kwargs`, as in a transcript
 Calls = Sequence[Any] | str | os.PathLike[str]
 
 

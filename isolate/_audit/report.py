@@ -106,7 +106,7 @@ class Cures:
                 if where := parting(run, self._trials.isolated(session, self._seed, self._actions, run)):
                     return where
         if self._trials.spec.clock is None and "clock" not in changes:
-            with contextlib.suppress(IsolateError):  # it may not start at all on that day, which proves nothing
+            with contextlib.suppress(IsolateError):  # an environment that can't start on that day proves nothing
                 later = self._play(run, clock=datetime.datetime.now() + _SHIFT, **changes)
                 return None if faulted(later) else parting(run, later)
         return None

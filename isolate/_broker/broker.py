@@ -182,7 +182,7 @@ class Broker:
         if entry is None:
             return []
         if request.abandon and entry.capabilities is not None and not entry.capabilities.replayable:
-            # Its worker is all there is of the episode, so that stays for a lease, in which it can be attached.
+            # The worker is all there is of the episode, so it stays for a lease, in which it can be attached.
             asyncio.get_running_loop().call_later(self._lease, self._expire, peer, request.session)
             return []
         paused = [each.process for each in entry.checkpoints.paused]
@@ -221,7 +221,7 @@ class Broker:
                 raise error_of(death.failure(subject, None if request.episode_id else "SpecError")) from None
             except AtCapacity:
                 self._sessions.claim(entry, None)
-                if entry.worker is None and known is not None:  # it ran out only after the earlier worker was ended
+                if entry.worker is None and known is not None:  # room ran out only after the earlier worker was ended
                     raise EpisodeOver("Its reset ran out of room halfway. Call reset() again.")  # noqa: B904
                 raise
 
@@ -267,7 +267,7 @@ class Broker:
                 try:
                     with contextlib.suppress(Death):
                         assigned = await self._provisioning.change_holder(entry)
-                except UnknownEpisode:  # its holder has just begun another, and keeps that
+                except UnknownEpisode:  # the episode's holder has just begun another, and keeps that
                     self._sessions.move(entry, *earlier)
                     raise
             try:

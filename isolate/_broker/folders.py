@@ -14,7 +14,7 @@ from isolate.errors import AtCapacity
 
 
 class SessionFolder:
-    """It stays while anything holds it: a paused process, or a fork that has its own files mounted on this path."""
+    """A folder stays while anything holds it: a paused process, or a fork that has mounted its own files there."""
 
     def __init__(self, path: str, root: str, everyone: dict[str, SessionFolder]) -> None:
         self.path = path
@@ -38,7 +38,7 @@ class SessionFolder:
                 _discard(family, self._root)
 
     def vacate(self) -> None:
-        """Its session has ended."""
+        """Empty the folder, once its session has ended."""
         for part in ("/tmp", "/cwd", "/views", ".saved", ".work"):
             _discard(f"{self.path}{part}", self._root)
         with contextlib.suppress(OSError):

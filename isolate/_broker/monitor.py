@@ -169,7 +169,7 @@ class Log:
         for line in iter(self._lines.get, b""):
             try:
                 while line:
-                    select.select([], [_STDERR], [])  # it may have been made non-blocking
+                    select.select([], [_STDERR], [])  # the stream may have been made non-blocking
                     line = line[os.write(_STDERR, line) :]
             except OSError:
                 self.dropped += 1

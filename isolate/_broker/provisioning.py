@@ -240,7 +240,7 @@ class Provisioning:
         if worker.death is None:
             await asyncio.wait([worker.ended], timeout=worker.close_timeout + DYING_TIMEOUT)
         if entry.folder is not None and entry.folder.has_files():
-            self._supervisor.sweep()  # its daemons might go on writing there
+            self._supervisor.sweep()  # the worker's daemons might go on writing there
 
     def _see_at(self, entry: SessionEntry, path: str | None) -> None:
         earlier, entry.seen_folder = entry.seen_folder, self._folders.at(path)
@@ -271,7 +271,7 @@ class Provisioning:
                 self._sessions.free(place)
 
         if entry.worker is not worker or entry.spec is None:
-            return  # it is being ended
+            return  # the worker is being ended
         if isinstance(message, KeepCheckpoint):
             keep(lambda each: each.seq == message.seq)
             return

@@ -133,7 +133,7 @@ def _named_by(call: p.AnyCall, spec: p.EncodedSpec) -> Iterator[tuple[str, str]]
 
 
 def _method_in(envelope: Raw) -> object:
-    """It must be a plain dict with plain text there, or the worker might find another method in it than we do."""
+    """The envelope must be a plain dict of plain text, or the worker might find another method in it than we do."""
     try:
         method = _decode_table(envelope).get("method")
         return None if method is None else msgspec.msgpack.decode(method, type=str)

@@ -159,8 +159,8 @@ def _needs(folders: list[str], held: Collection[str]) -> Iterator[tuple[str, flo
             header, folder = file.header, journal.arguments_of(folders[0], file.header.owner)
             parent = f"{parents}/{header.parent.name}" if header.parent else None
             return parent, [f"{folder}/{name}" for name in header.spec.stored.values()]
-        with contextlib.suppress(OSError):  # it has just been removed
-            if os.stat(path).st_size and not path.endswith(".draft"):  # it is damaged, or of a later release
+        with contextlib.suppress(OSError):  # the journal has just been removed
+            if os.stat(path).st_size and not path.endswith(".draft"):  # a damaged journal, or one of a later release
                 return None, [_ANY]
         return None, []
 

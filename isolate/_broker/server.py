@@ -296,9 +296,9 @@ class Server:
         try:
             connection.socket.send(connection.identity, zmq.NOBLOCK | zmq.SNDMORE)
         except zmq.Again:
-            return True  # it is slow to read, and the next greeting tries again
+            return True  # the client is slow to read, and the next greeting tries again
         except zmq.ZMQError:
-            connection.outbox = []  # it asks again when it reconnects
+            connection.outbox = []  # the client asks again when it reconnects
             return False
         connection.socket.send(_encode(p.Replies(p.VERSION, connection.outbox, failure)), zmq.NOBLOCK)
         connection.outbox = []

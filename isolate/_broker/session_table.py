@@ -30,7 +30,7 @@ class Peer:
     local: bool  # on a Unix socket, so of this machine and user
     guest: bool  # held to the operator's rules
     owner: str  # whose episodes it sees: "" for the broker's own user, else its key
-    name: str | None = None  # its key's, in the list of clients
+    name: str | None = None  # what the list of clients calls its key
     sessions: set[SessionEntry] = field(default_factory=set)
     turn: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_FORKS_AT_ONCE))
 
@@ -41,7 +41,7 @@ class Place:
 
     peer: Peer
     needed: bool = False  # if not, it gives way to any that is
-    is_standing: bool = False  # it is kept while it is empty, since its session can't recover without it
+    is_standing: bool = False  # the place is kept while empty, since its session can't recover without it
     paused: list[PausedProcess] = field(default_factory=list)
 
     def keep(self, kept: Collection[PausedProcess] = ()) -> None:
@@ -58,7 +58,7 @@ class SessionEntry:
     owner: str
     checkpoints: Place
     admitted: bool = False  # counted against capacity
-    slot: int = 0  # its ISOLATE_SLOT
+    slot: int = 0  # the value of ISOLATE_SLOT
     spec: EncodedSpec | None = None
     levels: Levels = field(default_factory=dict)
     template: Template | None = None
@@ -143,7 +143,7 @@ class SessionTable:
         self._count(entry.peer, -1)
         if worker is None or worker.death is not None:
             heapq.heappush(self._free_slots, entry.slot)
-        else:  # it may hold its port until it has ended
+        else:  # the worker may hold its port until it has ended
             worker.ended.add_done_callback(lambda _: heapq.heappush(self._free_slots, entry.slot))
 
     # Warm workers. A client closes and reopens one with no word to the broker, so each stays in its session's entry.

@@ -80,7 +80,7 @@ class Snapshots:
         if not isinstance(snapshot := self._by_peer.get(peer, {}).get(name), KeptSnapshot):
             return None
         if snapshot.place.paused:
-            self._sessions.reserve(snapshot.place, "a snapshot", evict=False)  # it is the last to give way now
+            self._sessions.reserve(snapshot.place, "a snapshot", evict=False)  # a snapshot in use gives way last
         return snapshot
 
     def lend(self, snapshot: KeptSnapshot, entry: SessionEntry) -> list[PausedProcess]:

@@ -148,7 +148,7 @@ class Store:
                     os.makedirs(copy.parent, mode=0o700, exist_ok=True)
                     os.replace(shutil.copy(Path(self.arguments(header.owner), name), f"{copy}.{os.getpid()}"), copy)
             with contextlib.closing(journal.Writer(path, fsync=self._fsync)) as writer:
-                if self.temporary:  # it is to outlive the folder that has the journal
+                if self.temporary:  # the copy is to outlive the folder that has the journal
                     writer.start_as_copy(reader, size)
                 else:
                     writer.start_from(reader.file, size)

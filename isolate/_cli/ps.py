@@ -37,7 +37,7 @@ def ps(address: str | None, key: str | None, ray: str | None, watch: bool, as_da
             except BrokerUnavailable as error:
                 if not watch:
                     raise
-                print(error, file=sys.stderr)  # it may be restarting
+                print(error, file=sys.stderr)  # the broker may be restarting
                 time.sleep(1)
                 continue
             if as_data:

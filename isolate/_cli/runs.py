@@ -57,7 +57,7 @@ def filters(command: Callable[..., None]) -> Callable[..., None]:
 @replay_option
 def show(folder: str, episode_id: str, arguments: bool, replay: bool) -> None:
     """Print one episode: each action, and what was new to the agent after it. The start of its id will do."""
-    logging.getLogger("isolate").setLevel(logging.ERROR)  # its note is printed below
+    logging.getLogger("isolate").setLevel(logging.ERROR)  # the episode's note is printed below
     with terminal.progress("Looking for it"):
         episode = Run(folder, report, replay=replay).find(episode_id)
     facts = dict(zip(COLUMNS, cells_of(episode), strict=True)) | {"parent": terminal.one_line(episode.parent or "")}

@@ -78,7 +78,7 @@ class Driver:
         self.channel = channel
         self.machine = Machine(channel.session, spec)
         self.codec = _CODECS[channel.connection.local]
-        self.assigned: p.WorkerAssigned | None = None  # its latest worker
+        self.assigned: p.WorkerAssigned | None = None  # the session's latest worker
         self._episode_ids = series.Ids()
         self._constants: dict[str, Any] = {}
         self._unreached: tuple[int | None, int | None] = None, None  # the latest such start, and under what seed
@@ -289,7 +289,8 @@ class Driver:
 
     async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
         """A `lasting` assignment is made again on each new environment."""
-        copy = self._copies.take(path, value) if self._copies else None  # it goes back with all that was written
+        # A copy goes back with all that was written to it.
+        copy = self._copies.take(path, value) if self._copies else None
         await self.send_writes()
         source = self._copies.holding(value) if self._copies else None
         sent = p.Reference(0, source.path, ()) if source and source.position == self.position else value

@@ -33,7 +33,7 @@ class Silence(OSError):
 
 
 class Lane(Protocol):
-    """Its calls raise `OSError` if the worker can't be reached."""
+    """The way to a worker. A call raises `OSError` if the worker can't be reached."""
 
     def send(self, call: p.AnyCall) -> Awaitable[Any]: ...
     def receive(self) -> p.AnyAnswer | p.Gone: ...
@@ -106,7 +106,7 @@ class ShelvedLane(BlockingLane):
 
 
 class AsyncLane:
-    """It stays registered with the loop between calls, since registering costs as much as a step."""
+    """A lane that stays registered with the loop between calls, since registering costs as much as a step."""
 
     def __init__(self, path: str) -> None:
         self._pipes = Pipes.offer(path)

@@ -79,7 +79,7 @@ class Change(Struct):
     """A call whose effect is meant to outlast resets."""
 
     call: p.Set | p.Invoke
-    repeatable: bool = True  # it may be made again on each new environment. If not, this environment has to stay
+    repeatable: bool = True  # if the change can't be made again on a new environment, this one has to stay
     settings: tuple[p.Set, ...] = ()  # what is made again then, if that isn't the call itself
 
 
@@ -121,7 +121,7 @@ class History(Struct):
 
     calls: int = 0  # in its journal
     was_reset: bool = False
-    running: bool = False  # it has an episode that calls can reach, be it at its last step
+    running: bool = False  # the session has an episode that calls can reach, be it at its last step
     changed: bool = False  # for good, so that resets go on with it
     irreplaceable: bool = False  # by a call before its first reset, which mustn't be made again
     settings: tuple[p.Set | p.Invoke, ...] = ()  # which are made again on each new environment
@@ -397,7 +397,7 @@ class Machine:
         return self._begin(self._operation)
 
     def _reopened(self, answer: p.Returned) -> Action:
-        """It is as a new worker would be."""
+        """Go on with a warm worker as with a new one."""
         assert self._warm.capabilities is not None
         capabilities = replace(self._warm.capabilities, built_under=self._build_seed)
         return self._opened(replace(self._warm, capabilities=capabilities, position=_START, checkpoint=False))
@@ -452,7 +452,7 @@ class Machine:
         self._take_history(self._rewind.history)
         return assigned if self._operation is self._rewind else self._go_on()
 
-    # It went wrong
+    # Faults
 
     def _gone(self, gone: p.Gone) -> Action:
         """The worker is no more. Go on unnoticed if the call is not to blame and nothing is lost."""
@@ -517,7 +517,7 @@ class Machine:
     def _restore_refused(self, refused: Refused) -> Action:
         error, self.state = refused.error, "lost"
         if isinstance(error, EpisodeTaken) and isinstance(self._operation, StartEpisode) and not self.history.changed:
-            self._end(EpisodeOver, "Call reset().")  # its past went to another session, so none of it is lost
+            self._end(EpisodeOver, "Call reset().")  # the episode went to another session, so none of it is lost
             return self._go_on()
         if isinstance(error, UnknownEpisode):
             return self._died(None, _NO_JOURNAL)
@@ -562,7 +562,7 @@ class Machine:
         return bool(self.history.calls) and what_is_kept(self.capabilities, self.history, reset) == "continued"
 
     def _may_have_started(self, gone: p.Gone) -> bool:
-        """Its broker vanished under a new worker's first reset, which mustn't be executed twice."""
+        """Did the broker vanish under a new worker's first reset, which mustn't be executed twice?"""
         return (
             gone.failure is None and not self.capabilities.replayable and self._claimed and not self.history.was_reset
         )

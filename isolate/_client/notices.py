@@ -48,7 +48,7 @@ def unreached(target: str, generator: str) -> str:
 
 
 class LogForwarder:
-    """One for each client, which hears each piece of advice once."""
+    """Passes on what workers log. A client has one, so that it hears each piece of advice once."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()
@@ -74,7 +74,7 @@ class LogForwarder:
                 raise about(exceptions.as_both(error, _CODEC), episode_id) from None
 
     def advise(self, advice: str) -> None:
-        """Its first line says what it is about. The rest may have figures that vary."""
+        """The first line of the advice says what it is about. The rest may have figures that vary."""
         if (subject := advice.partition("\n")[0]) not in self._given and len(self._given) < _MOST_REMEMBERED:
             self._given.add(subject)
             log.warning("%s", printable(advice.replace("\n", " ")))

@@ -63,7 +63,7 @@ class BaseSnapshot:
         raise TypeError("A snapshot can't be pickled: it belongs to the client that took it.")
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # it never changes
+        return self  # a snapshot never changes
 
     def __repr__(self) -> str:
         return f"<Snapshot of {self._position.spec.target}, after {self._position.history.calls} calls>"

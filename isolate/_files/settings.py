@@ -101,7 +101,7 @@ class Embedding(Struct):
     sockets: str
     path: list[str]
     node: str | None = None  # set on a Ray node, where the key is the cluster's and the state is shared
-    revived: bool = False  # it follows a broker that died
+    revived: bool = False  # this broker follows one that died
 
 
 _LISTS = ("bind", "allow", "allow_kwargs", "allow_get", "allow_set", "allow_call", "allow_external", "tools")

@@ -51,7 +51,7 @@ class Extent:
     session: str | None  # the last holder in all that was read
     folder: str | None  # as it was seen at that call
     sealed: bool = False
-    before_next: int = 0  # its size with the external results that the next call has had
+    before_next: int = 0  # the journal's size with the external results that the next call has had
 
 
 class Reader:
@@ -134,7 +134,7 @@ class Reader:
             elif isinstance(record, External):
                 if within:
                     extent.before_next = self.position
-                continue  # it counts only with its call
+                continue  # an external result counts only with its call
             elif isinstance(record, Executed) and extent.calls != calls:
                 extent.calls += 1
             elif not isinstance(record, Tagged):

@@ -120,7 +120,7 @@ class External(Struct, tag=5, array_like=True):
     """What a function of the spec's `external` gave. It comes ahead of the call that it was a part of."""
 
     name: str
-    arguments: int  # their digest
+    arguments: int  # the digest of the arguments
     raised: bool
     result: bytes  # empty if it has had no answer so far. A later record with its number may have one
     awaited: bool

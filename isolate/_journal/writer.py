@@ -53,7 +53,7 @@ class Writer:
         self.room = 0
         #: The journal that this one begins with.
         self.parent: Parent | None = None
-        self._kept: str | None = None  # its own name among the parents
+        self._kept: str | None = None  # this journal's own name among the parents
         self._shift = 0  # how much larger a size is than its offset in this file
         self._zeros_end = 0  # as an offset
         self._window: Any = None  # a mapping of the file's end, whose position is that of the next record
@@ -216,7 +216,8 @@ def in_use(path: str) -> bool:
 
 def trim(path: str) -> None:
     """Give back the room that a writer had set aside when it was killed."""
-    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:  # it may be gone, or have a new writer
+    # The file may be gone, or have a new writer.
+    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if file.read(len(PREAMBLE)) != PREAMBLE:
             return

@@ -84,7 +84,7 @@ class Origin(NamedTuple):
 
 
 class StandInClass(type):
-    """It has the attributes of the class that it stands for, and can be pickled."""
+    """A class that has the attributes of the one that it stands for, and can be pickled."""
 
     _isolate_original: Any
     _isolate_origin: Origin
@@ -226,7 +226,7 @@ class Isolated(Distant):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` with the original holds."""
+        """Make `isinstance` hold for the original class."""
         return original if isinstance(original := type(self)._isolate_original, type) else type(self)
 
     @property

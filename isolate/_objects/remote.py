@@ -163,7 +163,7 @@ def _leave(name: str, proxy: Proxy, args: tuple[Any, ...], kwargs: dict[str, Any
         link_of(proxy).driver.codec.decode(link_of(proxy).driver.codec.encode((kind, error)))
     except EncodeError:
         kind, error = RuntimeError, RuntimeError(describe(error))
-    with contextlib.suppress(EpisodeOver):  # its worker has died, which the error that is under way says better
+    with contextlib.suppress(EpisodeOver):  # the error that is under way says better that the worker has died
         return call(name, proxy, (kind, error, None), {})
     return False
 

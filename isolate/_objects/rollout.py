@@ -43,7 +43,7 @@ GAME_OVER = "The game is over."
 
 
 class Rollout:
-    """Its coroutines are for its link's `run`, but for `close`."""
+    """One rollout's life. Pass its coroutines to its link's `run`, but for `close`."""
 
     def __init__(self, link: Link, fault_reward: float | None, *, is_game: bool, most_chars: int = MOST_CHARS) -> None:
         self.link, self.fault_reward, self._most_chars = link, fault_reward, most_chars
@@ -135,7 +135,7 @@ class Rollout:
         driver = self.link.driver
         try:
             await driver.close(replaced=True)
-        except FAULTS as fault:  # it costs this rollout no reward, and the trainer no step
+        except FAULTS as fault:  # a bad close costs this rollout no reward, and the trainer no step
             log.warning("A rollout wasn't closed well: %s", printable(str(fault)))
         if finished and driver.episode_id is not None:
             with contextlib.suppress(IsolateError):  # a reset that crashed has left no journal

@@ -205,7 +205,7 @@ class Rollouts:
     async def _filling(self, slots: dict[Hashable, _Slot], work: Coroutine[Any, Any, T], *, is_new: bool = True) -> T:
         """If this fails or is cancelled, the keys are free at once, and what it has opened is closed when it can be."""
         for key, slot in slots.items():
-            await slot.turn.acquire()  # it is new, so this doesn't wait
+            await slot.turn.acquire()  # the slot is new, so this doesn't wait
             if is_new and self._stored:
                 self._stored.pop(_name_of(key), None)
         task = self._task(work)
@@ -263,7 +263,7 @@ class Rollouts:
         name = _name_of(key)
         if name not in await self._find_stored():
             self._stored = None
-        stored = (await self._find_stored()).pop(name, None)  # it is about to have a later episode
+        stored = (await self._find_stored()).pop(name, None)  # the key is about to have a later episode
         if stored is None or (stored.finished and calls is None):
             raise UnknownEpisode(
                 f"There is no unfinished rollout {key!r} of this class. Resuming one takes replayable=True, and a "
@@ -343,7 +343,7 @@ class Rollouts:
     def _task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # its caller may have gone
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # the caller may have gone
         return task
 
     def _find(self, key: Hashable) -> _Slot:

@@ -51,7 +51,7 @@ async def open_game(opener: Open, client: Client, env_id: EnvLike | Sequence[str
 
 
 class Game(Link):
-    """Its public coroutines but `close` are for `run`."""
+    """A TextArena game in a worker. Pass its public coroutines to `run`, but for `close`."""
 
     holds = False
 

@@ -16,7 +16,7 @@ def advanced_by_reset(cls: type) -> str | None:
     methods: dict[str, list[ast.AST]] = {}
     for base in cls.__mro__:
         for name, member in vars(base).items():
-            with contextlib.suppress(OSError, TypeError, SyntaxError):  # it has no source
+            with contextlib.suppress(OSError, TypeError, SyntaxError):  # the member has no source
                 if inspect.isfunction(member):
                     methods.setdefault(name, []).append(ast.parse(textwrap.dedent(inspect.getsource(member))).body[0])
     return next(_Walk(methods).through("reset"), None)

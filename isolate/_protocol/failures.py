@@ -22,7 +22,7 @@ def failure_of(error: errors.IsolateError) -> Failure:
     else:
         try:
             trace = "\n" + "".join(traceback.format_exception(cause)).rstrip()
-        except Exception:  # its `__getattr__` has raised something else than an `AttributeError`
+        except Exception:  # the cause's `__getattr__` has raised something else than an `AttributeError`
             trace = f"\n{''.join(traceback.format_tb(cause.__traceback__))}{describe(cause)}"
     details = {
         name: _sendable(value) if isinstance(value, str) else value

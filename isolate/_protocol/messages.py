@@ -66,7 +66,7 @@ class Reference(NamedTuple):
 
     @property
     def path(self) -> str:
-        """One with no number stands for whatever is at the path that it has for a `kind`."""
+        """A reference with no number stands for whatever is at the path that it has for a `kind`."""
         return f"#{self.number}" if self.number else self.kind
 
 
@@ -113,7 +113,7 @@ class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     clock: str | None = None  # in ISO 8601, with its offset
     checkpoint: Count | None = None
     stored: dict[str, Digest] = {}  # large `kwargs`, and under "" a large `factory`
-    stored_in: str | None = None  # their folder; None for the broker's own
+    stored_in: str | None = None  # the folder of `stored`, or None for the broker's own
     host_environ: dict[str, str | None] = {}  # what the host has set or removed since its broker began. Never stored
     seeding: int = SEEDING
     stable_paths: bool = False
@@ -142,7 +142,7 @@ class Capabilities(Struct, frozen=True):
     reuse_worker: bool
     step_timeout: float | None
     reset_timeout: float | None
-    quits_gently: bool = field(name="needs_close")  # it is asked to quit, where another is just killed
+    quits_gently: bool = field(name="needs_close")  # the worker is asked to quit, and not just killed
     renewable: bool = False
     drew: bool = False  # random numbers, in its constructor
 
@@ -212,7 +212,7 @@ class Reset(Call, tag=1):
     kwargs: Raw
     extra_query: str | None = None  # a service to call afterwards, whose result rides along
     reseed: bool = True  # if not, the generators go on from the constructor, and the environment is given no seed
-    generated: bool = False  # its id is of a series, and so is new
+    generated: bool = False  # the episode's id is of a series, and so is new
     settings: tuple[Set | Invoke, ...] = ()  # to be made first, as the caller has made them on an earlier environment
 
 
@@ -278,7 +278,7 @@ class Logged(Struct, array_like=True):
 class Warned(Struct, array_like=True):
     """A call of `warnings.warn`."""
 
-    categories: list[str]  # its class and that one's bases
+    categories: list[str]  # the warning's class and its bases
     text: str
     file: str
     line: int

@@ -97,7 +97,7 @@ class Pipes:
         """Return whether more can be written, having waited for up to so long. Raise if the other side has gone."""
         poll = select.poll()
         poll.register(self.writing, select.POLLOUT)
-        poll.register(self.reading, 0)  # its end is reported unasked
+        poll.register(self.reading, 0)  # a closed pipe is reported unasked
         ready = dict(poll.poll(seconds and 1000 * seconds))
         if self.reading in ready:
             raise ConnectionResetError

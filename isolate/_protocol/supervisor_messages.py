@@ -31,7 +31,7 @@ class ForkProcess(Instruction, tag=102):
 class Pause(ForkProcess, tag=110):
     """To a worker: leave a paused copy of yourself."""
 
-    checkpoint: bool  # it has asked for this
+    checkpoint: bool  # the worker has asked for this
 
 
 class NoRoom(Instruction, tag=111):
@@ -98,7 +98,7 @@ class Start(Instruction, tag=105):
     seed: int  # to build under, unless the journal has one
     episode_id: str | None
     destination: Destination
-    keeps_checkpoint: bool  # it was woken from the session's checkpoint, which stays
+    keeps_checkpoint: bool  # the worker was woken from the session's checkpoint, which stays
     reset_follows: bool
 
 
@@ -110,7 +110,7 @@ class ChangeHolder(Instruction, tag=107):
 
 
 class Quit(Instruction, tag=108):
-    """It is reported on only if the environment's `close` raises."""
+    """To a worker: close the environment and exit. The worker reports only if that `close` raises."""
 
     replaced: bool = False  # by a reset
 
@@ -162,7 +162,7 @@ Report = Ready | Paused | Unsafe | Failure
 
 
 class WantsCheckpoint(Struct, tag=120, array_like=True):
-    """It waits for a `Pause` or a `NoRoom`, and deals with that ahead of any other message."""
+    """From a worker, which then waits for a `Pause` or a `NoRoom`, and deals with that ahead of any other message."""
 
 
 class KeepCheckpoint(Struct, tag=121, array_like=True):

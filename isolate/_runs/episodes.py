@@ -119,7 +119,7 @@ class Run:
                 if episode.episode_id in copies:
                     _take_crashes(episode, copies[episode.episode_id])
                 yield episode
-        for left in copies.values() if orphans else ():  # its reset crashed, or its journal has been removed
+        for left in copies.values() if orphans else ():  # the episode's reset crashed, or its journal is gone
             while left:
                 _take_crashes(episode := left.pop(), left)
                 yield episode
@@ -161,7 +161,7 @@ class Run:
                     (each.started or 0.0 for each, _ in head if type(each) is journal.NewHolder), default=0.0
                 )
         except (JournalError, EncodeError):
-            return 0.0, 0.0  # it is reported when it is read
+            return 0.0, 0.0  # the damage is reported when the journal is read
 
 
 def _take_crashes(episode: StoredEpisode, copies: list[StoredEpisode]) -> None:

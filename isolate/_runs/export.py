@@ -116,7 +116,7 @@ def _rows(episode: StoredEpisode, messages: bool, arguments: bool, only: str | N
 
 
 def _take_rewards(episode: StoredEpisode, turns: list[Turn]) -> None:
-    """Those of an episode that wasn't recorded are known once it has been replayed."""
+    """The rewards of an episode that wasn't recorded are known once it has been replayed."""
     rewards: dict[Player, float] = {}
     for player, reward in (each for turn in turns for each in (turn.rewards or {}).items()):
         rewards[player] = rewards.get(player, 0.0) + as_number(reward)

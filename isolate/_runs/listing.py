@@ -71,13 +71,13 @@ class StoredEpisode(Struct):
     forfeits: tuple[Player, ...] = ()  # the players whose invalid move has ended it
     branched: Chain = None
     recorded: bool = False
-    began: bool = False  # its reset worked
+    began: bool = False  # the reset worked
     is_a_rollout: bool = False
     has_own_key: bool = False  # as a rollout, and not from the one that it is a branch of
-    reset_with: bytes = b"\x80"  # its keywords, still encoded, since most readers don't look at them
+    reset_with: bytes = b"\x80"  # the reset's keywords, still encoded, since most readers don't look at them
     step_method: str | None = None  # of an object, if only one of its methods is the agent's
     fault_reward: float | None = None  # what its trainer gives for a crash, if the run was recorded
-    lost: bool = False  # its last call killed its worker
+    lost: bool = False  # the last call killed the worker
     finished: bool = False  # a trainer has taken its reward
 
     @property
@@ -166,7 +166,7 @@ class Listing(Struct):
             episode.parent, episode.started, episode.has_own_key = episode.episode_id, record.started or 0.0, False
             episode.branched = Branch(episode.parent, episode.steps), episode.branched
             episode.episode_id = self.name = record.episode_id
-            self.earlier, self.resets = None, 1  # it is a fork, whose journal begins with its parent's past
+            self.earlier, self.resets = None, 1  # a fork's journal begins with its parent's past
         elif type(record) is journal.Tagged and episode is not None:
             _note_tags(episode, inert.decode(record.tags))
         else:

@@ -38,7 +38,7 @@ def harmless(spec: p.EncodedSpec, is_known: bool) -> p.EncodedSpec:
 
 @functools.cache
 def reading_client(pid: int) -> Client:
-    """It keeps no journal, not even of a crash."""
+    """Return a client that keeps no journal, not even of a crash."""
     return Runtime(journal=False)
 
 

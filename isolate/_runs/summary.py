@@ -58,7 +58,7 @@ def rows_of(group: list[StoredEpisode]) -> list[dict[str, Any]]:
 
 
 def mean(numbers: Sequence[float]) -> float:
-    return math.fsum(number / len(numbers) for number in numbers)  # their own sum may overflow
+    return math.fsum(number / len(numbers) for number in numbers)  # the sum of the numbers may overflow
 
 
 def lines(episodes: list[StoredEpisode]) -> list[str]:

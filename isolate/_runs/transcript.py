@@ -60,7 +60,7 @@ def as_number(reward: Any) -> float:
     if type(reward) is float or reward is None:
         return reward or 0.0
     with contextlib.suppress(TypeError, ValueError, OverflowError):  # a reward may be any value, such as a dict
-        return float(np.sum(reward))
+        return float(reward if type(reward) is int else np.sum(reward))
     return math.nan
 
 
@@ -143,7 +143,7 @@ class Playback:
     built_with: int | None  # None for a broker's named spec
     replay: bool  # may it be played again with no sandbox?
     calls: int = 0  # that the journal had when it was listed
-    started: float | None = None  # its first episode
+    started: float | None = None  # the time of the journal's first episode
 
     @classmethod
     def of(cls, reader: journal.Reader, *, replay: bool = False) -> Playback:
@@ -245,7 +245,7 @@ class Playback:
 def action_of(call: p.AnyCall) -> Any:
     if isinstance(call, p.Invoke):
         args, kwargs = inert.decode(call.arguments) or ((), {})
-        if call.path == "@tool":  # its arguments were checked in the worker
+        if call.path == "@tool":  # a tool's arguments were checked in the worker
             return _tool_call(*args)
         return {"method": call.path, "args": list(args), "kwargs": kwargs}
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None

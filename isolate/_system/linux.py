@@ -47,7 +47,7 @@ class Linux(Posix):
     def exit_descriptor(self, pid: int) -> int | None:
         try:
             return _pidfd_open(pid)
-        except OSError:  # it is gone already, or we have no descriptor to spare
+        except OSError:  # the process is gone already, or we have no descriptor to spare
             return None
 
     def post_mortem(self, pid: int) -> tuple[int, int | None] | None:
@@ -170,7 +170,7 @@ class Linux(Posix):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def use_huge_pages(self) -> None:
-        """It needs Linux 6.1. Moving makes a private copy, so a mapping that is mostly shared or untouched stays."""
+        """This needs Linux 6.1. Moving makes a private copy, so a mapping that is mostly shared or untouched stays."""
         deadline = time.monotonic() + _COLLAPSE_SECONDS
         try:
             mappings = re.findall(_HEAP, _read("/proc/self/smaps"))

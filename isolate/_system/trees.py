@@ -12,7 +12,7 @@ _USUAL_MODE = stat.S_IFDIR | 0o755
 
 
 def remove_tree(path: str | os.PathLike[str]) -> None:
-    """It follows no link, and raises nothing. No depth and no length of path is too much for it."""
+    """Remove a tree of any depth and any length of path. This follows no link, and raises nothing."""
     parent, name = os.path.split(os.fspath(path).rstrip("/"))
     with contextlib.suppress(OSError):
         here = os.open(parent or ".", _TO_STAND_IN)
@@ -22,7 +22,7 @@ def remove_tree(path: str | os.PathLike[str]) -> None:
                 if not (names := levels[-1][1]):
                     levels.pop()
                     here = _go(here, os.open("..", _TO_STAND_IN, dir_fd=here))
-                    if not os.path.samestat(os.fstat(here), levels[-1][0]):  # it has been moved meanwhile
+                    if not os.path.samestat(os.fstat(here), levels[-1][0]):  # the folder has been moved meanwhile
                         return
                     with contextlib.suppress(OSError):
                         os.rmdir(levels[-1][1].pop(), dir_fd=here)

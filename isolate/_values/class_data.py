@@ -47,7 +47,7 @@ def arguments_for(target: object) -> dict[str, Any]:
             try:
                 if source is None or not _is_same(value, ast.literal_eval(source)):
                     values[name] = Codec(local=True).encode(value)
-            except (ValueError, EncodeError):  # it may be large or secret, and may differ for other reasons
+            except (ValueError, EncodeError):  # the value may be large or secret, and may differ for other reasons
                 if source is not None and not _varies(source):
                     outlines[name] = _outline(value, ordered=True), _outline(value, ordered=False)
     return {ARGUMENT: [values, outlines]} if values or outlines else {}
@@ -69,7 +69,7 @@ def adopt(cls: Any, data: list[dict[str, Any]], *, may_differ: bool) -> None:
 
 @functools.cache
 def _imported_outline(cls: type, name: str) -> int:
-    """It is taken once, since a renewed worker's episodes may change the value."""
+    """The outline is taken once, since a renewed worker's episodes may change the value."""
     return _outline(getattr(cls, name, None), ordered=_keeps_order(cls, name))
 
 

@@ -47,7 +47,7 @@ _pack = msgspec.msgpack.Encoder(enc_hook=lambda key: key.ext).encode
 
 
 class CantCopy(EncodeError):
-    """It is the kind of the value that is in the way, and not its size."""
+    """A value can't be copied because of its kind, and not its size."""
 
 
 class _Unfit(Exception):

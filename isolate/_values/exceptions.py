@@ -19,7 +19,7 @@ _NO_PICKLES = Codec(local=False)
 
 
 class _Parts(msgspec.Struct, array_like=True):
-    kinds: list[str]  # its class and that one's bases
+    kinds: list[str]  # the error's class and its bases
     pickled: bytes
     args: bytes
     attributes: dict[str, bytes]
@@ -106,11 +106,11 @@ def _rebuilt(kind: Any, parts: _Parts, error: EnvError, codec: Codec, *, exact: 
         if exact and str(raised := filled(kind)) == error.reason and not hasattr(raised, "\0"):
             return raised  # type: ignore[no-any-return]
     text = error.reason
-    # Its own `__getattr__` may need a part that didn't come along, as that of urllib's `HTTPError` does.
+    # The class's `__getattr__` may need a part that didn't come along, as that of urllib's `HTTPError` does.
     members = {"__str__": lambda self: text, "__getattr__": object.__getattribute__, "__module__": kind.__module__}
     return filled(type(error.raised[0], (kind,), members))  # type: ignore[no-any-return]
 
 
 def _caused(raised: BaseException, error: EnvError) -> BaseException:
-    raised.__cause__ = error.__cause__  # its traceback in the worker
+    raised.__cause__ = error.__cause__  # the traceback from the worker
     return raised

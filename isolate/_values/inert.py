@@ -25,12 +25,12 @@ class _Fields(dict[Any, Any]):
 
 
 class _Pickled(str):
-    """It names the class. Two that stand for different values are different keys."""
+    """A text that names a pickled value's class. Two that stand for different values are different keys."""
 
     _data: bytes
 
     def __new__(cls, data: Any) -> Any:
-        if isinstance(data, str):  # it is being copied
+        if isinstance(data, str):  # a `_Pickled` is being copied
             return data
         placeholder = super().__new__(cls, f"<pickled {_type_in(data)}>")
         placeholder._data = data

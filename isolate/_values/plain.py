@@ -34,7 +34,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple | collections.deque):
         return [as_json(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(as_json, value), key=repr)  # its own order differs from one process to the next
+        return sorted(map(as_json, value), key=repr)  # a set's order differs from one process to the next
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return None if value is None else as_json(value.model_dump()) if hasattr(value, "model_dump") else str(value)

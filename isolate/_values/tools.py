@@ -25,7 +25,7 @@ NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class WrongCall(ValueError):
-    """Its text is for the model."""
+    """A call that doesn't fit its tool. The text is for the model."""
 
 
 class Tool:

@@ -105,7 +105,7 @@ class Watch:
         now = _content(part)
         if type(now) is dict:
             kept = [key for key in held if key in now]
-            if kept != list(now)[: len(kept)]:  # its order has changed
+            if kept != list(now)[: len(kept)]:  # the order of the keys has changed
                 yield Edit(place, "fill", self._marked(now))
                 return
             yield from (Edit((*place, key), "drop") for key in held if key not in now)

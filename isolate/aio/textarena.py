@@ -38,7 +38,7 @@ class Env(Proxy):
         await self._isolate_link.run(self._isolate_link.start, num_players, seed, lang_mapping, kwargs)
 
     def get_observation(self) -> tuple[int, Any]:
-        """It came with the last answer."""
+        """Return the observation that came with the last answer."""
         return self._isolate_link.observe()
 
     async def step(self, action: str) -> tuple[bool, dict[str, Any]]:

@@ -53,7 +53,7 @@ def make_vec(
     `id` may also be a list of functions, one for each environment, with the other arguments of `AsyncVectorEnv`.
     Of those and of `vector_kwargs`, only `autoreset_mode` and `observation_mode` have an effect.
     """
-    if isinstance(id, EnvSpec) and "num_envs" in id.kwargs:  # it is a vector's, and has the arguments that made that
+    if isinstance(id, EnvSpec) and "num_envs" in id.kwargs:  # a vector's spec has the arguments that made it
         given = {name: value for name, value in id.kwargs.items() if name in _OF_MAKE_VEC}
         id = dataclasses.replace(id, kwargs={name: value for name, value in id.kwargs.items() if name not in given})
         num_envs = given["num_envs"] if num_envs == 1 else num_envs

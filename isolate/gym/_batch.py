@@ -166,7 +166,7 @@ class Batch:
         return Outcomes(_decode(drivers, rewards), terminated, truncated, _decode(drivers, infos))
 
     def _try_again(self, chosen: Sequence[int], operation: Callable[[int], Any], answers: list[Any]) -> None:
-        """One that was killed stands at its last good step. One that is over ended in a step that was interrupted."""
+        """A killed session stands at its last good step. One that is over ended in a step that was interrupted."""
         places, pairs = [], []
         for place, (index, answer) in enumerate(zip(chosen, answers, strict=True)):
             driver, is_over = self._drivers[index], isinstance(answer, EpisodeOver)

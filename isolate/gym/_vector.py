@@ -49,7 +49,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.num_envs = len(sessions)
         self._batch = Batch(sessions, on_fault)
         self._everyone = range(self.num_envs)
-        self._thread = ThreadPoolExecutor(1, "isolate-vector")  # it starts at the first `*_async`
+        self._thread = ThreadPoolExecutor(1, "isolate-vector")  # the thread starts at the first `*_async`
         self._pending: tuple[str, Future[Any]] | None = None
         try:
             descriptions = [_link.describe(session) for session in sessions]

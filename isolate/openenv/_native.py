@@ -103,7 +103,7 @@ class NativeProxy(Proxy):
                 return observation
             return self._started(driver, await driver.step(action))
         except EnvError:
-            self._state = await driver.invoke("@state")  # it may have changed before the failure
+            self._state = await driver.invoke("@state")  # the state may have changed before the failure
             raise
 
 

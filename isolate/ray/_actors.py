@@ -113,7 +113,7 @@ class _Deployment:
 
 
 class Coordinator:
-    """One for the cluster, while any runtime is open. It holds no episode, and is on the path of no step."""
+    """A cluster has one while any runtime is open. It holds no episode, and is on the path of no step."""
 
     def __init__(self) -> None:
         self._broker_key = keys.BrokerKey(*keys.pair())
@@ -209,7 +209,7 @@ class Coordinator:
         except RayError as error:
             if deployment.brokers.pop(name, None) is None:
                 deployment.failed[name] = str(getattr(error, "cause", None) or error)
-                await asyncio.sleep(20 * POLL)  # it can't start, so don't try again at once
+                await asyncio.sleep(20 * POLL)  # the broker can't start, so don't try again at once
         finally:
             ray.kill(host)
             del deployment.tasks[name]

@@ -84,7 +84,7 @@ class ObjectAdapter(Adapter):
         return getattr(self.env, name)(*args, **kwargs)
 
     def _class(self) -> type | str:
-        """Its name also crosses TCP, where the client may know it."""
+        """Over TCP the class is sent by its name, which the client may know."""
         cls: type = type(self.env)
         return classes.name_of(cls) or cls
 

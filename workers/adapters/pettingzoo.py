@@ -66,7 +66,7 @@ class PettingZooAdapter(Adapter):
         return action.item() if isinstance(action, np.generic) else action
 
     def _transition(self, result: Any, *, stepped: bool) -> Transition:
-        """Its observation is by agent, and its reward is the sum of theirs."""
+        """The observation is by agent, and the reward is the sum of the agents' rewards."""
         env, info = self.env, {"standing": self._standing()}
         if self._is_parallel:
             observations, *info["results"] = result

@@ -44,7 +44,7 @@ _fewest: dict[str | None, int] = {}  # players, by game
 
 @functools.cache
 def _is_tested() -> bool:
-    """Its main branch may bear the same number, but is then installed from a URL or a folder."""
+    """TextArena's main branch may bear the same number, but is then installed from a URL or a folder."""
     try:
         installed = importlib.metadata.distribution("textarena")
     except importlib.metadata.PackageNotFoundError:

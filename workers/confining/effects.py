@@ -84,7 +84,7 @@ def written(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
         fd = -1 if folder is None else arguments[folder]
         try:
             start = (system.path_of(fd) or "") if fd >= 0 else ""
-        except OSError:  # it is too deep to have a path
+        except OSError:  # the folder is too deep to have a path
             continue
         parent, name = os.path.split(os.path.join(start, os.fsdecode(arguments[path])))
         whole = os.path.join(os.path.realpath(parent), name)

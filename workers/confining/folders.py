@@ -113,7 +113,7 @@ class Folder:
         return os.fsencode(f"{self.seen}/") + place
 
     def copy_blocker(self) -> str | None:
-        """Its path may be anywhere once the environment, or a program that it ran, could have read it."""
+        """The folder's path may be anywhere once the environment, or a program that it ran, could have read it."""
         self._used = self._used or "TMPDIR" in process.looked_up or _children_use() > self._children_seen
         self._used = self._used or self.has_files()
         if self._used and not abilities.can_bind():
@@ -134,7 +134,7 @@ class Folder:
         def status_in_view(place: bytes) -> os.stat_result | None:
             for upper, fd in views.items():
                 if place.startswith(upper):
-                    with contextlib.suppress(OSError):  # it stands for a file that has been removed
+                    with contextlib.suppress(OSError):  # the entry stands for a file that has been removed
                         return os.lstat(place.removeprefix(upper), dir_fd=fd)
             return None
 

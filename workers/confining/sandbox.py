@@ -114,7 +114,7 @@ class Sandbox:
         for path in views.writable:
             try:
                 namespaces.change(path, remove=READ_ONLY)
-            except OSError as error:  # it is hidden, or the system itself has mounted it read-only
+            except OSError as error:  # the path is hidden, or the system itself has mounted it read-only
                 if error.errno not in (errno.ENOENT, errno.EINVAL, errno.EPERM):
                     raise
 

@@ -58,7 +58,7 @@ class Views:
             self.show(self.pin(folder), f"views/{xxh3_64_hexdigest(os.fsencode(folder))}", folder)
             return
         for entry in list(os.scandir(folder)):
-            with contextlib.suppress(OSError):  # it stays read-only
+            with contextlib.suppress(OSError):  # an entry that can't be covered stays read-only
                 if entry.is_dir(follow_symlinks=False):
                     self.show_all(entry.path)
 

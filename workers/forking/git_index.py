@@ -27,7 +27,7 @@ class Indexes:
         self._indexes = [path for path in named if b"/.git/" in path or path[:-5] + b"HEAD" in found]
         self._paths: dict[tuple[bytes, bytes], bytes] = {}
         for path, status in found.items() if self._indexes else ():
-            if _SHARED_INDEX.search(path):  # its name is its own hash
+            if _SHARED_INDEX.search(path):  # a shared index is named by its own hash
                 raise Blocker("has a git repository with a split index")
             if not stat.S_ISDIR(status.st_mode):
                 self._paths[_identity(as_seen(path) or status)] = path

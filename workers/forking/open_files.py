@@ -151,7 +151,7 @@ class OpenFiles(Resource):
         return True
 
     def _copy_of(self, original: IO[bytes]) -> IO[bytes]:
-        """It is made where the worker's own would be, so that it counts as the session's at the next pause."""
+        """The copy is made where the worker's own would be, so that it counts as the session's at the next pause."""
         times = os.stat(self._folder.temporary)
         path = f"{self._folder.temporary}/{real_seed():x}"
         copy = open(path, "x+b")  # noqa: SIM115

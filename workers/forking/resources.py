@@ -60,7 +60,7 @@ class EndedChildren(Resource):
             time.sleep(0.0005)
         self._statuses: dict[int, int] = {}
         if "ended" in states:
-            vars(subprocess)["_cleanup"]()  # it keeps those that were dropped while they ran, with their pipes
+            vars(subprocess)["_cleanup"]()  # `subprocess` keeps dropped children, with their pipes
             for pid in system.children():
                 if found := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     self._statuses[pid] = found.si_status << 8 * (found.si_code == os.CLD_EXITED)
@@ -159,7 +159,7 @@ class EventLoops(Resource):
 
 
 def _usable(loops: list[Any], files: Collection[int]) -> list[Any]:
-    """One that waits on anything but a poll or an epoll is left, and so keeps the worker from being paused."""
+    """A loop that waits on anything but a poll or an epoll is left, and so keeps the worker from being paused."""
     known = (selectors.PollSelector, getattr(selectors, "EpollSelector", ()))
     open_ones = [each for each in loops if isinstance(each, BaseSelectorEventLoop) and not each.is_closed()]
     return [each for each in open_ones if isinstance(each._selector, known) and each._ssock.fileno() in files]  # type: ignore[attr-defined]

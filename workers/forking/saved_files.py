@@ -36,7 +36,7 @@ _OPAQUE = "user.overlay.opaque"
 #: A file's mode, its time of modification, its size, the digest of its content or the target of its link, and the
 #: path that it is a hard link to.
 Entry = tuple[int, int, int, bytes, bytes]
-#: Its inode and that one's time of change. While they stay the same, so does the file.
+#: A file's inode and time of change. While they stay the same, so does the file.
 Stamp = tuple[int, int] | None
 
 
@@ -249,7 +249,7 @@ def open_anyway(path: str | bytes, flags: int) -> int:
 
 
 def _open_unseen(path: str | bytes, flags: int) -> int:
-    with contextlib.suppress(PermissionError):  # it is another user's
+    with contextlib.suppress(PermissionError):  # the file is another user's
         return open_anyway(path, flags | getattr(os, "O_NOATIME", 0))
     return open_anyway(path, flags)
 

@@ -91,8 +91,9 @@ def _is_idle(thread: Any) -> bool:
 def _is_on_its_way(thread: Any) -> bool:
     """Is it of a kind that we know, and in none of the environment's own code?"""
     stack = _modules_in(thread)
-    in_a_task = any(name == "concurrent.futures.thread.run" for name in stack[:1])  # which is a function of C's
-    return _kind_of(thread).startswith(_PLUMBING[2:]) and all(each.startswith(_PLUMBING) for each in stack) > in_a_task
+    if stack[:1] == ["concurrent.futures.thread.run"]:  # the task is a function of C's
+        return False
+    return _kind_of(thread).startswith(_PLUMBING[2:]) and all(each.startswith(_PLUMBING) for each in stack)
 
 
 def _check_locals(thread: Any) -> None:
@@ -121,7 +122,7 @@ def _check_databases(thread: Any) -> None:
     """A connection works only in the thread that made it, and one that is started later is another."""
     if (sqlite := sys.modules.get("_sqlite3")) is not None:
         for connection in heap.instances(sqlite.Connection):
-            with contextlib.suppress(sqlite.ProgrammingError):  # it is closed
+            with contextlib.suppress(sqlite.ProgrammingError):  # the connection is closed
                 _ = connection.total_changes
                 try:
                     connection.getlimit(0)

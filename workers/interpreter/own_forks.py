@@ -12,7 +12,7 @@ pid = os.getpid()
 
 
 def adopt_this_process() -> None:
-    """This is a fork of our own."""
+    """Note that this process is a fork of our own."""
     global pid
     pid = os.getpid()
 

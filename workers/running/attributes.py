@@ -94,8 +94,8 @@ class Attributes:
         try:
             self.set(setting, self.codec.decode(setting.value), again=True)
         except LookupError:
-            pass  # likewise
-        except Exception as error:  # it worked in an episode, so it needs something that a reset makes
+            pass  # only a reset makes that item
+        except Exception as error:  # the change worked in an episode, so it needs something that a reset makes
             notices.pending().advice.append(
                 f"The assignment to `{setting.path}` went with its episode. Made again, it raises {describe(error)}"
             )

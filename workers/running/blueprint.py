@@ -50,7 +50,7 @@ class ModuleState:
             if self._live != self._saved:  # one loop in C, and mostly of identities
                 for owner, live, saved in zip(self._owners, self._live, self._saved, strict=True):
                     if live != saved:
-                        if isinstance(saved, set) and saved:  # it might then be walked in another order
+                        if isinstance(saved, set) and saved:  # a refilled set might be walked in another order
                             return False
                         _put_back(owner, saved)
         except ValueError:  # an array has been replaced, and arrays don't compare

@@ -103,7 +103,7 @@ class Executor:
             return self._failed(call, error)
 
     def invoke(self, call: Invoke) -> Result:
-        """Likewise."""
+        """Like `step`, this raises only if nothing has been executed."""
         arguments = self.codec.decode(call.arguments)
         self.seq += 1
         try:
@@ -113,7 +113,8 @@ class Executor:
             return self._failed(call, error)
         own_forks.end_here()
         if call.compare or call.read or (call.references and call.path.endswith(_SHOWS)):
-            return Returned(self.seq, value), 0  # it is journaled for its effect: its value may be a time or an address
+            # Such a call is journaled for its effect: its value may be a time or an address.
+            return Returned(self.seq, value), 0
         return Returned(self.seq, value), digest(value)
 
     def argument(self, call: Any) -> Any:
@@ -134,7 +135,7 @@ class Executor:
                 value = self._surrounded(self.attributes.set)(call, argument)
             elif kind is Get:
                 with generators.undisturbed() if self._builder.spec.external else contextlib.nullcontext():
-                    value = self.attributes.get(call)  # it isn't journaled, so neither is what it asks
+                    value = self.attributes.get(call)  # a read isn't journaled, so neither is what it asks
             elif kind is Tag:
                 value = NOTHING
             else:

@@ -53,7 +53,7 @@ def state_of(env: Any) -> int | None:
                 return tuple, ((value.__qualname__,),), value.__self__
             kind: Any = type(value)
             if kind.__new__ is object.__new__ and hasattr(value, "__dict__"):  # so C keeps none of its state
-                return tuple, ((kind,),), object.__getstate__(value)  # its own may leave things out
+                return tuple, ((kind,),), object.__getstate__(value)  # the class's own method may leave things out
             return NotImplemented
 
     try:

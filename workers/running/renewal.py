@@ -78,7 +78,7 @@ class Renewal:
         except IsolateError:  # a new worker will run into the same, and say so
             adapter = None
         if adapter is None:
-            give_up(executor)  # its modules may be half put back
+            give_up(executor)  # the worker's modules may be half put back
             return Declined(executor.seq, closed=True)
         executor.start_afresh(adapter)
         return None

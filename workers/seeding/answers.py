@@ -119,7 +119,7 @@ class _Pickler(pickle.Pickler):
             state = value.__getstate__() | {"url": _public(value.url), "cookies": type(value.cookies)()}
             return type(value), (), state
         if _is(value, "urllib.error.HTTPError"):
-            value.fp = value.file = body = io.BytesIO(value.fp.read())  # its handler may still read that
+            value.fp = value.file = body = io.BytesIO(value.fp.read())  # a handler may still read the body
             return type(value), (_public(value.url), value.code, value.msg, value.hdrs, copy.copy(body))
         if _is(value, "openai._models.FinalRequestOptions", "anthropic._models.FinalRequestOptions"):
             return _options, (type(value), value.method, value.post_parser)

@@ -20,7 +20,7 @@ def real_time() -> float:
 
 
 class Clock:
-    """It stands still but for `set`. Monotonic clocks and `sleep` stay real."""
+    """A clock that stands still but for `set`. Monotonic clocks and `sleep` stay real."""
 
     def __init__(self, start: str) -> None:
         try:

@@ -127,7 +127,7 @@ def follow(seed: int, phase: Phase) -> None:
         for seeds in (each for each in ours if isinstance(each, SeedSequence)):
             old: Any = seeds.state
             label = _label_in(old["entropy"])
-            if old["spawn_key"]:  # its parent is about to number its children anew, so it needs a label of its own
+            if old["spawn_key"]:  # the parent is about to number its children anew, so a child needs its own label
                 label = _label_for(f"{ending}/{label}/{old['spawn_key']}")
             SeedSequence.__init__(seeds, _again(label), pool_size=old["pool_size"])
         for bits in (each for each in ours if isinstance(each, BitGenerator)):

@@ -199,7 +199,7 @@ class _Call:
         if not inspect.isawaitable(result):
             return self._end(result, raised=False)
         self._record.awaited = True
-        del under_way[self._record.number]  # it may never be awaited
+        del under_way[self._record.number]  # the result may never be awaited
         return self._awaited(result)
 
     async def _awaited(self, awaitable: Awaitable[Any]) -> Any:
@@ -286,7 +286,8 @@ def _outline(value: Any, depth: int) -> Any:
 def _find(name: str) -> tuple[Any, str, Any]:
     parent, _, attribute = name.rpartition(".")
     try:
-        if parent == "__main__" and not hasattr(sys.modules[parent], attribute):  # it came with the script's class
+        # The function came with the script's class.
+        if parent == "__main__" and not hasattr(sys.modules[parent], attribute):
             functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
             return None, "", next(each for each in functions if (each.__module__, each.__name__) == (parent, attribute))
         found = getattr(owner := pkgutil.resolve_name(parent), attribute)
@@ -307,7 +308,7 @@ def _redirect(function: types.FunctionType, stand_in: _StandIn) -> None:
     """Give the function other code, so that it makes no difference who has imported it, or under what name."""
     with contextlib.suppress(TypeError, ValueError):
         vars(function)["__signature__"] = signature_of(function)
-    cells = [f"_{number}" for number in range(len(function.__code__.co_freevars))]  # it must have as many
+    cells = [f"_{number}" for number in range(len(function.__code__.co_freevars))]  # the new code needs as many
     kind, verb = ("async def", "await") if inspect.iscoroutinefunction(function) else ("def", "")
     source = (
         f"def outer({', '.join(cells)}):\n"

@@ -29,7 +29,7 @@ _LEAST_OVERHEAD, _MOST_OVERHEAD = 256, 1 << 20
 
 
 class Journal:
-    """Its methods that write raise `OSError`."""
+    """A worker's journal. The methods that write raise `OSError`."""
 
     def __init__(self, config: SessionConfig, on_new_file: Callable[[], None], player: Callable[[], int]) -> None:
         self.config = config
@@ -47,7 +47,7 @@ class Journal:
         self._player = player
         self._on_new_file = on_new_file
         self._series: str | None = None  # the key of the one that `writer` writes
-        self._episode: tuple[str, int] | None = None  # its id and place, while it is in that series
+        self._episode: tuple[str, int] | None = None  # the episode's id and place, while it is in that series
         self._overhead = _LEAST_OVERHEAD  # what a record is expected to take besides its call
         self._started: float | None = None  # when the call that is under way did, if it is a reset
         self._latest: dict[int, bytes] = {}  # observation of each player, if it is recorded
@@ -57,7 +57,7 @@ class Journal:
     def make_room(self, length: int) -> None:
         """See that a call of so many bytes can be appended, before it is executed."""
         writer = self.writer
-        if writer is None or (self._series and not self._episode):  # it is called before its first reset
+        if writer is None or (self._series and not self._episode):  # a call has come before the first reset
             self._begin_file(journal.draft_of(self.config.journals, self.config.session))
             self._append_unwritten(length)
         elif writer.room < length + self._overhead:
@@ -285,7 +285,7 @@ class Journal:
         before = writer.size
         try:
             writer.append(record)
-        except OSError:  # it is larger than any so far, and so than the room that was set aside
+        except OSError:  # the record is larger than any so far, and so than the room that was set aside
             self._latest.clear()
             record.recorded = None
             writer.append(record)

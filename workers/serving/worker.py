@@ -147,7 +147,7 @@ class Worker:
             self._image.wake(start.config.folder)
             self._image, self._journal.header = None, earlier.header
             if earlier.header.session != start.config.session:
-                atexit._clear()  # they are the original's, and may remove what it still uses
+                atexit._clear()  # the handlers are the original's, and may remove what it still uses
             self._checkpoints.start_again(has_one=start.keeps_checkpoint)
         else:
             self._prepare(start)

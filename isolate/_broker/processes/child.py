@@ -262,7 +262,7 @@ class Child:
             data = b""
         if not data:
             self._loop.remove_reader(self._socket.fileno())
-            self.set_deadline(DYING_TIMEOUT)  # it is dying, or else it has closed this socket and is of no more use
+            self.set_deadline(DYING_TIMEOUT)  # a child that has closed this socket is dying, or of no more use
             self._loop.call_soon(self._on_ending, self)
             return False
         for message in messages:
@@ -302,7 +302,7 @@ class Child:
             except BlockingIOError:
                 return False
             except OSError:
-                sent = len(data)  # it is dying, and its waiters will hear of that
+                sent = len(data)  # the child is dying, and its waiters will hear of that
             for fd in self._lent.intersection(fds):
                 self._lent.remove(fd)
                 os.close(fd)

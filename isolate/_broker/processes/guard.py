@@ -118,7 +118,7 @@ class Guard:
         if rules.network == "own":
             _put_on_host(request)
         elif is_local and self._holder_of(port) not in (None, self._worker_of(request.thread)):
-            return errno.ECONNREFUSED  # it would take another session's server for its own
+            return errno.ECONNREFUSED  # the caller would take another session's server for its own
         return 0
 
     def _holder_of(self, port: int) -> Child | None:
@@ -150,7 +150,7 @@ def _put_on_host(request: Request) -> None:
         if len(networks) == 1 or (is_server and _has_fixed_port(theirs)):
             return
         for level, option in _OPTIONS:
-            with contextlib.suppress(OSError):  # it is of another kind of socket
+            with contextlib.suppress(OSError):  # the option is for another kind of socket
                 ours.setsockopt(level, option, theirs.getsockopt(level, option, 16))
         flags = int(_field(f"/proc/{request.thread}/fdinfo/{fd}", b"flags"), 8)
         ours.setblocking(not flags & os.O_NONBLOCK)

@@ -151,7 +151,7 @@ class Supervisor:
                 self.mend_folders()
                 self._sweep_soon()  # not on SIGCHLD, as thousands at once would overflow the loop's wake-up socket
                 self._loop.run_in_executor(None, output.trim, [child.output_path for child in self.children.values()])
-                for child in list(self._polled):  # its control socket may have been left open by a process it started
+                for child in list(self._polled):  # a child's own child may keep its control socket open
                     self._poll(child, again=None)
 
     async def stop(self) -> None:
