@@ -13,7 +13,6 @@ import stat
 import subprocess
 import sys
 import traceback
-from typing import Any
 
 from isolate._protocol import status_table
 from isolate._protocol.failures import failure_of
@@ -126,7 +125,7 @@ class Template:
             return Unsafe(reason)
         return Ready(sources=modules.note_sources(None))
 
-    def _blocker(self, made: Any, harmless: list[int]) -> str | None:
+    def _blocker(self, made: object, harmless: list[int]) -> str | None:
         if reason := self._holdings.blocker(harmless):
             return reason
         with contextlib.suppress(FileNotFoundError):

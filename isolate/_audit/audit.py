@@ -64,7 +64,7 @@ def check(
         return _Audit(Trials(client_of(client), spec, as_timeout(timeout), task)).report(chosen, steps, actions)
 
 
-def _is_tool_class(target: Any) -> bool:
+def _is_tool_class(target: object) -> bool:
     if isinstance(target, str):
         return target.startswith(("object:", "calls:"))
     return isinstance(target, type) and not any(hasattr(target, name) for name in ("step", "__getattr__"))

@@ -39,7 +39,7 @@ def read(given: Calls) -> tuple[dict[str, Any], list[Call]]:
     return {name: value for name, value in reset["kwargs"].items() if name != "seed"}, calls
 
 
-def _parse(call: Any) -> Call:
+def _parse(call: object) -> Call:
     with contextlib.suppress(SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
         parts = json.loads(call) if isinstance(call, str) and call.startswith("{") else call
         if isinstance(parts, Mapping) and isinstance(parts["method"], str):

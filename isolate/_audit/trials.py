@@ -194,7 +194,7 @@ class Trials:
     def _reset(self, session: Session, seed: int) -> Step:
         return wait(session, Driver.reset, seed if driver_of(session).seedable else None, self._episode_id, self._task)
 
-    def _act(self, session: Session, seed: int, action: Any) -> Step:
+    def _act(self, session: Session, seed: int, action: object) -> Step:
         if action is not NEXT_EPISODE:
             return session.step(action)
         if any(wait(session, Driver.probe, service)[0] == "callable" for service in ("@observe", "@task")):

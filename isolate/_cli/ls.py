@@ -101,7 +101,7 @@ def _sorted(rows: list[Any], sort: str) -> list[Any]:
     return [row for _, row in known] + [row for value, row in keyed if not value]
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else terminal.one_line(str(value))
 
 

@@ -86,7 +86,7 @@ def _client(flags: dict[str, Any]) -> Client:
     return Runtime(flags["state_dir"])
 
 
-def _model(flags: dict[str, Any], kind: str, found: Any) -> Any:
+def _model(flags: dict[str, Any], kind: str, found: object) -> Any:
     if name := flags[f"{kind}_class"]:
         try:
             return classes.find(name, may_import=True)

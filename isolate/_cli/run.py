@@ -84,7 +84,7 @@ class _Tally:
         self.error: str | None = None
         self.add(first)
 
-    def add(self, result: Step | IsolateError, action: Any = None) -> None:
+    def add(self, result: Step | IsolateError, action: object = None) -> None:
         if isinstance(result, IsolateError):
             where = f"At step {self.last.index + 1}, the action was {short.repr(action)}."
             self.error = f"{type(result).__name__}: {result} {where}"

@@ -184,7 +184,7 @@ def _named(values: dict[str, Any]) -> str:
     return terminal.one_line(", ".join(f"{name}={short.repr(value)}" for name, value in as_json(values).items()))
 
 
-def _is_spelled(tag: Any, text: str) -> bool:
+def _is_spelled(tag: object, text: str) -> bool:
     value = text if isinstance(tag, str) else terminal.literal(text)
     return bool(tag == value) and isinstance(tag, bool) == isinstance(value, bool)
 

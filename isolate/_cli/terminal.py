@@ -112,7 +112,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(as_json(value), indent=2))
 
 
@@ -183,5 +183,5 @@ class Story:
         return self._seen.new_in(observation, info)
 
 
-def _shown(reward: Any) -> Any:
+def _shown(reward: object) -> Any:
     return reward if isinstance(reward, float) else as_json(reward)

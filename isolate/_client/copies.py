@@ -16,7 +16,7 @@ _MOST_CURRENT = 16
 
 
 class Copy:
-    def __init__(self, path: str, value: Any, codec: Codec, *, lasting: bool) -> None:
+    def __init__(self, path: str, value: object, codec: Codec, *, lasting: bool) -> None:
         self.path, self.value, self.lasting = path, value, lasting
         #: The session's episode and number of calls when this last equalled the original.
         self.position: tuple[str | None, int] = None, 0
@@ -33,7 +33,7 @@ class Copy:
     def has_opaque_change(self) -> bool:
         return self._opaque is not None and self._digest_of_opaque() != self._opaque
 
-    def digest_of(self, value: Any) -> int | None:
+    def digest_of(self, value: object) -> int | None:
         with contextlib.suppress(EncodeError):
             return digest(self._codec.encode(value))
         return None
@@ -66,7 +66,7 @@ class Copies:
             self._earlier.append(self._current.pop(next(iter(self._current))))
         return copy.value
 
-    def take(self, path: str, value: Any) -> Copy | None:
+    def take(self, path: str, value: object) -> Copy | None:
         """Stop watching this value, if it is what was last read there."""
         known = self._current.get(path)
         return self._current.pop(path) if known is not None and known.value is value else None
@@ -89,7 +89,7 @@ class Copies:
             if is_written:
                 yield copy, is_late
 
-    def holding(self, value: Any) -> Copy | None:
+    def holding(self, value: object) -> Copy | None:
         return next((copy for copy in self._current.values() if copy.value is value), None)
 
 
@@ -97,6 +97,6 @@ def _is_written(copy: Copy) -> bool:
     return bool(copy.watch.edits()) or copy.has_opaque_change
 
 
-def _is_unseeded_space(value: Any) -> bool:
+def _is_unseeded_space(value: object) -> bool:
     """Sampling changes a Gymnasium space, but a copy's samples are as good unless it has been seeded."""
     return getattr(value, "__dict__", {}).get("_np_random", False) is None

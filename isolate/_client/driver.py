@@ -215,7 +215,7 @@ class Driver:
         answer: p.Returned = await self.run(p.Get(0, self.machine.capabilities.step_timeout, query))
         return answer.value
 
-    def step_operation(self, action: Any, timeout: float | None = None) -> p.StepCall:
+    def step_operation(self, action: object, timeout: float | None = None) -> p.StepCall:
         timeout = self.machine.capabilities.step_timeout if timeout is None else arguments.as_timeout(timeout)
         try:
             return p.StepCall(0, timeout, self.codec.encode(action, "action"), self._options.extra_query)
@@ -223,7 +223,7 @@ class Driver:
             raise about(error, self.machine.episode_id) from None
 
     def reset_operation(
-        self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], *, label: str = "", reseed: bool = True
+        self, seed: object, episode_id: str | None, kwargs: dict[str, Any], *, label: str = "", reseed: bool = True
     ) -> machine.StartEpisode:
         """A generated id starts with `label`. Without `reseed` the reset is Gymnasium's unseeded one."""
         capabilities = self.machine.capabilities
@@ -256,10 +256,10 @@ class Driver:
         self._decoded = answer, step
         return step
 
-    async def reset(self, seed: Any, episode_id: str | None, kwargs: dict[str, Any], **how: Any) -> Step:
+    async def reset(self, seed: object, episode_id: str | None, kwargs: dict[str, Any], **how: Any) -> Step:
         return self.step_of(await self.run(self.reset_operation(seed, episode_id, kwargs, **how)))
 
-    async def step(self, action: Any, timeout: float | None = None) -> Step:
+    async def step(self, action: object, timeout: float | None = None) -> Step:
         return self.step_of(await self.run(self.step_operation(action, timeout)))
 
     async def get(self, path: str) -> Any:
@@ -287,7 +287,7 @@ class Driver:
         kind, value = found
         return kind, value
 
-    async def set(self, path: str, value: Any, *, lasting: bool = False, delete: bool = False) -> None:
+    async def set(self, path: str, value: object, *, lasting: bool = False, delete: bool = False) -> None:
         """A `lasting` assignment is made again on each new environment."""
         # A copy goes back with all that was written to it.
         copy = self._copies.take(path, value) if self._copies else None
@@ -298,7 +298,7 @@ class Driver:
         if sent is value and (lasting or copy is not None):
             self.watch(path, value, lasting=lasting, exact=False)
 
-    def watch(self, path: str, value: Any, *, lasting: bool, exact: bool = True) -> Any:
+    def watch(self, path: str, value: object, *, lasting: bool, exact: bool = True) -> Any:
         """Have what the caller writes into this value, which it has read at `path`, sent there. Return the value.
 
         If it may be no `exact` copy, a write has that checked first.

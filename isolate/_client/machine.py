@@ -193,7 +193,7 @@ class Machine:
         self._operation, self._attempts, self._claimed = operation, 0, False
         return MOVES["closed" if self.closed else self.state][type(operation)](self, operation)
 
-    def handle(self, event: Any) -> Action:
+    def handle(self, event: Operation | p.Reply | p.AnyAnswer | p.Gone | Cancel) -> Action:
         return MOVES["closed" if self.closed else self.state][type(event)](self, event)
 
     def inherit(self, parent: Machine, assigned: p.WorkerAssigned) -> None:
@@ -315,7 +315,7 @@ class Machine:
         self.state = "attaching"
         return p.Attach(self.session, attach.episode_id)
 
-    def _resend(self, call: Any) -> Action:
+    def _resend(self, call: p.AnyCall) -> Action:
         """A call that the broker never answered is sent again as it was, so that it isn't applied twice."""
         call.seq = self.history.calls + 1
         return self._send(call) if call == self._unanswered else self._get_position(call)

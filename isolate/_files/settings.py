@@ -150,7 +150,7 @@ def integer_variable(name: str) -> int | None:
     return int(text) if text else None
 
 
-def _convert(values: Any, kind: Any, prefix: str) -> Any:
+def _convert(values: object, kind: Any, prefix: str) -> Any:
     for name in values if isinstance(values, dict) else ():
         if name not in kind.__struct_fields__:
             near = difflib.get_close_matches(name.lower(), kind.__struct_fields__, n=1)

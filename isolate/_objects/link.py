@@ -90,16 +90,16 @@ class Link:
 
     # Operations. Each returns its result, or for an awaited link something to await.
 
-    def get(self, owner: Any, path: str) -> Any:
+    def get(self, owner: object, path: str) -> Any:
         return self.run(self._get, owner, path)
 
-    def set(self, path: str, value: Any, *, delete: bool = False) -> Any:
+    def set(self, path: str, value: object, *, delete: bool = False) -> Any:
         return self.run(self._set, path, value, delete)
 
-    def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, owner: object, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.run(self.invoke, owner, path, args, kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         """Only for a blocking link."""
         try:
             return self.session.step(action)
@@ -107,10 +107,10 @@ class Link:
             raised = self.raisable(error)
         raise raised
 
-    def reset(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
+    def reset(self, owner: object, seed: int | None, envelope: dict[str, Any]) -> Any:
         return self.run(self.begin, owner, seed, envelope)
 
-    async def begin(self, owner: Any, seed: int | None, envelope: dict[str, Any]) -> Any:
+    async def begin(self, owner: object, seed: int | None, envelope: dict[str, Any]) -> Any:
         goes_on = seed is None and self.driver.running and self.driver.episode_id is not None  # as the original
         return self._result(owner, (await self.driver.reset(seed, None, envelope, reseed=not goes_on)).observation)
 
@@ -121,7 +121,7 @@ class Link:
                 f"This {type(remote).__name__} is of an episode that has been reset or restored since. Get it again."
             )
 
-    async def _get(self, owner: Any, path: str) -> Any:
+    async def _get(self, owner: object, path: str) -> Any:
         probe = functools.partial(self.driver.probe, path, references=True)
         kind, value = await probe()
         if kind == "reference" and self.holds and not value.number:
@@ -136,10 +136,10 @@ class Link:
             return value
         return owner if value is Instance.ITSELF else self.watch(path, value)
 
-    def watch(self, path: str, value: Any) -> Any:
+    def watch(self, path: str, value: object) -> Any:
         return self.driver.watch(path, value, lasting=self.lasts(path, setting=True))
 
-    def method(self, owner: Any, path: str, *, is_async: bool) -> Callable[..., Any]:
+    def method(self, owner: object, path: str, *, is_async: bool) -> Callable[..., Any]:
         def blocking(*args: Any, **kwargs: Any) -> Any:
             return self.call(owner, path, args, kwargs)
 
@@ -148,12 +148,12 @@ class Link:
 
         return awaitable if is_async and not self.awaited else blocking
 
-    async def _set(self, path: str, value: Any, delete: bool) -> None:
+    async def _set(self, path: str, value: object, delete: bool) -> None:
         await self._catch_up()
         lasting = self.lasts(path, setting=True) and not (isinstance(value, Remote) and path_of(value).startswith("#"))
         await self.driver.set(path, self._sendable(value), lasting=lasting, delete=delete)
 
-    async def invoke(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def invoke(self, owner: object, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.driver.episode_id is None:
             await self.before_call()
         if self._released:
@@ -181,7 +181,7 @@ class Link:
             return args, kwargs
         return tuple(map(self._sendable, args)), {name: self._sendable(value) for name, value in kwargs.items()}
 
-    def _sendable(self, value: Any) -> Any:
+    def _sendable(self, value: object) -> Any:
         if not issubclass(type(value), Proxy):
             return value
         if link_of(value) is not self:
@@ -194,12 +194,12 @@ class Link:
         path = path_of(value)
         return Reference(int(path[1:]), "", ()) if path[0] == "#" else Reference(0, path, ())
 
-    def _result(self, owner: Any, result: Any) -> Any:
+    def _result(self, owner: object, result: object) -> Any:
         if type(result) is Instance:
             return owner if result is Instance.ITSELF else NotImplemented
         return self._remote(owner, result, "") if type(result) is Reference else result
 
-    def _remote(self, owner: Any, reference: Reference, path: str) -> Remote:
+    def _remote(self, owner: object, reference: Reference, path: str) -> Remote:
         kind = remote_class(reference.kind, reference.methods, self.awaited)
         if not reference.number:
             return kind(self, path, owner)
@@ -211,7 +211,7 @@ class Link:
         return remote
 
 
-def _after_filling(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _after_filling(result: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Write into the caller's arguments what the method has written into its copies of them."""
     if type(result) is not Filled:
         return result

@@ -158,7 +158,7 @@ def _is_a_fault(error: BaseException) -> bool:
     return not isinstance(error, EnvError) or "MemoryError" in error.raised
 
 
-def as_reward(fault_reward: Any) -> float | None:
+def as_reward(fault_reward: object) -> float | None:
     if fault_reward is None:
         return None
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -167,7 +167,7 @@ def as_reward(fault_reward: Any) -> float | None:
     raise ConfigError(f"fault_reward must be a finite number or None, not {fault_reward!r}.")
 
 
-def seed_from(value: Any) -> int:
+def seed_from(value: object) -> int:
     """Return the seed that any plain value stands for, such as a task's name or a pair of numbers."""
     if isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) < 2**64:
         return int(value)
@@ -182,7 +182,7 @@ def tags_of(row: dict[str, Any]) -> dict[str, Any]:
     return tags
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, str):
         return len(value) <= _LONGEST_TAG
     return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | None)

@@ -118,7 +118,9 @@ class Game(Link):
         await self.opened()
         return await super().run(work, *args)
 
-    async def start(self, num_players: int | None, seed: int | None, lang_mapping: Any, kwargs: dict[str, Any]) -> None:
+    async def start(
+        self, num_players: int | None, seed: int | None, lang_mapping: object, kwargs: dict[str, Any]
+    ) -> None:
         kwargs = kwargs if num_players is None else {**kwargs, "num_players": num_players}
         kwargs = kwargs if lang_mapping is None else {**kwargs, "lang_mapping": lang_mapping}
         if seed is None and self.driver.seedable:
@@ -155,7 +157,7 @@ class Game(Link):
         # A -raw game hands each message over once.
         return player, self._unread.pop(player, []) if isinstance(observation, list) else observation
 
-    def get(self, owner: Any, path: str) -> Any:
+    def get(self, owner: object, path: str) -> Any:
         """What a closed game has left is read with no session."""
         for known in (path, path.replace("env.", "")):
             if known in self.final:
@@ -163,7 +165,7 @@ class Game(Link):
                 return value if self.awaited else drive(value)
         return super().get(owner, path)
 
-    def call(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, owner: object, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.check_unfreed()
         return super().call(owner, path, args, kwargs)
 
@@ -178,7 +180,7 @@ class Game(Link):
             return await self._with_unread(value)
         return self.watch(path, value) if self.lasts(path, setting=True) else value  # `state` is over with its game
 
-    async def _get(self, owner: Any, path: str) -> Any:
+    async def _get(self, owner: object, path: str) -> Any:
         try:
             value = await super()._get(owner, path)
         except NotAllowed as error:
@@ -200,12 +202,12 @@ class Game(Link):
         whole = {player: [*taken.get(player, ()), *messages] for player, messages in waiting.items()}
         return self.driver.watch("state.observations", whole, lasting=False, exact=False)  # type: ignore[no-any-return]
 
-    async def _set(self, path: str, value: Any, delete: bool) -> None:
+    async def _set(self, path: str, value: object, delete: bool) -> None:
         self._touched = True
         self.final.pop(path, None)
         await super()._set(path, value, delete)
 
-    async def invoke(self, owner: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    async def invoke(self, owner: object, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._touched = True
         if path.endswith("set_lang"):  # of TextArena's main branch
             return await self.driver.configure(path, args, kwargs)
@@ -257,7 +259,7 @@ class Game(Link):
         if self.driver.episode_id != self._seen_in and not self.is_closed and (last := self.driver.last):
             self._show(last)
 
-    def _see(self, player: int, observation: Any) -> None:
+    def _see(self, player: int, observation: object) -> None:
         self._seen, self._touched, self._looked, self._writes = (player, observation), False, False, self.driver.writes
         if isinstance(observation, list):
             self._unread.setdefault(player, []).extend(observation)

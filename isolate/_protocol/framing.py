@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 import struct
-from typing import Any
 
 import msgspec
 
@@ -20,7 +19,7 @@ LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def frame(message: Any) -> bytes:
+def frame(message: object) -> bytes:
     data = _encode(message)
     return LENGTH.pack(len(data)) + data
 

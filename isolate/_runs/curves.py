@@ -96,6 +96,6 @@ def _bins(episodes: list[StoredEpisode], tag: str | None) -> list[tuple[float, s
     return bins
 
 
-def label_of(value: Any, most: int = 40) -> str:
+def label_of(value: object, most: int = 40) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -137,7 +137,7 @@ def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
         shutil.copyfileobj(rest, file)
 
 
-def _types_in(value: Any, path: str = "") -> Iterator[tuple[str, type]]:
+def _types_in(value: object, path: str = "") -> Iterator[tuple[str, type]]:
     yield path, type(value)
     if isinstance(value, dict):
         for key, item in value.items():
@@ -206,7 +206,7 @@ def _as_columns(turn: Row) -> Row:
     return turn | texts | {"reward": None if turn["reward"] is None else as_number(turn["reward"])}
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> Any:
     return (
         value
         if value is None

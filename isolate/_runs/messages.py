@@ -112,5 +112,5 @@ def _error_of(turn: Turn, is_lost: bool) -> str:
     return turn.error if turn.shown is None else cleaned(turn.shown)
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)

@@ -77,7 +77,7 @@ def _row(number: int, group: Group, tags: Sequence[str]) -> list[Any]:
     return [number, values, len(group), own[0]["crashes"], rewards]
 
 
-def _size_of(value: Any) -> int:
+def _size_of(value: object) -> int:
     return len(jinja2.utils.htmlsafe_json_dumps(value))
 
 

@@ -9,7 +9,7 @@ from isolate._values.delta import new_text
 Player = int | str
 
 
-def to_move(info: Any) -> Player | None:
+def to_move(info: object) -> Player | None:
     """Whose observation it is. In a game whose players move at once, nobody's alone."""
     if not isinstance(info, dict):
         return None
@@ -28,7 +28,7 @@ def rewards_in(info: Any) -> dict[Player, Any] | None:
     return rewards if isinstance(rewards, dict) else None
 
 
-def forfeits_in(info: Any) -> tuple[Player, ...]:
+def forfeits_in(info: object) -> tuple[Player, ...]:
     """Return the players whose invalid move has ended a TextArena game."""
     players = info.get("game_info") if isinstance(info, dict) else None
     if not isinstance(players, dict):
@@ -36,7 +36,7 @@ def forfeits_in(info: Any) -> tuple[Player, ...]:
     return tuple(player for player, about in players.items() if isinstance(about, dict) and about.get("invalid_move"))
 
 
-def is_of_pettingzoo(info: Any) -> bool:
+def is_of_pettingzoo(info: object) -> bool:
     return isinstance(info, dict) and isinstance(info.get("standing"), dict) and "agents" in info["standing"]
 
 
@@ -56,7 +56,7 @@ class Observations:
     def __init__(self) -> None:
         self._latest: dict[Player, str] = {}
 
-    def new_in(self, observation: str, info: Any) -> str:
+    def new_in(self, observation: str, info: object) -> str:
         player = to_move(info)
         if player is None or is_of_pettingzoo(info):
             return observation

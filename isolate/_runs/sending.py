@@ -76,7 +76,7 @@ def _without_arguments(header: journal.Header) -> tuple[journal.Header, dict[str
     ), secrets
 
 
-def _keys_in(name: str, value: Any) -> Iterator[str]:
+def _keys_in(name: str, value: object) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _keys_in(key if is_secret(key) else name, item)

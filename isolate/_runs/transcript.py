@@ -265,7 +265,7 @@ def _refused(call: p.Tag) -> Turn | None:
     return Turn(_tool_call(*tags[journal.ASKED]), error=tags[journal.SHOWN], by_model=True)
 
 
-def _tool_call(name: str, given: Any) -> dict[str, Any]:
+def _tool_call(name: str, given: object) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         given = json.loads(given) if isinstance(given, str) else given
     return {"method": name, "args": [], "kwargs": given if isinstance(given, dict) else {}}

@@ -109,11 +109,11 @@ def _varies(source: ast.expr) -> bool:
     return bool(_VARYING.search(names)) or (has_a_set and not names.startswith("sorted"))
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     return type(value) in PLAIN or type(value) in _CONTAINERS
 
 
-def _is_same(value: Any, literal: Any) -> bool:
+def _is_same(value: object, literal: object) -> bool:
     return type(value) is type(literal) and bool(value == literal)
 
 

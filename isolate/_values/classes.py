@@ -58,7 +58,7 @@ def find(name: str, may_import: bool) -> Any:
     return found
 
 
-def enum_member(name: str, label: str | None, value: Any, may_import: bool) -> Any:
+def enum_member(name: str, label: str | None, value: object, may_import: bool) -> Any:
     """Return the member, or one of a look-alike enum where the class isn't installed."""
     try:
         cls = find(name, may_import)

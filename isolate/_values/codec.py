@@ -69,7 +69,7 @@ class Codec:
         self._lowered_enums: dict[int, tuple[enum.Enum, Ext]] = {}
         self._raised: dict[bytes, Any] = {}  # enum members and numpy scalars, which recur and never change
 
-    def encode(self, value: Any, name: str = "value") -> Raw:
+    def encode(self, value: object, name: str = "value") -> Raw:
         """Return the bytes of `value`. An error calls it `name`."""
         try:
             data = _DIRECT[type(value)](value)
@@ -83,7 +83,7 @@ class Codec:
             return Raw(_pack((self.encode(args, "arguments[0]"), kwargs)))
         return self._encode_any([args, kwargs], "arguments")
 
-    def _encode_any(self, value: Any, name: str) -> Raw:
+    def _encode_any(self, value: object, name: str) -> Raw:
         try:
             lowered = self._lower(value, MAX_DEPTH, [MAX_SIZE])
             data = lowered if type(lowered) is Raw else Raw(_pack(lowered))

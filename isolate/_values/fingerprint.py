@@ -22,7 +22,9 @@ def without_durations(info: Any) -> Any:
     return steady
 
 
-def fingerprint(observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Fingerprint:
+def fingerprint(
+    observation: object, reward: object, terminated: object, truncated: object, info: object
+) -> Fingerprint:
     """Map each field, and each key of a field that is a dict, to a digest. Dict order counts."""
     fields: Fingerprint = {}
     flags = {"terminated": bool(terminated), "truncated": bool(truncated)}

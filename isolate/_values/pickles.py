@@ -68,13 +68,13 @@ class _Unpickler(pickle.Unpickler):
         return functools.partial(_fill, self._own, found) if name == "_class_setstate" else found
 
 
-def _fill(own: set[type], set_state: Callable[[type, Any], None], cls: type, state: Any) -> None:
+def _fill(own: set[type], set_state: Callable[[type, Any], None], cls: type, state: object) -> None:
     if cls not in own:
         _from_values.add(cls)
         set_state(cls, state)
 
 
-def dump(value: Any, in_worker: bool = False, *, is_factory: bool = False) -> bytes:
+def dump(value: object, in_worker: bool = False, *, is_factory: bool = False) -> bytes:
     """The last resort. Unlike dill, cloudpickle can send a pydantic model that a script defines.
 
     What a factory holds stands for what a worker would get by importing it, and any other value is data.
@@ -139,7 +139,7 @@ def _borrow_memory(name: str) -> Any:
 # A pickle would copy each with its state. A class from a script would then draw the same numbers under every seed.
 
 
-def by_name(value: Any) -> Any:
+def by_name(value: object) -> Any:
     """Return a pickle's recipe for the other side's own global generator, if this is ours."""
     for module, name in _GLOBAL:
         if value is getattr(sys.modules.get(module), name, None):
@@ -147,7 +147,7 @@ def by_name(value: Any) -> Any:
     return None
 
 
-def made_again(value: Any) -> Any:
+def made_again(value: object) -> Any:
     """Return a pickle's recipe for a new `Random`, if this is one with no seed. Nothing tells that of numpy's."""
     return (random.Random, ()) if type(value) is random.Random and _has_a_full_key(value) else None
 

@@ -15,7 +15,7 @@ import numpy as np
 _LONGEST_INT = 14_000  # in bits. Python writes no more than 4,300 digits
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: object) -> Any:
     """Arrays become lists, and numbers that JSON lacks become None. What has no such form becomes its text."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "biu" or (value.dtype.kind == "f" and np.isfinite(value).all()):
@@ -40,7 +40,7 @@ def as_json(value: Any) -> Any:
     return None if value is None else as_json(value.model_dump()) if hasattr(value, "model_dump") else str(value)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Return text as it is, and anything else as JSON."""
     return plain if isinstance(plain := as_json(value), str) else json.dumps(plain, ensure_ascii=False)
 

@@ -26,7 +26,7 @@ _MOST_PARTS = 2_000_000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{8,}(?=[^<>\n]{0,200}(?<![-= ])>)")
 
 
-def in_form(result: Any, form: Form) -> Any:
+def in_form(result: object, form: Form) -> Any:
     """Raises `EncodeError` for a result that can't be shown."""
     if type(result) is str:
         return cleaned(result, form.most_chars)
@@ -46,7 +46,7 @@ def in_form(result: Any, form: Form) -> Any:
         raise EncodeError(f"The call was made, but its result can't be shown: {reason}") from None
 
 
-def as_result(value: Any) -> str:
+def as_result(value: object) -> str:
     """Return text as it is, and a list, a dict or a record as JSON."""
     if isinstance(value, str) or value is None or isinstance(value, bool | float | np.floating):
         return str(value)
@@ -80,7 +80,7 @@ def _cut(count: int) -> str:
     return f"\n[... {count:,} characters cut ...]\n"
 
 
-def _check_size(value: Any) -> None:
+def _check_size(value: object) -> None:
     level, count = [value], 0
     for _ in range(MAX_DEPTH):
         inner: list[Any] = []
@@ -105,11 +105,11 @@ def _parts_of(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def _is_of_mcp(value: Any) -> bool:
+def _is_of_mcp(value: object) -> bool:
     return any(kind.__module__.startswith(("mcp.", "mcp_types", "fastmcp.")) for kind in type(value).__mro__)
 
 
-def _is_block(value: Any) -> bool:
+def _is_block(value: object) -> bool:
     return _is_of_mcp(value) and any(hasattr(value, name) for name in ("type", "to_image_content", "to_audio_content"))
 
 

@@ -63,7 +63,7 @@ class Tool:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors())
             raise WrongCall(f"Wrong arguments for {self._name}. {'; '.join(problems)}.") from None
 
-    def _arguments(self, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _arguments(self, given: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         model, args, kwargs = self._model.model_validate(given), [], {}
         for index, each in enumerate(self._parameters):
             value = getattr(model, name := f"p{index}")
@@ -85,7 +85,7 @@ class Tools:
         }
         self.schemas = [tool.schema for tool in self._by_name.values()]
 
-    def arguments(self, name: str, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, name: str, given: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`given` is a dict, or its JSON. Raises `WrongCall`."""
         if name not in self._by_name:
             raise no_such_tool(name, list(self._by_name))
@@ -134,7 +134,7 @@ def _typed_dict(kind: Any) -> Any:
     return made
 
 
-def _as_valid_json(schema: Any) -> Any:
+def _as_valid_json(schema: object) -> Any:
     """Leave out an infinite default or limit, which JSON has no word for."""
     if isinstance(schema, list):
         return list(map(_as_valid_json, schema))
@@ -148,12 +148,12 @@ def _as_valid_json(schema: Any) -> Any:
     return valid
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> Any:
     parsed = json.loads(value) if isinstance(value, str) else value
     return parsed if isinstance(parsed, list | dict | None) else value
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> Any:
     """pydantic checks an iterable only as it is walked, and such an iterator can't be sent."""
     if isinstance(value, Iterator) or type(value) is list:
         return list(map(_whole, value))

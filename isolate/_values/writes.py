@@ -56,7 +56,7 @@ class Moved(NamedTuple):
 class Watch:
     """Notes what a copy holds, so that it can say later what has been written into it."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._places: dict[int, Place] = {}
         self._parts: list[tuple[Place, Any, Any]] = []  # each with what it held
         self._known = collections.Counter({id(value): 1})  # references: one of whoever made this, and the parts' own
@@ -92,7 +92,7 @@ class Watch:
     def widen(self) -> None:
         self._within_reach = self._parts
 
-    def _note(self, part: Any, place: Place) -> None:
+    def _note(self, part: object, place: Place) -> None:
         self._places[id(part)] = place
         self._parts.append((place, part, held := _content(part)))
         for step, item in _items(part):
@@ -101,7 +101,7 @@ class Watch:
                 if id(item) not in self._places:
                     self._note(item, (*place, step))
 
-    def _edits_of(self, place: Place, part: Any, held: Any) -> Iterator[Edit]:
+    def _edits_of(self, place: Place, part: object, held: Any) -> Iterator[Edit]:
         now = _content(part)
         if type(now) is dict:
             kept = [key for key in held if key in now]
@@ -133,7 +133,7 @@ def arguments_of(args: Iterable[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
     return dict((*enumerate(args), *kwargs.items()))
 
 
-def is_shared(value: Any) -> bool:
+def is_shared(value: object) -> bool:
     """Does anything but the caller's one variable reach a part of it? A view of an array is taken to be shared."""
     watch = Watch(value)
     watch._known[id(value)] += _HELD_BY_A_CALL
@@ -141,13 +141,13 @@ def is_shared(value: Any) -> bool:
     return is_view or watch.narrow()
 
 
-def may_change(value: Any) -> bool:
+def may_change(value: object) -> bool:
     if type(value) is tuple:
         return any(map(may_change, value))
     return type(value) not in PLAIN and not isinstance(value, _CONSTANTS)
 
 
-def apply(original: Any, edits: Iterable[Edit], *, encode: Any = None, private: bool = True) -> None:
+def apply(original: object, edits: Iterable[Edit], *, encode: Any = None, private: bool = True) -> None:
     """With `encode`, this isn't the original that was copied, so its part stands for a moved one only if they're equal.
 
     Without `private`, no attribute that starts with an underscore may be reached.
@@ -196,7 +196,7 @@ def _fill(container: Any, content: Any) -> None:
         container.extend(content)
 
 
-def _holder(part: Any, step: Any, private: bool) -> Any:
+def _holder(part: object, step: object, private: bool) -> Any:
     if not _is_record(part):
         return part
     if not private and str(step).startswith("_"):
@@ -204,7 +204,7 @@ def _holder(part: Any, step: Any, private: bool) -> Any:
     return vars(part)
 
 
-def _is_record(part: Any) -> bool:
+def _is_record(part: object) -> bool:
     """Are its attributes all that it has, and all that a copy of it gets?"""
     kind = type(part)
     plainly = all(getattr(kind, name) is getattr(object, name) for name in _PICKLING)

@@ -75,7 +75,7 @@ class Batch:
         twin._share(self._observation_size)
         return twin
 
-    def share_observations(self, space: Any) -> None:
+    def share_observations(self, space: gymnasium.Space[Any]) -> None:
         """Have observations of this space come through shared memory, if they are large."""
         self._share(encoded_size(space))
 
@@ -111,7 +111,7 @@ class Batch:
     def observation(self, index: int) -> Any:
         return self._drivers[index].codec.decode(self._shown[index].observation)
 
-    def observations(self, space: Any, stack: Callable[[Any, list[Any]], Any]) -> Any:
+    def observations(self, space: gymnasium.Space[Any], stack: Callable[[Any, list[Any]], Any]) -> Any:
         """Return them in new arrays. Those that need decoding are left to `stack`."""
         encoded = [answer.observation for answer in self._shown]
         batch = as_they_lie(space, encoded)
@@ -219,7 +219,7 @@ def as_they_lie(space: Any, encoded: list[Raw]) -> Any:
     return arrays.stack(encoded, space.dtype, space.shape) if type(space) in OF_ARRAYS else None
 
 
-def observations(space: Any, items: Sequence[Any]) -> Any:
+def observations(space: gymnasium.Space[Any], items: Sequence[Any]) -> Any:
     """Stack them as Gymnasium does, in new arrays."""
     if type(space) is gymnasium.spaces.Discrete and _INTEGERS.issuperset(map(type, items)):
         return np.array(items, space.dtype)

@@ -25,7 +25,7 @@ _NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)
 class ObjectAdapter(Adapter):
     queries = ("class", "itself", "variables", "parameters", "tools")
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         super().__init__(env)
         self._task = OneTask()
         self._latest: Any = None  # of the functions that have been called
@@ -78,7 +78,7 @@ class ObjectAdapter(Adapter):
             "tool": self._use_tool,
         }
 
-    def _use_tool(self, name: str, given: Any) -> Any:
+    def _use_tool(self, name: str, given: object) -> Any:
         """For a client that doesn't have the class, and so can't check a model's arguments itself."""
         args, kwargs = _tools_of(self.env.__class__).arguments(name, given)
         return getattr(self.env, name)(*args, **kwargs)

@@ -54,7 +54,7 @@ class GymAdapter(Adapter):
         return True
 
     @classmethod
-    def accepts(cls, env: Any) -> bool:
+    def accepts(cls, env: object) -> bool:
         return isinstance(env, gymnasium.Env)
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
@@ -76,7 +76,7 @@ class GymAdapter(Adapter):
     def attribute(self, name: str) -> Any:
         return self.env if name == "outermost" else self.env.get_wrapper_attr(name)
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         self.env.set_wrapper_attr(name, value)
 
     def services(self) -> Mapping[str, Callable[..., Any]]:
@@ -121,7 +121,7 @@ class GymAdapter(Adapter):
 _SPEC_FIELDS = ("id", "reward_threshold", "nondeterministic", "max_episode_steps")
 
 
-def _if_plain(value: Any) -> Any:
+def _if_plain(value: object) -> Any:
     """Return it if it can go to any client, and else its text."""
     try:
         Codec(local=False).encode(value)
@@ -130,17 +130,17 @@ def _if_plain(value: Any) -> Any:
     return value
 
 
-def _records(wrapper: Any) -> bool:
+def _records(wrapper: object) -> bool:
     """Is this Gymnasium's `RecordVideo`, or a `Monitor` of Stable-Baselines3 that has a file?"""
     return isinstance(wrapper, gymnasium.wrappers.RecordVideo) or vars(wrapper).get("results_writer") is not None
 
 
-def _learns(wrapper: Any) -> bool:
+def _learns(wrapper: object) -> bool:
     """Does it keep running statistics, as `NormalizeObservation` and `NormalizeReward` do?"""
     return any(type(value).__name__ == "RunningMeanStd" for value in vars(wrapper).values())
 
 
-def _has_files(wrapper: Any) -> bool:
+def _has_files(wrapper: object) -> bool:
     return any(
         isinstance(value, io.IOBase) or (isinstance(value, str | os.PathLike) and os.path.isdir(value))
         for value in vars(wrapper).values()

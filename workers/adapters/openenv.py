@@ -31,7 +31,7 @@ _TASK_METHODS = ("list_splits", "list_tasks", "num_tasks", "get_task", "get_task
 
 
 class OpenEnvAdapter(Adapter):
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         if not self.accepts(env):
             raise SpecError(f"A {type(env).__name__} is not an OpenEnv Environment. Use a python: target.")
         super().__init__(env)
@@ -44,14 +44,14 @@ class OpenEnvAdapter(Adapter):
         return import_factory(name)
 
     @classmethod
-    def accepts(cls, env: Any) -> bool:
+    def accepts(cls, env: object) -> bool:
         return isinstance(env, Environment)
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         reset = self._entry("reset")
         return _transition(self._run(reset(**accepted(reset, {"seed": seed, "episode_id": episode_id, **kwargs}))))
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
         return _transition(self._act(action))
 
     def close(self) -> None:
@@ -75,14 +75,14 @@ class OpenEnvAdapter(Adapter):
             "call_tool": lambda **kwargs: (self._run(self._use_tools("call_tool", **kwargs)), self._state()),
         }
 
-    def suggest(self, observation: Any, rng: random.Random) -> Any:
+    def suggest(self, observation: object, rng: random.Random) -> Any:
         action_class = self._model(Action, "step", "action")
         if action_class is CallToolAction:
             return ListToolsAction()
         schema = action_class.model_json_schema()
         return {name: _example(schema["properties"][name], schema, rng) for name in schema.get("required", ())}
 
-    def _act(self, action: Any, /, **kwargs: Any) -> Any:
+    def _act(self, action: object, /, **kwargs: Any) -> Any:
         if isinstance(action, dict):
             action = deserialize_action(action, self._model(Action, "step", "action"))
         observation = self._run(self._step(action, **kwargs))
@@ -141,7 +141,7 @@ class OpenEnvAdapter(Adapter):
         inherited = getattr(method, "__func__", None) is getattr(Environment, f"{name}_async")
         return getattr(self.env, name) if inherited else method
 
-    def _run(self, result: Any) -> Any:
+    def _run(self, result: object) -> Any:
         """Await `result` if it needs it, on one loop and in one MCP session for the worker's life."""
         if not isinstance(result, Awaitable):
             return result
@@ -151,15 +151,15 @@ class OpenEnvAdapter(Adapter):
                 self._task_of_calls.run(self._mcp.enter_async_context(self.env.mcp_session()))
         return self._task_of_calls.run(result)
 
-    def _model(self, base: Any, method: str, parameter: str) -> Any:
+    def _model(self, base: type, method: str, parameter: str) -> Any:
         return _find_model(self.env.__class__, base, method, parameter)
 
 
 @functools.cache
-def _find_model(cls: Any, base: Any, method: str, parameter: str) -> Any:
+def _find_model(cls: type, base: type, method: str, parameter: str) -> Any:
     """Find the action or observation class: in annotations, in type arguments, or alone in the module."""
 
-    def specific(found: Any) -> bool:
+    def specific(found: object) -> bool:
         return isinstance(found, type) and issubclass(found, base) and found not in (base, State)
 
     if issubclass(cls, MCPEnvironment):
@@ -185,7 +185,7 @@ def _make_plain(result: Any) -> Any:
     return result
 
 
-def _has_made_up_class(value: Any) -> bool:
+def _has_made_up_class(value: object) -> bool:
     if isinstance(value, dict | list | tuple | set):
         return any(map(_has_made_up_class, value.values() if isinstance(value, dict) else value))
     return dataclasses.is_dataclass(value) or hasattr(value, "model_dump")

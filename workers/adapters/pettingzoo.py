@@ -22,7 +22,7 @@ _OF_TURNS = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "ter
 class PettingZooAdapter(Adapter):
     queries = ("describe", "standing")
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         if not isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
             raise SpecError(f"A {type(env).__name__} is neither an AECEnv nor a ParallelEnv of PettingZoo.")
         super().__init__(env)
@@ -35,14 +35,14 @@ class PettingZooAdapter(Adapter):
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
         return self._transition(self.env.reset(seed=seed, **kwargs), stepped=False)
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
         return self._transition(self.env.step(action), stepped=True)
 
     def attribute(self, name: str) -> Any:
         """The caller's `unwrapped` is its game itself, so that has the attributes of both."""
         return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
-    def set_attribute(self, name: str, value: Any) -> None:
+    def set_attribute(self, name: str, value: object) -> None:
         """PettingZoo's wrappers pass a read inwards, but not a write."""
         layers = [self.env]
         while (inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env"))) is not None:
@@ -60,7 +60,7 @@ class PettingZooAdapter(Adapter):
             return None
         return self._sample(agent, observation.get(agent), rng)
 
-    def _sample(self, agent: Any, seen: Any, rng: random.Random) -> Any:
+    def _sample(self, agent: object, seen: object, rng: random.Random) -> Any:
         (space := copy.deepcopy(self.env.action_space(agent))).seed(rng.getrandbits(31))
         action = space.sample(seen.get("action_mask") if isinstance(seen, dict) else None)
         return action.item() if isinstance(action, np.generic) else action

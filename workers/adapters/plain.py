@@ -15,7 +15,7 @@ from ..running.families import near
 
 
 class PlainAdapter(Adapter):
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
             raise SpecError(
                 f"{type(env).__name__} is a PettingZoo environment, whose reset and step speak for several agents. "
@@ -29,7 +29,7 @@ class PlainAdapter(Adapter):
             )
         super().__init__(env)
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
         result = self.env.step(action)
         if not isinstance(result, tuple | list) or len(result) != 5 or isinstance(result[2], dict):
             raise TypeError(

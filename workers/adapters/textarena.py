@@ -104,7 +104,7 @@ class TextArenaAdapter(Adapter):
         return {each: each.startswith(game) for each in used}
 
     @classmethod
-    def accepts(cls, env: Any) -> bool:
+    def accepts(cls, env: object) -> bool:
         return isinstance(env, textarena.Env)
 
     def reset(self, seed: int | None, episode_id: str, kwargs: dict[str, Any]) -> Transition:
@@ -116,7 +116,7 @@ class TextArenaAdapter(Adapter):
         _, observation = self._observe()
         return observation, 0.0, False, False, {"player_id": self.player}
 
-    def step(self, action: Any) -> Transition:
+    def step(self, action: object) -> Transition:
         mover = self.player
         done, step_info = self.env.step(action)
         player, observation = self._observe()
@@ -237,7 +237,7 @@ class TextArenaAdapter(Adapter):
 class _PlainPickler(pickle.Pickler):
     """Refuses all but built-in values and the members of TextArena's own enums."""
 
-    def reducer_override(self, part: Any) -> Any:
+    def reducer_override(self, part: object) -> Any:
         kind = part if isinstance(part, type) else type(part)
         if part is getattr or (issubclass(kind, enum.Enum) and kind.__module__.startswith("textarena.")):
             return NotImplemented

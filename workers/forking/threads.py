@@ -59,12 +59,12 @@ def _others() -> list[Any]:
     return [each for each in threading.enumerate() if each is not threading.current_thread()]
 
 
-def _kind_of(thread: Any) -> str:
+def _kind_of(thread: threading.Thread) -> str:
     target = getattr(thread, "_target", None) or type(thread)
     return f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
 
 
-def _pool_of(thread: Any) -> Any:
+def _pool_of(thread: threading.Thread) -> Any:
     arguments = getattr(thread, "_args", None)
     return arguments[0]() if arguments and _kind_of(thread) == "concurrent.futures.thread._worker" else None
 
@@ -88,7 +88,7 @@ def _is_idle(thread: Any) -> bool:
     return _kind_of(thread) == "tqdm._monitor.TMonitor"
 
 
-def _is_on_its_way(thread: Any) -> bool:
+def _is_on_its_way(thread: threading.Thread) -> bool:
     """Is it of a kind that we know, and in none of the environment's own code?"""
     stack = _modules_in(thread)
     if stack[:1] == ["concurrent.futures.thread.run"]:  # the task is a function of C's
@@ -96,7 +96,7 @@ def _is_on_its_way(thread: Any) -> bool:
     return _kind_of(thread).startswith(_PLUMBING[2:]) and all(each.startswith(_PLUMBING) for each in stack)
 
 
-def _check_locals(thread: Any) -> None:
+def _check_locals(thread: threading.Thread) -> None:
     """What a thread has put in a `threading.local` would end with it."""
     harmless = [getattr(sys.modules.get("anyio._core._eventloop"), "threadlocals", None)]
     for local in heap.instances(threading.local):
@@ -118,7 +118,7 @@ def _check_idents(idle: list[Any]) -> None:
             raise Blocker(f"keeps data under the ident of an idle thread such as {idle[0].name!r}")
 
 
-def _check_databases(thread: Any) -> None:
+def _check_databases(thread: threading.Thread) -> None:
     """A connection works only in the thread that made it, and one that is started later is another."""
     if (sqlite := sys.modules.get("_sqlite3")) is not None:
         for connection in heap.instances(sqlite.Connection):
@@ -130,7 +130,7 @@ def _check_databases(thread: Any) -> None:
                     raise Blocker(f"has a database that belongs to an idle thread such as {thread.name!r}") from None
 
 
-def _check_pool(pool: Any) -> None:
+def _check_pool(pool: ThreadPoolExecutor) -> None:
     """Ask each of its threads what it has that a new one wouldn't."""
     name = next(iter(pool._threads)).name
     context = pool._create_worker_context() if hasattr(pool, "_create_worker_context") else None  # since Python 3.14

@@ -73,7 +73,7 @@ def sources_changed() -> bool:
     return any(stamp_of(path) != stamp for path, stamp in _sources.items())
 
 
-def remembers(folder: str, env: Any) -> str | None:
+def remembers(folder: str, env: object) -> str | None:
     """Say so, as a verb, if what a template has made, a module of the user's or a variable has a path in its folder."""
     inside = re.compile(f"{re.escape(folder)}(?![\\w.])")
     modules = users_own()

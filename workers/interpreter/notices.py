@@ -106,7 +106,7 @@ def _host_level(name: str) -> int:
     return _levels.get(name, logging.WARNING)
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> Any:
     plain = value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
     return value if plain else _short(str(value))
 

@@ -158,7 +158,7 @@ class Attributes:
             return self.codec.encode((kind, copy))
         return self.codec.encode(("reference", self._reference(value, hold=hold)))
 
-    def _note_read(self, call: Get | Set | Invoke, value: Any) -> None:
+    def _note_read(self, call: Get | Set | Invoke, value: object) -> None:
         """Hold what a caller has a copy of, unless the environment could tell that it is held."""
         if writes.may_change(value) and not hasattr(type(value), "__del__") and not weakref.getweakrefcount(value):
             self._read[call.path, call.seq - isinstance(call, Get)] = value
@@ -175,7 +175,7 @@ class Attributes:
         self._read = {key: each for key, each in self._read.items() if each is not value}
         return "replaced" if writes.is_shared(value) else "dropped"
 
-    def _copy(self, value: Any, name: str) -> Raw | None:
+    def _copy(self, value: object, name: str) -> Raw | None:
         """Encode it, unless it can't be copied, or holds the environment, or is a view of something else."""
         if isinstance(value, _LIVE) or (isinstance(value, types.FunctionType) and value.__closure__):
             return None
@@ -187,7 +187,7 @@ class Attributes:
         finally:
             pickles.stays = pickles.NOTHING
 
-    def _reference(self, value: Any, *, hold: bool) -> Reference:
+    def _reference(self, value: object, *, hold: bool) -> Reference:
         number = self._numbers.get(id(value), 0) if hold else 0
         if hold and not number:
             number = self._count = self._count + 1
@@ -196,7 +196,7 @@ class Attributes:
         methods = (name for name in SPECIAL_METHODS if any(vars(base).get(name) for base in kind.__mro__[:-1]))
         return Reference(number, kind.__name__, tuple(methods))
 
-    def _local(self, value: Any) -> Any:
+    def _local(self, value: object) -> Any:
         """An argument may stand for something that is here."""
         if type(value) is Reference:
             return self._resolve(value.path)
@@ -251,7 +251,7 @@ class _Computed(Exception):
     pass
 
 
-def _attribute_of(owner: Any, name: str, passive: bool) -> Any:
+def _attribute_of(owner: object, name: str, passive: bool) -> Any:
     if passive and inspection.computes(owner, name):
         raise _Computed
     return getattr(owner, name)

@@ -136,7 +136,7 @@ class Baseline:
             lambda: families.reset(self._adapter, seed, seed if native else None, episode_id, task or {})
         )
 
-    def act(self, action: Any) -> Fingerprint:
+    def act(self, action: object) -> Fingerprint:
         self._set_clock(self._seconds + 1)
         return self._observe(lambda: self._adapter.step(action))
 

@@ -64,7 +64,7 @@ class ModuleState:
             heap.keep(table.copy())
             table[:] = pickle.loads(pickle.dumps(table))
 
-    def note(self, value: Any) -> None:
+    def note(self, value: object) -> None:
         """Have `restore` look after this value, and what it holds."""
         if id(value) in self.owned:
             return
@@ -89,10 +89,10 @@ class ModuleState:
         for part in parts:
             self.note(part)
 
-    def defines(self, value: Any) -> bool:
+    def defines(self, value: object) -> bool:
         return isinstance(value, type | types.FunctionType) and value.__module__ in self._names
 
-    def _note_items(self, owner: Any, items: Any, *, compared: bool) -> None:
+    def _note_items(self, owner: object, items: Any, *, compared: bool) -> None:
         if compared:
             self._owners.append(owner)
             self._live.append(items)
@@ -116,7 +116,7 @@ def _put_back(owner: Any, saved: Any) -> None:
         owner.update(saved)
 
 
-def is_word_list(value: Any) -> bool:
+def is_word_list(value: object) -> bool:
     return type(value) is list and len(value) >= _WORD_LIST and set(map(type, value)) == {str}
 
 
@@ -126,7 +126,7 @@ def is_word_list(value: Any) -> bool:
 class Blueprint:
     """A new environment, taken apart into its dicts, lists and objects. Copies share whatever else it holds."""
 
-    def __init__(self, env: Any, modules: ModuleState) -> None:
+    def __init__(self, env: object, modules: ModuleState) -> None:
         """Raises `TypeError` if it holds something that can neither be copied nor shared."""
         self._modules = modules
         self._places: dict[int, int] = {}  # in `_parts`, by id
@@ -146,7 +146,7 @@ class Blueprint:
             parts[holder][key] = values[held]
         return values[0]
 
-    def _take_apart(self, value: Any) -> int:
+    def _take_apart(self, value: object) -> int:
         if id(value) in self._places:
             return self._places[id(value)]
         self._places[id(value)] = place = len(self._parts)
@@ -163,7 +163,7 @@ class Blueprint:
                 self._links.append((place, key, self._take_apart(item)))
         return place
 
-    def _is_constant(self, value: Any) -> bool:
+    def _is_constant(self, value: object) -> bool:
         if isinstance(value, tuple | frozenset):
             return all(map(self._is_constant, value))
         if isinstance(value, types.BuiltinFunctionType):  # a method would go on reaching into the first instance

@@ -14,6 +14,7 @@ from isolate._protocol.failures import describe, failure_of
 from isolate._protocol.messages import (
     NOTHING,
     RESETS,
+    AnyCall,
     Failed,
     Get,
     Invoke,
@@ -117,7 +118,7 @@ class Executor:
             return Returned(self.seq, value), 0
         return Returned(self.seq, value), digest(value)
 
-    def argument(self, call: Any) -> Any:
+    def argument(self, call: AnyCall) -> Any:
         """Decode what comes with a reset or an assignment, ahead of whatever has to be prepared for it."""
         if isinstance(call, RESETS):
             return self.codec.decode(call.kwargs)
@@ -210,7 +211,7 @@ class Executor:
         self.last = last = Stepped(self.seq, index, seen, earned, terminated, truncated, told, extra)
         return last, (digest(seen), digest(earned), digest(steady), terminated, truncated)
 
-    def _failed(self, call: Any, error: BaseException) -> Result:
+    def _failed(self, call: AnyCall, error: BaseException) -> Result:
         """Return the answer for what a call has raised, or raise that again if it is to end the worker."""
         if isinstance(error, SystemExit):
             raise error
@@ -237,7 +238,7 @@ class Executor:
         return self.adapter.suggest(observation, random.Random(f"{self.seed}/{self.seq}"))
 
 
-def verb_of(call: Any) -> str:
+def verb_of(call: AnyCall) -> str:
     if isinstance(call, Reset | UnseededReset | StepCall):
         return "step" if isinstance(call, StepCall) else "reset"
     return repr(getattr(call, "path", "tag"))

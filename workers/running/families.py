@@ -96,11 +96,11 @@ def candidates() -> list[type[Adapter]]:
     return found
 
 
-def channels_of(env: Any) -> list[SeedChannel]:
+def channels_of(env: object) -> list[SeedChannel]:
     return [channel for channel in _channels if channel.applies(env)]
 
 
-def forkable(env: Any) -> bool:
+def forkable(env: object) -> bool:
     return all(channel.forkable for channel in channels_of(env))
 
 
@@ -161,7 +161,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self, hooks: dict[str, Callable[[], None]]) -> None:
         self._hooks = hooks
 
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: ModuleType | None = None) -> ModuleSpec | None:
         hook = self._hooks.pop(name, None)
         if hook is None:
             return None

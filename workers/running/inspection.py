@@ -32,11 +32,11 @@ _NOT_COMPUTED = (
 _DATA = (dict, list, set, tuple, str, bytes, int, float, type(None))
 
 
-def state_of(env: Any) -> int | None:
+def state_of(env: object) -> int | None:
     """Return a digest of the object, and of the data in its classes and their modules. None if it can't be read."""
 
     class Reader(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> Any:
             if value is tuple:
                 return NotImplemented
             if isinstance(value, type):
@@ -63,7 +63,7 @@ def state_of(env: Any) -> int | None:
     return digest(buffer.getbuffer())
 
 
-def computes(owner: Any, name: str) -> bool:
+def computes(owner: object, name: str) -> bool:
     """Would reading this attribute run code, other than what a library's wrappers use to pass a read on?"""
     for kind in type(owner).__mro__:
         if name in vars(kind):
@@ -77,7 +77,7 @@ def computes(owner: Any, name: str) -> bool:
     )
 
 
-def layers_of(env: Any) -> list[Any]:
+def layers_of(env: object) -> list[Any]:
     """Return its wrappers, outermost first, and what is inside them."""
     layers = [env]
     while len(layers) < 64 and (inner := getattr(layers[-1], "__dict__", {}).get("env")) is not None:
@@ -88,7 +88,7 @@ def layers_of(env: Any) -> list[Any]:
 class OwnGenerators:
     """The generators that a new environment has seeded itself, and that no episode's seed has reached so far."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         self._env = env
         self._found = {name: (value, state) for name, value, state in _own_generators(env)}
         for name in _seeded_by_methods(type(layers_of(env)[-1])) if self._found else ():
@@ -117,7 +117,7 @@ def _seeded_by_methods(kind: type) -> Iterator[str]:
                         yield first.argval
 
 
-def _own_generators(env: Any) -> Iterator[tuple[str, Any, bytes]]:
+def _own_generators(env: object) -> Iterator[tuple[str, Any, bytes]]:
     for name, value in _attributes(env):
         if not isinstance(value, _GENERATORS) or isinstance(value, random.SystemRandom) or by_name(value):
             continue  # every seed reaches the global ones
@@ -129,7 +129,7 @@ def _state_of(generator: Any) -> bytes:
     return pickle.dumps(generator.getstate() if isinstance(generator, random.Random) else bits_of(generator).state)
 
 
-def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(env: object) -> Iterator[tuple[str, Any]]:
     """Yield those of the innermost layer, its parts, its class and that one's module, and the generators in them."""
     env = layers_of(env)[-1]
     held = getattr(env, "__dict__", {}).items()
@@ -148,5 +148,5 @@ def _globals_of(classes: list[Any]) -> list[dict[str, Any]]:
     return [each.__globals__ for space in classes for each in space.values() if type(each) is types.FunctionType][:1]
 
 
-def _is_data(name: str, value: Any) -> bool:
+def _is_data(name: str, value: object) -> bool:
     return isinstance(value, _DATA) and not name.startswith("__")

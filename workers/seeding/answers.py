@@ -43,7 +43,7 @@ def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes]:
     return data, b""
 
 
-def unpacked(record: External, owner: Any, on_lacking: Callable[[str], Exception]) -> Any:
+def unpacked(record: External, owner: object, on_lacking: Callable[[str], Exception]) -> Any:
     """`owner` is what the method was called on. `on_lacking` gives the error for the use of what wasn't kept."""
     if record.pickled:
         return _Unpickler(record.pickled, owner, on_lacking).load()
@@ -65,7 +65,7 @@ def _error_from(plain_part: bytes) -> BaseException:
 def _other_parts(raised: BaseException) -> dict[str, Any]:
     """Return the errors and the HTTP exchange that an error holds. Any other object may have a key inside it."""
 
-    def kept(name: str, value: Any) -> Any:
+    def kept(name: str, value: object) -> Any:
         if isinstance(value, BaseException) or (_is(value, *_REQUESTS, *_RESPONSES) and _is_whole(value)):
             return value
         try:
@@ -105,7 +105,7 @@ def _lacking(name: str, text: str | None, on_lacking: Callable[[str], Exception]
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> Any:
         if type(value) is _LeftOut:
             return value.name, value.text
         return "client" if _is(value, "openai._base_client.BaseClient", "anthropic._base_client.BaseClient") else None
@@ -131,7 +131,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, owner: Any, on_lacking: Callable[[str], Exception]) -> None:
+    def __init__(self, data: bytes, owner: object, on_lacking: Callable[[str], Exception]) -> None:
         super().__init__(io.BytesIO(data))
         self._owner, self._on_lacking = owner, on_lacking
 
@@ -141,7 +141,7 @@ class _Unpickler(pickle.Unpickler):
         return _lacking(name[0], name[1], self._on_lacking)
 
 
-def _group(kind: Any, message: str, members: list[BaseException]) -> Any:
+def _group(kind: type, message: str, members: list[BaseException]) -> Any:
     return BaseExceptionGroup.__new__(kind, message, members)
 
 
@@ -149,7 +149,7 @@ def _options(kind: Any, method: str, post_parser: Any) -> Any:
     return kind.construct(method=method, url="", post_parser=post_parser)
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: object) -> bytes:
     try:
         _Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
@@ -157,14 +157,14 @@ def _pickled(value: Any) -> bytes:
     return file.getvalue()
 
 
-def _is(value: Any, *names: str) -> bool:
+def _is(value: object, *names: str) -> bool:
     places = (name.rpartition(".") for name in names)
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in places)
 
 
-def _is_whole(message: Any) -> bool:
+def _is_whole(message: object) -> bool:
     return not _is(message, *_RESPONSES) or getattr(message, "_content", False) is not False
 
 
-def _public(url: Any) -> str:
+def _public(url: object) -> str:
     return _PRIVATE_IN_URL.sub("", str(url))

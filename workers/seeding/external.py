@@ -138,7 +138,7 @@ class _StandIn:
 
 
 class _Call:
-    def __init__(self, function: Callable[[], Any], owner: Any) -> None:
+    def __init__(self, function: Callable[[], Any], owner: object) -> None:
         self._function, self._owner = function, owner
         self._began = time.monotonic()
         self._record: External
@@ -211,7 +211,7 @@ class _Call:
             raise
         return self._end(result, raised=False, overlapped=turns[0] > 1)
 
-    def _end(self, result: Any, *, raised: bool, overlapped: bool = True) -> Any:
+    def _end(self, result: object, *, raised: bool, overlapped: bool = True) -> Any:
         """A call that is cancelled has no answer. In a replay it waits until it is cancelled again."""
         record = replace(self._record, raised=raised, seconds=overlapped * (time.monotonic() - self._began))
         try:
@@ -265,7 +265,7 @@ def _sticky(error: IsolateError) -> IsolateError:
     return error
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: object, depth: int) -> Any:
     """Return what tells one request from another, in a form that is the same in every process."""
     if value is None or isinstance(value, str | int | float):
         return value

@@ -100,7 +100,7 @@ def undisturbed() -> Iterator[None]:
 def _divert_outside_draws() -> None:
     """From now on, what an external function draws from `random` or `numpy.random` comes from a spare generator."""
 
-    def diverted(module: Any, name: str, spare: Any) -> Callable[..., Any]:
+    def diverted(module: Any, name: str, spare: object) -> Callable[..., Any]:
         usual, other = getattr(module, name), getattr(spare, name)
 
         def draw(*args: Any, **kwargs: Any) -> Any:

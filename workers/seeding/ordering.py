@@ -80,7 +80,7 @@ def diverged(text: str) -> ReplayDiverged:
     return error
 
 
-def _is_alone(loop: Any, until: float) -> bool:
+def _is_alone(loop: object, until: float) -> bool:
     """Is there no thread, task or timer of the environment's that could do anything by then?"""
     if threading.active_count() > 1:
         return False

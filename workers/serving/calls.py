@@ -170,7 +170,7 @@ class Calls:
     def _refusal(self, error: IsolateError) -> p.Failed:
         return p.Failed(self._executor.seq, failure_of(error))
 
-    def _send(self, listener: Listener, answer: Any) -> None:
+    def _send(self, listener: Listener, answer: p.AnyAnswer) -> None:
         """Send an answer with whatever notices are waiting."""
         said = notices.take()
         if listener.send(replace(answer, notices=said)) and said is not None and said.checkpoint:
@@ -182,7 +182,7 @@ class Calls:
         self._send(listener, p.Failed(self._executor.seq - 1, failure, fatal=True))
         os._exit(1)
 
-    def _meter(self, answer: Any, seconds: float) -> None:
+    def _meter(self, answer: p.AnyAnswer, seconds: float) -> None:
         if type(answer) is p.Stepped:
             histogram = STEP_TIMES if answer.index else RESET_TIMES
             self._process.status[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1

@@ -23,23 +23,23 @@ class NetHackChannel(SeedChannel):
         construct = NLE.__init__
 
         @functools.wraps(construct)
-        def construct_dateless(env: Any, *args: Any, fix_moon_phase: bool = True, **kwargs: Any) -> None:
+        def construct_dateless(env: object, *args: Any, fix_moon_phase: bool = True, **kwargs: Any) -> None:
             construct(env, *args, fix_moon_phase=fix_moon_phase, **kwargs)
 
         NLE.__init__ = construct_dateless
 
-    def applies(self, env: Any) -> bool:
+    def applies(self, env: object) -> bool:
         return _game(env) is not None
 
-    def refuses(self, env: Any) -> bool:
+    def refuses(self, env: object) -> bool:
         from nle.env.tasks import NetHackChallenge
 
         return isinstance(_game(env), NetHackChallenge)
 
-    def seed(self, env: Any, seed: int) -> None:
+    def seed(self, env: object, seed: int) -> None:
         _game(env).seed(seed, seed, reseed=False)
 
-    def after_reset(self, env: Any, seed: int) -> None:
+    def after_reset(self, env: object, seed: int) -> None:
         """Pin the hero's birthday, which `fix_moon_phase` misses. It picks shopkeepers, prices and ants."""
         library = ctypes.CDLL(_game(env).nethack.dlpath, os.RTLD_NOLOAD)
         try:
@@ -48,7 +48,7 @@ class NetHackChannel(SeedChannel):
             _ctypes.dlclose(library._handle)  # NLE resets by unloading the library, which a handle would prevent
 
 
-def _game(env: Any) -> Any:
+def _game(env: object) -> Any:
     """Find the NLE instance under Gymnasium's wrappers, or under any object that keeps it as `env`."""
     from nle.env.base import NLE
 

@@ -32,5 +32,5 @@ class UnityChannel(SeedChannel):
 
         UnityEnvironment.__init__ = launch_apart
 
-    def applies(self, env: Any) -> bool:
+    def applies(self, env: object) -> bool:
         return False  # there is nothing to do at a reset

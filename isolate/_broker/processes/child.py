@@ -163,7 +163,7 @@ class Child:
         return output.read(self.output_path) if self.death is None else self.death.output
 
     def send(
-        self, message: Any, on_reply: OnReply | None = None, fds: Sequence[int] = (), *, awaited: bool = False
+        self, message: object, on_reply: OnReply | None = None, fds: Sequence[int] = (), *, awaited: bool = False
     ) -> None:
         """Queue a message, with descriptors to pass. One that is `awaited` is replied to ahead of all the others."""
         if on_reply is not None:
