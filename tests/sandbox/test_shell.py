@@ -1,11 +1,12 @@
 import copy
 import os
 import re
+import sys
 
 import pytest
 
 import isolate
-from tests.support import ended, free_port
+from tests.support import ended, free_port, needs_namespaces
 from tests.tools import Terminal
 
 
@@ -97,3 +98,20 @@ def test_a_service_ends_with_its_shell(tmp_path):
     for _ in range(2):
         (terminal := Terminal(tmp_path)).serve(port)
         del terminal
+    with pytest.raises(OSError, match="refused"):
+        Terminal(tmp_path).fetch(port, "name")
+
+
+@pytest.mark.parametrize("replayable", [False, True])
+@needs_namespaces
+def test_a_copy_whose_service_no_longer_starts_is_replayed_or_refused(runtime, replayable):
+    tool = isolate.isolated(Terminal, runtime=runtime, sandbox=True, private_cwd=True, replayable=replayable)()
+    tool.run(f"echo served > name; echo {sys.executable} -m http.server -b 127.0.0.1 8000 > serve.sh")
+    tool.evaluate("self.shell.service('sh serve.sh', 8000)")
+    tool.run("rm serve.sh")
+    if replayable:
+        assert copy.deepcopy(tool).fetch(8000, "name") == "served"
+    else:
+        with pytest.raises(isolate.EpisodeOver, match=r"(?s)service for port 8000.*serve.sh.*replayable=True"):
+            copy.deepcopy(tool)
+    assert tool.fetch(8000, "name") == "served"
