@@ -32,7 +32,7 @@ _MARK = "ISOLATE_SHELL"
 _OF_THE_PROCESS = (b"TMPDIR", b"ISOLATE_SLOT", b"ISOLATE_MARK")
 #: A line of `export -p`. Its `text` is the value, unless that has an escape in it.
 _DECLARATION = re.compile(rb"""declare -x (?P<name>\w+)(?:="(?P<text>[^"\\]*)"|="(?:[^"\\]|\\.)*")?\n""")
-_POLL, _PORT_PATIENCE = 0.02, 2.0
+_POLL, _PORT_PATIENCE, _DYING_PATIENCE = 0.02, 2.0, 5.0
 _numbers = itertools.count(1)
 
 
@@ -273,9 +273,22 @@ def _end(leader: int, mark: str) -> None:
         if not doomed:
             return
         for pid in doomed:
+            _await_death(pid)
             with contextlib.suppress(ChildProcessError):  # a worker adopts orphans, and any other process doesn't
                 os.waitpid(pid, 0)
         time.sleep(0.001)
+
+
+def _await_death(pid: int) -> None:
+    """A killed process holds its ports and its locks until its last thread has gone."""
+    deadline = time.monotonic() + _DYING_PATIENCE
+    if (ended := system.exit_descriptor(pid)) is not None:
+        poll = select.poll()
+        poll.register(ended, select.POLLIN)
+        poll.poll(1000 * _DYING_PATIENCE)
+        os.close(ended)
+    while system.state_of(pid) != "ended" and time.monotonic() < deadline:
+        time.sleep(_POLL / 20)
 
 
 def _belongs(pid: int, leader: int, mark: str) -> bool:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import isolate
+from isolate._system.ports import listens
 from tests.support import ended, free_port, needs_namespaces
 from tests.tools import Terminal
 
@@ -115,3 +116,10 @@ def test_a_copy_whose_service_no_longer_starts_is_replayed_or_refused(runtime, r
         with pytest.raises(isolate.EpisodeOver, match=r"(?s)service for port 8000.*serve.sh.*replayable=True"):
             copy.deepcopy(tool)
     assert tool.fetch(8000, "name") == "served"
+
+
+def test_the_port_of_a_service_that_is_slow_to_die_is_free_once_its_shell_is_closed(shell):
+    source = "import socket; held = b'x' * 400_000_000; socket.create_server(('127.0.0.1', %d)).accept()"
+    shell.service(f'{sys.executable} -c "{source % (port := free_port())}"', port)
+    shell.close()
+    assert not listens(os.getpid(), port)
