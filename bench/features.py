@@ -151,6 +151,9 @@ def runs(scale: float) -> dict[str, float]:
                 "-m", "isolate", "export", run, "--out", out
             )
             out.unlink()
+            rows[f"view of {size:,} episodes"], _ = clock(_run, "-m", "isolate", "view", run, "--out", out)
+            rows[f"the page of {size:,} episodes (bytes)"] = out.stat().st_size
+            out.unlink()
     return rows
 
 

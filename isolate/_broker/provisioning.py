@@ -174,8 +174,6 @@ class Provisioning:
                     paused = [each for each in paused if each is not nearest]
                     continue
                 attempts -= 1
-                if not attempts and nearest is not None:
-                    raise EpisodeOver(f"{error}\nWith replayable=True, a replay would take its place.") from None
                 if not attempts:
                     raise
 

@@ -158,13 +158,9 @@ def test_an_operator_can_require_a_sandbox_that_no_client_can_weaken(project):
         assert not client.open("agent").call("works", "cat answers/key")
 
 
-def test_a_service_that_no_longer_starts_or_isnt_listening_costs_no_fork(runtime, project, caplog):
+def test_a_service_that_isnt_listening_costs_no_fork(runtime, project, caplog):
     (project / "app").write_text(f"{sys.executable} -m http.server 8000; touch between; sleep 600")
     (tool := terminal(runtime)).evaluate("self.shell.service('sh app', 8000)")
-    point = session_of(tool).snapshot()
-    tool.run("cp app good; echo false > new; mv new app")
-    assert copy.deepcopy(tool).run("cat app") == "false" and "didn't start again" in caplog.text
-    session_of(tool).restore(point)
     tool.evaluate("os.kill(isolate._shell.system.descendants(os.getpid())[-1], 9)")
     tool.run("until [ -e between ]; do sleep 0.01; done")
     twin = copy.deepcopy(tool)

@@ -80,7 +80,7 @@ class Image:
             self._git.bring_up_to_date(self._folder.path_of)
             for resource in self._resources:
                 resource.wake()
-        except EpisodeOver:
+        except (Blocker, EpisodeOver):
             raise
         except Exception as error:
             raise shortage(error) or IsolateError(f"A paused process can't be woken: {describe(error)}") from error

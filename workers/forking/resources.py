@@ -20,10 +20,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from isolate._system import system
+from isolate.errors import ConfigError
 from isolate.plugins import Resource
 
 from ..interpreter import heap
 from ..interpreter.modules import replace_everywhere
+from .blockers import Blocker
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
@@ -218,7 +220,10 @@ class Services(Resource):
     def wake(self) -> None:
         for service, is_listening in self._running:
             assert self._shells is not None
-            self._shells.start_again(service, is_listening=is_listening)
+            try:
+                self._shells.start_again(service, is_listening=is_listening)
+            except (ConfigError, FileNotFoundError) as error:  # as when the agent has broken its source since
+                raise Blocker(f"has a service that doesn't start again. {error}") from None
 
     def has(self, pid: int) -> bool:
         return self._shells is not None and bool(self._shells.is_of_a_service(pid))

@@ -24,7 +24,7 @@ from isolate._protocol.supervisor_messages import ChangeHolder, Pause, Paused, Q
 from isolate._system import namespaces, system
 from isolate._system.posix import set_variable
 from isolate._system.shortage import shortage
-from isolate.errors import IsolateError, JournalError
+from isolate.errors import EpisodeOver, IsolateError, JournalError
 from isolate.plugins import Adapter
 
 from ..confining import effects, sandbox
@@ -144,7 +144,11 @@ class Worker:
         self._named = start.episode_id, self._executor.seed if woken else None
         self._process.set_deadline(max(start.spec.reset_timeout or 0, PAUSE_TIMEOUT) if woken else None)
         if self._image is not None and earlier is not None:
-            self._image.wake(start.config.folder)
+            try:
+                self._image.wake(start.config.folder)
+            except Blocker as blocker:
+                kind = IsolateError if self._capabilities.replayable else EpisodeOver  # the first leads to a replay
+                raise kind(f"Its copy {blocker}\nWith replayable=True, a replay takes the copy's place.") from None
             self._image, self._journal.header = None, earlier.header
             if earlier.header.session != start.config.session:
                 atexit._clear()  # the handlers are the original's, and may remove what it still uses
