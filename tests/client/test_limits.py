@@ -212,11 +212,13 @@ def test_after_a_cleaner_the_runtime_can_be_reached_and_its_folders_are_used_aga
     assert not os.path.exists(folder)
 
 
-def test_a_worker_whose_folder_a_cleaner_takes_as_it_starts_is_replaced(tmp_path):
+@pytest.mark.parametrize("checkpoint", [0, 1])
+def test_a_worker_whose_folder_a_cleaner_takes_as_it_starts_is_replaced(tmp_path, checkpoint):
     with isolate.Runtime() as runtime:
         folder = os.path.dirname(runtime.address.removeprefix("ipc://"))
-        once = f"os.path.exists({str(tmp_path / 'taken')!r}) or os.rename({folder!r}, {str(tmp_path / 'taken')!r})"
-        assert runtime.open(evaluates("7", once)).reset(1).observation == 7
+        gone, taken = f"{folder}/files" if checkpoint else folder, str(tmp_path / "taken")
+        once = f"os.path.exists({taken!r}) or os.rename({gone!r}, {taken!r})"
+        assert runtime.open(evaluates("7", once, checkpoint=checkpoint)).reset(1).observation == 7
     assert (tmp_path / "taken").is_dir()
 
 
