@@ -73,7 +73,7 @@ def chaos(kills: int, seed: int) -> dict[str, Any]:
             verdicts: list[bool] = []
             while not (verdicts and finished.is_set()):
                 if number % 2:
-                    sessions[number].close()
+                    insist(isolate.Session.close, sessions[number], deaths)  # a kill that cuts it short is raised
                     sessions[number] = insist(runtime.open, specs[number], deaths)
                 verdicts.append(episode(sessions[number], *work[number], deaths) == undisturbed[number])
             return verdicts
