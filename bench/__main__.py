@@ -16,9 +16,10 @@ from typing import Any
 from bench.machine import machine
 from bench.offline import offline
 
-# Ray comes last and apart, since an idle cluster takes a share of the processors.
-PARTS = ("loops", "sandbox", "local", "ray")
+# Crowds come last, since a machine may stay slow for a while after thousands of processes.
+PARTS = ("loops", "sandbox", "local", "ray", "crowds")
 ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
+CROWDS = [("bandit", 256), ("cartpole", 256), ("bandit", 2000), ("cartpole", 2000)]
 
 Figures = dict[str, Any]
 
@@ -29,38 +30,44 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("bench/out"))
     parser.add_argument("--part", choices=PARTS, help="measure only this, and keep the others' figures in --out")
     parser.add_argument("--work", nargs="+", help="measure only the throughput of these, and write nothing")
-    parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256, 2000])
+    parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256])
     parser.add_argument("--repeats", type=int, default=15, help="at 16 sessions, where the targets are set")
     options = parser.parse_args()
-    parts = [options.part] if options.part else PARTS
+    if options.part:
+        _measure(options)
+        return
+    for part in PARTS:  # each in a process of its own, so that it has the memory and the processors to itself
+        subprocess.run([sys.executable, "-m", "bench", *sys.argv[1:], "--part", part], check=True)
+    if not options.work:
+        print((options.out / "results.md").read_text(encoding="utf-8"))
+
+
+def _measure(options: argparse.Namespace) -> None:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", GRADIO_ANALYTICS_ENABLED="0", OPENBLAS_NUM_THREADS="1")
     if "BENCH_OFFLINE" not in os.environ:
         _fetch_word_lists()
-        if "ray" in parts:
+        if options.part == "ray":
             command = offline(sys.executable, "-m", "bench", *sys.argv[1:])
             os.execvpe(command[0], command, {**os.environ, "BENCH_OFFLINE": "1"})
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
     warnings.simplefilter("ignore")
     logging.getLogger("isolate").setLevel(logging.ERROR)
 
-    measure = {"loops": _in_loops, "sandbox": _in_sandboxes, "local": _on_one_machine, "ray": _on_ray}
-    for part in parts:
-        results: Figures = {"machine": machine(), "is_finished": False}
-        for figures in measure[part](options):
-            results |= figures
-            _write(options, part, results)
-        _write(options, part, results | {"is_finished": True})
-    if not options.work:
-        print((options.out / "results.md").read_text(encoding="utf-8"))
+    parts = {"loops": _in_loops, "sandbox": _in_sandboxes, "local": _on_one_machine, "ray": _on_ray, "crowds": _crowds}
+    results: Figures = {"machine": machine(), "is_finished": False}
+    for figures in parts[options.part](options):
+        results |= figures
+        _write(options, results)
+    _write(options, results | {"is_finished": True})
 
 
-def _write(options: argparse.Namespace, part: str, results: Figures) -> None:
+def _write(options: argparse.Namespace, results: Figures) -> None:
     """A run takes an hour, so each figure is written as soon as it is known."""
     from bench import report
 
     if not options.work:
         options.out.mkdir(parents=True, exist_ok=True)
-        (options.out / f"{part}.json").write_text(json.dumps(results, indent=1) + "\n")
+        (options.out / f"{options.part}.json").write_text(json.dumps(results, indent=1) + "\n")
         if results["is_finished"]:
             report.write(options.out)
 
@@ -83,24 +90,35 @@ def _on_one_machine(options: argparse.Namespace) -> Iterator[Figures]:
     from bench import costs, features, snapshots
     from bench.rig import Rig
 
-    scale, rows = _scale(options), list[Figures]()
+    scale = _scale(options)
     if not options.work:
         floors = subprocess.run([sys.executable, "-m", "bench.floors", str(scale)], check=True, stdout=subprocess.PIPE)
         yield {"floors": json.loads(floors.stdout)}
         of_features = features.renewal(scale) | features.objects(scale) | features.runs(scale)
         yield {"features": of_features | features.opening_objects(scale)}
         yield {"snapshots": snapshots.figures(scale)}
-        yield {"lifecycle": (lifecycle := costs.lifecycle(scale))}
+        yield {"lifecycle": costs.lifecycle(scale)}
     with Rig() as rig:
         if not options.work:
             yield {"opening": costs.opening(rig, *_counts(options))}
             yield {"tail": costs.tail(rig, 5 * scale)}
-        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[1] <= 256], rows, ray=False)
-    for cell in (cell for cell in _cells(options) if cell[1] > 256):
-        with Rig() as rig:  # thousands of sessions need the memory that the servers and the warm workers had
-            yield from _throughput(rig, options, [cell], rows, ray=False)
-    if not options.work:
-        yield {"lifecycle": lifecycle | costs.crowd(int(2000 * scale))}
+        yield from _throughput(rig, options, _cells(options), ray=False)
+
+
+def _crowds(options: argparse.Namespace) -> Iterator[Figures]:
+    from bench import costs, throughput
+    from bench.rig import Rig
+
+    if options.work:
+        return
+    rows, scale = list[Figures](), _scale(options)
+    for name, count in CROWDS:
+        with Rig() as rig:  # the last crowd's warm workers would take memory from this one
+            runners = ["isolate", "lean floor"] if name == "bandit" else ["isolate"]
+            sessions = count // 128 if options.quick else count
+            rows += throughput.measure(rig, name, sessions, runners, 1 if options.quick else 5, scale)
+        yield {"throughput": rows}
+    yield {"opening": costs.crowd(int(2000 * scale))}
 
 
 def _on_ray(options: argparse.Namespace) -> Iterator[Figures]:
@@ -108,17 +126,16 @@ def _on_ray(options: argparse.Namespace) -> Iterator[Figures]:
     from bench.rig import Rig
 
     with Rig() as rig:
-        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], [], ray=True)
+        yield from _throughput(rig, options, [cell for cell in _cells(options) if cell[0] in ON_RAY], ray=True)
         if not options.work:
             yield {"opening": costs.opening_on_ray(rig, *_counts(options))}
             yield {"method": features.method_on_ray(_scale(options))}
 
 
-def _throughput(
-    rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], rows: list[Figures], *, ray: bool
-) -> Iterator[Figures]:
+def _throughput(rig: Any, options: argparse.Namespace, cells: list[tuple[str, int]], *, ray: bool) -> Iterator[Figures]:
     from bench import throughput
 
+    rows = []
     for name, count in cells:
         if chosen := throughput.runners_for(name, 16 if options.quick else count, ray=ray):
             repeats = 1 if options.quick else options.repeats if count == 16 and not ray else 5
@@ -133,7 +150,6 @@ def _cells(options: argparse.Namespace) -> list[tuple[str, int]]:
 
     if options.quick:  # each peer takes seconds over each Wordle that it builds
         return [(name, 2) for name in options.work or WORKS if name not in ("wordle", "connectfour")]
-    # Crowds come last, since a machine may stay slow for a while after thousands of processes.
     return [(name, count) for count in sorted(options.sessions) for name in options.work or WORKS]
 
 

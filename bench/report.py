@@ -79,12 +79,6 @@ def _local_targets(part: Part) -> list[Target]:
         return [value for name, value in life.items() if name.startswith(prefix)]
 
     bare_fork = next(value for name, value in part["floors"].items() if name.startswith("fork"))
-    first, last, _ = starting("open a Bandit")
-    kept, lean_kept = (
-        statistics.median(_repeats(part, "bandit", runner, 2000))
-        / statistics.median(_repeats(part, "bandit", runner, 256))
-        for runner in ("isolate", "lean floor")
-    )
     return [
         *(_ahead(part, game, "isolate", "lock", 1.8) for game in ("wordle", "tictactoe", "connectfour")),
         *_feature_targets(part["features"]),
@@ -100,8 +94,6 @@ def _local_targets(part: Part) -> list[Target]:
         _ahead(part, "5 ms", "isolate", "lock", 1.7),
         _ahead(part, "5 ms", "isolate", "all cores", 0.95),
         _ahead(part, "5 ms", "OpenEnv on isolate", "OpenEnv", 1.6),
-        ("bandit's rate at 2,000 sessions over that at 256: isolate over the lean floor", kept / lean_kept, 0.8),
-        ("time to open a Bandit: the first eighth of a crowd over the last", first / last, 0.9),
         ("bandit steps a second: with the journal over without", starting("Bandit's rate")[0], 0.9),
         _lighter(part, "seconds", "lock", "isolate", 100),
         _lighter(part, "seconds", "OpenEnv", "OpenEnv on isolate", 20),
@@ -284,6 +276,25 @@ def _ray_sections(part: Part, folder: Path) -> dict[str, str]:
     }
 
 
+def _crowd_sections(part: Part, folder: Path) -> dict[str, str]:
+    few, many = sorted({row["sessions"] for row in part["throughput"]})
+    kept, lean_kept = (
+        statistics.median(_repeats(part, "bandit", runner, many))
+        / statistics.median(_repeats(part, "bandit", runner, few))
+        for runner in ("isolate", "lean floor")
+    )
+    first, last, _ = (value for name, value in part["opening"].items() if name.startswith("open a Bandit"))
+    targets = [
+        (f"bandit's rate at {many:,} sessions over that at {few}: isolate over the lean floor", kept / lean_kept, 0.8),
+        ("time to open a Bandit: the first eighth of a crowd over the last", first / last, 0.9),
+    ]
+    return {
+        "Targets of crowds": _verdicts(targets),
+        "Steps a second in a crowd": _rates(part["throughput"]),
+        "Opening in a crowd": _table(["what", "cost"], (_figure(*item) for item in part["opening"].items())),
+    }
+
+
 def _mcp_sections(part: Part, folder: Path) -> dict[str, str]:
     theirs, ours = part["opening"].values()
     targets = [
@@ -308,6 +319,7 @@ def write(folder: Path) -> None:
         ("loops", "Loops", _loop_sections),
         ("sandbox", "Sandboxes", _sandbox_sections),
         ("local", "One machine", _local_sections),
+        ("crowds", "Crowds", _crowd_sections),
         ("mcp", "MCP", _mcp_sections),
         ("ray", "Ray", _ray_sections),
     ]

@@ -28,8 +28,6 @@ def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
         chosen += ["lean floor"]
     if count <= 16 or (count <= 256 and name != "wordle"):
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
-    if count > 256 and name not in ("bandit", "cartpole"):
-        return []
     if name == "cartpole" and count <= 256:
         chosen += ["SyncVectorEnv", "EnvPool"]
     if count == 16:

@@ -27,7 +27,7 @@ def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tm
     assert "Ray actors over isolate on Ray" in (tmp_path / "results.md").read_text()
     written = {path.name for path in tmp_path.iterdir()}
     assert "bash in bubblewrap" in (tmp_path / "results.md").read_text()
-    figures = {f"{part}.json" for part in ("loops", "sandbox", "local", "ray")}
+    figures = {f"{part}.json" for part in ("loops", "sandbox", "local", "ray", "crowds")}
     assert written == {*figures, "results.md", "throughput.png", "costs.png", "ray.png"}
 
 
