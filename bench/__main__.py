@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from bench.offline import offline
 # Crowds come last, since a machine may stay slow for a while after thousands of processes.
 PARTS = ("loops", "sandbox", "local", "ray", "crowds")
 ON_RAY = ("bandit", "5 ms")  # the cost of a call, and work that hides it
-CROWDS = [("bandit", 256), ("cartpole", 256), ("bandit", 2000), ("cartpole", 2000)]
+CROWDS = [("bandit", "isolate"), ("bandit", "lean floor"), ("cartpole", "isolate")]
 
 Figures = dict[str, Any]
 
@@ -112,11 +113,9 @@ def _crowds(options: argparse.Namespace) -> Iterator[Figures]:
     if options.work:
         return
     rows, scale = list[Figures](), _scale(options)
-    for name, count in CROWDS:
-        with Rig() as rig:  # the last crowd's warm workers would take memory from this one
-            runners = ["isolate", "lean floor"] if name == "bandit" else ["isolate"]
-            sessions = count // 128 if options.quick else count
-            rows += throughput.measure(rig, name, sessions, runners, 1 if options.quick else 5, scale)
+    for count, (name, runner) in itertools.product((2, 8) if options.quick else (256, 2000), CROWDS):
+        with Rig() as rig:  # two crowds don't fit in memory together
+            rows += throughput.measure(rig, name, count, [runner], 1 if options.quick else 5, scale)
         yield {"throughput": rows}
     yield {"opening": costs.crowd(int(2000 * scale))}
 

@@ -57,9 +57,10 @@ class Folder:
             self.seen = str(seen_so_far)
         try:
             self._has_view = self._fill_cwd()
+            links = list(_links_in(self._source)) if self._source else []  # a view is much slower to list
             self._mount(None)
-            if self._source is not None:
-                _keep_links_inside(self._source, self.cwd)
+            for link in links:
+                _keep_inside(link, str(self._source), self.cwd)
             if sandbox is not None:
                 sandbox.arrange(self._source, self.cwd)
         except OSError as error:
@@ -238,14 +239,13 @@ def _check_stable(real: str, spec: EncodedSpec) -> None:
         raise SpecError(f"stable_paths shows the session its own files at {STABLE}, which would hide {path!r}.")
 
 
-def _keep_links_inside(source: str, folder: str) -> None:
-    """Have the links of a copy or a view lead where they did, but never back into `source`."""
-    for link in map(Path, list(_links_in(folder))):
-        written = link.readlink()
-        target = Path(os.path.realpath(Path(source, link.relative_to(folder))))
-        if target.is_relative_to(source) == written.is_absolute():
-            link.unlink()
-            link.symlink_to(Path(folder, target.relative_to(source)) if written.is_absolute() else target)
+def _keep_inside(original: str, source: str, folder: str) -> None:
+    """Have a link lead in a copy or a view where it did, but never back into `source`."""
+    link = Path(folder, os.path.relpath(original, source))
+    written, target = link.readlink(), Path(os.path.realpath(original))
+    if target.is_relative_to(source) == written.is_absolute():
+        link.unlink()
+        link.symlink_to(Path(folder, target.relative_to(source)) if written.is_absolute() else target)
 
 
 def _links_in(folder: str) -> Iterator[str]:
