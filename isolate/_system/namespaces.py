@@ -28,6 +28,7 @@ _CAPABILITIES_VERSION = 0x2008_0522
 _DROP_FROM_BOUNDING_SET = 24
 #: What root keeps in a sandbox: its rights over files and ids, and its low ports.
 _HARMLESS = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 10))
+_OCTAL, _RANGE = re.compile(rb"\\(\d{3})"), re.compile(r"(\d+) +\d+ +")  # once, and not in each worker
 _WRITE_MAPS = 'read _; printf %s "$1" > /proc/$PPID/uid_map; printf %s "$2" > /proc/$PPID/gid_map'
 
 _first_mounts: int | None = None
@@ -97,7 +98,7 @@ def change(path: str, *, add: int = 0, remove: int = 0, recursive: bool = False)
 
 def mount_points() -> list[str]:
     points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), each)) for each in points]
+    return [os.fsdecode(_OCTAL.sub(lambda code: bytes([int(code[1], 8)]), each)) for each in points]
 
 
 def _mount(source: str | None, at: str, kind: str | None, flags: int, options: str | None = None) -> None:
@@ -119,7 +120,10 @@ def _enter_users() -> None:
 
 @contextlib.contextmanager
 def _mapping_everyone() -> Iterator[None]:
-    maps = [re.sub(r"(\d+) +\d+ +", r"\1 \1 ", Path(f"/proc/self/{kind}_map").read_text()) for kind in ("uid", "gid")]
+    maps = [
+        _RANGE.sub(lambda ids: f"{ids[1]} {ids[1]} ", Path(f"/proc/self/{kind}_map").read_text())
+        for kind in ("uid", "gid")
+    ]
     reading, writing = os.pipe()
     actions = [(os.POSIX_SPAWN_DUP2, reading, 0), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     helper = os.posix_spawn("/bin/sh", ["sh", "-c", _WRITE_MAPS, "sh", *maps], {}, file_actions=actions)

@@ -36,6 +36,7 @@ _OF_THE_SYSTEM = """
     /run/user /run/dbus /run/secrets /run/docker /run/containerd /run/podman /run/screen /run/systemd/private
     /dev/mem /dev/kmsg /dev/console
 """.split()  # noqa: SIM905
+_OF_A_RUNTIME = re.compile(r"isolate-(run-|\d+$)")
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -205,7 +206,7 @@ def _found(temporary: Iterable[str]) -> Iterator[str]:
     for folder in temporary:
         with contextlib.suppress(OSError):
             names = os.listdir(folder)
-            yield from (f"{folder}/{name}" for name in names if re.match(r"isolate-(run-|\d+$)", name))
+            yield from (f"{folder}/{name}" for name in names if _OF_A_RUNTIME.match(name))
     with contextlib.suppress(OSError):
         yield from (f"/run/{name}" for name in os.listdir("/run") if name.endswith((".sock", ".socket")))
     with contextlib.suppress(OSError):
