@@ -19,6 +19,7 @@ from asyncio.selector_events import BaseSelectorEventLoop
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from isolate import _shell
 from isolate._system import system
 from isolate.errors import ConfigError
 from isolate.plugins import Resource
@@ -213,17 +214,15 @@ class Services(Resource):
     """The services of a `Shell`. They go on in the worker, and each process that is woken starts its own."""
 
     def prepare(self, files: Collection[int]) -> Collection[int]:
-        self._shells = sys.modules.get("isolate._shell")
-        self._running = self._shells.running_services() if self._shells else []
+        self._running = _shell.running_services()
         return ()
 
     def wake(self) -> None:
         for service, is_listening in self._running:
-            assert self._shells is not None
             try:
-                self._shells.start_again(service, is_listening=is_listening)
+                _shell.start_again(service, is_listening=is_listening)
             except (ConfigError, FileNotFoundError) as error:  # as when the agent has broken its source since
                 raise Blocker(f"has a service that doesn't start again. {error}") from None
 
     def has(self, pid: int) -> bool:
-        return self._shells is not None and bool(self._shells.is_of_a_service(pid))
+        return _shell.is_of_a_service(pid)
