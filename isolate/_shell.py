@@ -184,8 +184,9 @@ def _start(
     command: str, cwd: str, variables: bytes, output: Any, state: IO[bytes] | None
 ) -> tuple[subprocess.Popen[bytes], str]:
     """The command comes in a file, since an argument's length is limited. Our script is one line long."""
-    mark, (environ, declarations) = str(next(_numbers)), _environ_and_script(variables)
-    own = {name.decode(): os.fsdecode(os.environb[name]) for name in _OF_THE_PROCESS if name in os.environb}
+    mark, ours = str(next(_numbers)), vars(os.environb)["_data"]  # the mapping itself is slow to go through
+    environ, declarations = _environ_and_script(variables, tuple(ours.items()))
+    own = {name.decode(): os.fsdecode(ours[name]) for name in _OF_THE_PROCESS if name in ours}
     with _scratch() as source:
         fd, script, last = source.fileno(), "", "exit"  # bash stays, to collect a service that is killed
         source.write(declarations + b"\0" + command.encode(errors="replace") + b"\0")
@@ -214,9 +215,12 @@ def _start(
     return process, mark
 
 
-def _environ_and_script(variables: bytes) -> tuple[dict[bytes, bytes], bytes]:
+@functools.lru_cache(maxsize=1)
+def _environ_and_script(
+    variables: bytes, inherited: tuple[tuple[bytes, bytes], ...]
+) -> tuple[dict[bytes, bytes], bytes]:
     """bash is slow to declare variables. So it inherits those that are still as this process has them."""
-    ours = dict(os.environb)
+    ours = dict(inherited)
     if not variables:
         return ours, b""
     environ = {name: ours[name] for name in _OF_THE_PROCESS if name in ours}
