@@ -91,6 +91,11 @@ def paused(client):
     return paused(client)
 
 
+def only_paused(client):
+    """A process that has been replaced, such as the last checkpoint, takes a moment to end."""
+    return wait_until(lambda: len(found := paused(client)) == 1 and found[0])
+
+
 def play(session, seed, actions, **kwargs):
     steps = [session.reset(seed, **kwargs)]
     for action in actions:

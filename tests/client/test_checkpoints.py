@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import isolate
 from tests.envs import FAULTS
-from tests.support import ended, evaluates, kill, paused, play, seen, tiny, wait_until
+from tests.support import ended, evaluates, kill, only_paused, play, seen, tiny, wait_until
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FAULTS if kind != "raise"])
@@ -31,8 +31,7 @@ def test_a_replay_starts_at_the_latest_checkpoint_and_leaves_a_whole_journal(tmp
         play(session, 1, [("note", str(effects))] * 11)
         kill(session.pid)
         assert seen(session.step("go")) == undisturbed[12] and len(effects.read_text()) == 11 + 2
-        for pid in [*paused(client), session.pid]:  # with its checkpoint gone too, the whole journal is replayed
-            kill(pid)
+        kill(only_paused(client)), kill(session.pid)  # with its checkpoint gone too, the whole journal is replayed
         assert seen(session.step("go")) == undisturbed[13] and len(effects.read_text()) == 11 + 2 + 11
 
 
@@ -60,7 +59,7 @@ def test_they_count_against_capacity_and_end_with_their_session_and_need_no_jour
             assert session.step("go").index == 4
             with pytest.raises(isolate.AtCapacity, match="a checkpoint counts"):
                 runtime.open(tiny("Draws", checkpoint=1))
-            pids = wait_until(lambda: len(found := paused(runtime)) == 1 and [session.pid, *found])
+            pids = [session.pid, only_paused(runtime)]
         wait_until(lambda: all(map(ended, pids)))
         assert len([runtime.open(tiny("Draws")) for _ in range(3)]) == 3
 
@@ -71,7 +70,7 @@ def test_one_that_nobody_asked_for_gives_way_to_a_session():
         runtime.open(tiny("Draws", replayable=True)) as one,
     ):
         play(one, 1, [("sleep", 0.45)])
-        assert len(paused(runtime)) == 1 and runtime.open(tiny("Draws")).reset().index == 0
+        assert only_paused(runtime) and runtime.open(tiny("Draws")).reset().index == 0
 
 
 def test_they_are_refused_with_the_reason_where_a_fork_is_unsafe(client, caplog):
@@ -127,10 +126,10 @@ def test_a_call_whose_answer_was_lost_isnt_repeated_unless_replayable(tmp_path):
 def test_one_is_woken_again_and_again_and_ends_with_its_episode():
     with isolate.Runtime() as runtime, runtime.open(tiny("Draws", replayable=True, renew=True)) as session:
         play(session, 1, [("sleep", 0.45)])
-        (checkpoint,) = paused(runtime)
+        checkpoint = only_paused(runtime)
         for _ in range(3):
             kill(session.pid), session.step("go")
-            assert paused(runtime) == [checkpoint]
+            assert only_paused(runtime) == checkpoint
         session.reset(2)
         wait_until(lambda: ended(checkpoint))
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import isolate
-from tests.support import ended, evaluates, kill, needs_namespaces, paused, play, seen, tiny, wait_until
+from tests.support import ended, evaluates, kill, needs_namespaces, only_paused, paused, play, seen, tiny, wait_until
 
 FILES = "root = Path(tempfile.mkdtemp())"
 LISTING = "sorted((each.name, each.read_text()) for each in root.iterdir())"
@@ -46,7 +46,7 @@ def test_a_closed_or_foreign_snapshot_is_refused_and_its_process_ends():
         with pytest.raises(isolate.EpisodeOver, match="has been closed"):
             session.restore(point)
         point = session.snapshot()
-        assert wait_until(lambda: len(paused(runtime)) == 1) and session.step("go").index == 1
+        assert only_paused(runtime) and session.step("go").index == 1
         del point
         gc.collect()
         wait_until(lambda: not paused(runtime))
@@ -238,7 +238,7 @@ def test_a_full_disk_leaves_the_old_state_or_the_new():
     spec = evaluates("{each.read_text()[-1] for each in root.iterdir()}, len(os.listdir(root))", FILES)
     with isolate.Runtime() as runtime, runtime.open(spec) as session:
         play(session, 1, [write("a")])
-        point, (pid,) = session.snapshot(), paused(runtime)
+        point, pid = session.snapshot(), only_paused(runtime)
         session.step(write("b")), limit(session.pid, 20_000), limit(pid, 20_000)
         with pytest.raises(isolate.NotReplayable, match="can't be saved"):
             session.snapshot()

@@ -12,7 +12,7 @@ import pytest
 import isolate
 from isolate import session_of
 from tests.exact.kinds import Evaluator, Grader
-from tests.support import kill, paused, wait_until
+from tests.support import kill, only_paused, wait_until
 
 
 def evaluator(runtime, **options):
@@ -55,7 +55,7 @@ def test_a_paused_process_that_dies_as_it_wakes_gives_way_to_a_replay():
     with isolate.Runtime() as runtime:
         tool = evaluator(runtime, replayable=True, checkpoint=0)
         tool.evaluate("[Path(tempfile.gettempdir(), str(n)).write_text(str(n)) for n in range(4000)] and None")
-        point, (pid,) = session_of(tool).snapshot(), paused(runtime)
+        point, pid = session_of(tool).snapshot(), only_paused(runtime)
         own, folders = session_of(tool).folder, session_of(tool).folder.parents[1]
 
         def kill_once_a_copy_has_files():
