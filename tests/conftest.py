@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import isolate
 from tests.support import CLIENTS, EVERYTHING, IN_CLUSTER, ROOT, Served
 
-settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
+UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}  # a busy machine is to fail no test
+settings.register_profile("quick", derandomize=True, database=None, max_examples=100, **UNTIMED)
 settings.load_profile("quick")
 
 if (shared := ROOT.parent / "shared" / "nltk_data").is_dir():

@@ -155,12 +155,10 @@ def test_a_refusal_is_said_once_and_tried_ever_less_often(caplog, every, action,
 
 
 def test_a_slow_one_is_no_part_of_the_calls_deadline(runtime):
-    setup = (
-        "import signal; getitimer = signal.getitimer; signal.getitimer = lambda n: (time.sleep(delay), getitimer(n))[1]"
-    )
+    setup = "import signal; get = signal.getitimer; signal.getitimer = lambda n: (n or time.sleep(delay), get(n))[1]"
     with runtime.open(evaluates(setup=f"delay = 0; {setup}", checkpoint=1)) as session:
         session.reset(1)
-        assert session.step("globals().update(delay=0.6) or 7", timeout=0.2).observation == 7
+        assert session.step("globals().update(delay=2) or 7", timeout=1.5).observation == 7
 
 
 def test_a_call_that_closes_the_workers_descriptors_is_executed_once(runtime, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import isolate
 from isolate._runs.episodes import Run
-from tests.support import GAMES_RENEW, ended, evaluates, kill, module, play, started, tiny, wait_until
+from tests.support import GAMES_RENEW, Served, ended, evaluates, kill, module, play, tiny, wait_until
 
 GAME, MOVES = "textarena:2048-v0", ["[up]", "[left]", "[down]"]
 DRAWS = tiny("DrawingConstructor", renew=True, replayable=True)
@@ -194,11 +194,10 @@ def test_a_late_tag_never_lands_on_the_next_episode_with_that_id(tmp_path):
 
 
 def test_closing_asks_nothing_of_a_broker_that_has_stopped(short_tmp, monkeypatch):
-    address = f"ipc://{short_tmp}/broker"
-    with started("-m", "isolate", "serve", "--bind", address) as broker, isolate.connect(address) as client:
+    with Served(bind=f"ipc://{short_tmp}/broker") as served, isolate.connect(served.address) as client:
         session = client.open(GAME)
         session.reset(1)
-        broker.terminate(), broker.wait(30)
+        served.process.terminate(), served.process.wait(30)
         connection = session._driver.channel.connection
         wait_until(lambda: not connection.connected)
         asked = []

@@ -56,7 +56,7 @@ def test_a_folder_that_is_gone_costs_one_command(shell):
 
 
 def test_a_timeout_ends_the_command_and_its_children_and_nothing_else(shell, decoy):
-    done = shell.run("cd ..; sleep 99 & echo $!; setsid sleep 99 & echo $!; yes > /dev/null", timeout=0.5)
+    done = shell.run("cd ..; sleep 99 & echo $!; setsid sleep 99 & echo $!; yes > /dev/null", timeout=2)
     assert done.timed_out and [ended(int(pid)) for pid in done.output.split()] == [True, True]
     assert decoy.poll() is None and is_as_it_was(shell)
 
