@@ -22,12 +22,12 @@ from typing import IO, Any
 
 from isolate._system import system
 from isolate._system.ports import listens
+from isolate._system.posix import COMMAND_MARK
 from isolate.errors import ConfigError
 
 #: Those that have services, which a copy of this process has to start again.
 with_services: weakref.WeakSet[Shell] = weakref.WeakSet()
 
-_MARK = "ISOLATE_SHELL"
 #: isolate gives a fork other values of these, so they are the process's unless a command has changed them.
 _OF_THE_PROCESS = (b"TMPDIR", b"ISOLATE_SLOT", b"ISOLATE_MARK")
 #: A line of `export -p`. Its `text` is the value, unless that has an escape in it.
@@ -53,7 +53,7 @@ class _Service:
     cwd: str
     variables: bytes
     pid: int = 0
-    mark: str = ""
+    mark: int = 0
 
 
 class Shell:
@@ -87,6 +87,7 @@ class Shell:
                 finally:
                     if timed_out or not system.has_left_nothing(process.pid):
                         _end(process.pid, mark)
+                        _collect_orphans_of_services()
                 assert process.stdout is not None
                 while select.select([process.stdout], [], [], 0)[0] and output.read(process.stdout.fileno()):
                     pass
@@ -136,9 +137,7 @@ def start_again(service: _Service, *, is_listening: bool) -> None:
 
 
 def _all_services() -> list[_Service]:
-    return sorted(
-        (each for shell in with_services for each in shell._services.values()), key=lambda each: int(each.mark)
-    )
+    return sorted((each for shell in with_services for each in shell._services.values()), key=lambda each: each.mark)
 
 
 class _Output:
@@ -182,9 +181,9 @@ def _scratch() -> IO[bytes]:
 
 def _start(
     command: str, cwd: str, variables: bytes, output: Any, state: IO[bytes] | None
-) -> tuple[subprocess.Popen[bytes], str]:
+) -> tuple[subprocess.Popen[bytes], int]:
     """The command comes in a file, since an argument's length is limited. Our script is one line long."""
-    mark, ours = str(next(_numbers)), vars(os.environb)["_data"]  # the mapping itself is slow to go through
+    mark, ours = next(_numbers), vars(os.environb)["_data"]  # the mapping itself is slow to go through
     environ, declarations = _environ_and_script(variables, tuple(ours.items()))
     own = {name.decode(): os.fsdecode(ours[name]) for name in _OF_THE_PROCESS if name in ours}
     with _scratch() as source:
@@ -196,15 +195,16 @@ def _start(
             last = "{ __keep $?; } 2>/dev/null"  # the command may set a trap of its own, or exit
             script = (
                 f"__keep() {{ set +aeux; [[ $__kept ]] && return $1; __kept=1; "
-                f"{unchanged} unset {_MARK} SHLVL; export -n PWD; printf '%s\\0' \"$PWD\"; "
+                f"{unchanged} unset {COMMAND_MARK} SHLVL; export -n PWD; printf '%s\\0' \"$PWD\"; "
                 f"export -p; export -pf; printf '\\0'; return $1; }} >&{state.fileno()}; trap '{last}' EXIT; "
             )
+        script += f"{system.bash_that_marks(mark)}; "
         script += f'IFS= read -rd "" -u {fd} __text; eval "$__text" 2>/dev/null; '
         script += f'IFS= read -rd "" -u {fd} __text; exec {fd}<&-; eval "$__text"; {last}'
         process = subprocess.Popen(
             ["bash", "--norc", "-c", script],
             cwd=cwd,
-            env={**environ, b"PWD": os.fsencode(cwd), _MARK.encode(): mark.encode()},
+            env={**environ, b"PWD": os.fsencode(cwd)},
             executable=_bash(),
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -261,7 +261,7 @@ def _read_until_it_ends(process: subprocess.Popen[bytes], output: _Output, deadl
             os.close(ended)
 
 
-def _end(leader: int, mark: str) -> None:
+def _end(leader: int, mark: int) -> None:
     """End a bash that hasn't been reaped, and all that it has started, even in a session of its own."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGSTOP)  # or one would go on to its next statement when its child is killed
@@ -277,27 +277,23 @@ def _end(leader: int, mark: str) -> None:
         if not doomed:
             return
         for pid in doomed:
-            _await_death(pid)
+            system.await_end(pid, _DYING_PATIENCE)
             with contextlib.suppress(ChildProcessError):  # a worker adopts orphans, and any other process doesn't
                 os.waitpid(pid, 0)
         time.sleep(0.001)
 
 
-def _await_death(pid: int) -> None:
-    """A killed process holds its ports and its locks until its last thread has gone."""
-    deadline = time.monotonic() + _DYING_PATIENCE
-    if (ended := system.exit_descriptor(pid)) is not None:
-        poll = select.poll()
-        poll.register(ended, select.POLLIN)
-        poll.poll(1000 * _DYING_PATIENCE)
-        os.close(ended)
-    while system.state_of(pid) != "ended" and time.monotonic() < deadline:
-        time.sleep(_POLL / 20)
+def _collect_orphans_of_services() -> None:
+    leaders = {service.pid for service in _all_services()}
+    for pid in system.children() if leaders else ():
+        if pid not in leaders and is_of_a_service(pid):
+            with contextlib.suppress(ChildProcessError):  # another thread has been quicker
+                os.waitpid(pid, os.WNOHANG)
 
 
-def _belongs(pid: int, leader: int, mark: str) -> bool:
+def _belongs(pid: int, leader: int, mark: int) -> bool:
     with contextlib.suppress(ProcessLookupError):
-        return os.getsid(pid) == leader or system.variable_of(pid, _MARK) == mark
+        return os.getsid(pid) == leader or system.is_of_command(pid, mark)
     return False
 
 

@@ -79,6 +79,15 @@ class Linux(Posix):
             return None
         return None if mark == resource.RLIM_INFINITY else mark
 
+    def bash_that_marks(self, number: int) -> str:
+        """Linux ignores the limit on resident memory too. A variable won't do, as a daemon may write over its own."""
+        return f"ulimit -Sm {_resident_kib_for(number)}"
+
+    def is_of_command(self, pid: int, number: int) -> bool:
+        with contextlib.suppress(OSError):
+            return resource.prlimit(pid, resource.RLIMIT_RSS)[0] == _resident_kib_for(number) << 10
+        return False
+
     def suspects(self) -> list[int]:
         return self.children()
 
@@ -134,13 +143,6 @@ class Linux(Posix):
             found += _children(child)
         return found
 
-    def variable_of(self, pid: int, name: str) -> str | None:
-        with contextlib.suppress(OSError):
-            for entry in _read(f"/proc/{pid}/environ").split(b"\0"):
-                if entry.startswith(f"{name}=".encode()):
-                    return os.fsdecode(entry.partition(b"=")[2])
-        return None
-
     def state_of(self, child: int) -> str:
         try:
             letter = _read(f"/proc/{child}/stat").rpartition(b") ")[2][:1]
@@ -182,6 +184,12 @@ class Linux(Posix):
                 for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
                     if time.monotonic() < deadline:
                         libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+
+
+def _resident_kib_for(number: int) -> int:
+    """Some programs size their buffers by that limit, so a mark stays close below the one that this process has."""
+    ours = resource.getrlimit(resource.RLIMIT_RSS)[0]
+    return (1 << 40 if ours == resource.RLIM_INFINITY else ours >> 10) - number
 
 
 def _pidfd_open(pid: int) -> int:

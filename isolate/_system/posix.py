@@ -14,10 +14,12 @@ import select
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 
 #: Every process of a runtime has a mark: the runtime's number times this, plus that of its worker or template.
 MARKS = 1 << 26
+COMMAND_MARK = "ISOLATE_SHELL"
 
 libc = ctypes.CDLL(None, use_errno=True)
 _fork = ctypes.PyDLL(None, use_errno=True).fork  # which keeps the interpreter's lock
@@ -82,6 +84,16 @@ class Posix:
         except OSError:  # there is no descriptor to look with
             return not _exists(pid)
 
+    def await_end(self, pid: int, patience: float) -> None:
+        """A killed process holds its ports and its locks until its last thread has gone."""
+        deadline = time.monotonic() + patience
+        if (ended := self.exit_descriptor(pid)) is not None:
+            (poll := select.poll()).register(ended, select.POLLIN)
+            poll.poll(1000 * patience)
+            os.close(ended)
+        while self.state_of(pid) != "ended" and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def post_mortem(self, pid: int) -> tuple[int, int | None] | None:
         """Return the parent of a dead process that nobody has reaped, and its wait status if that can be read."""
         import psutil
@@ -120,10 +132,17 @@ class Posix:
         set_variable("ISOLATE_MARK", str(mark))
 
     def mark_of(self, pid: int) -> int | None:
-        mark = self.variable_of(pid, "ISOLATE_MARK") or ""
+        mark = self._variable_of(pid, "ISOLATE_MARK") or ""
         return int(mark) if mark.isdecimal() else None
 
-    def variable_of(self, pid: int, name: str) -> str | None:
+    def bash_that_marks(self, number: int) -> str:
+        """Return a statement that gives a command, and all that it will start, this number."""
+        return f"export {COMMAND_MARK}={number}"
+
+    def is_of_command(self, pid: int, number: int) -> bool:
+        return self._variable_of(pid, COMMAND_MARK) == str(number)
+
+    def _variable_of(self, pid: int, name: str) -> str | None:
         """Return the value that the process was started with."""
         import psutil
 

@@ -7,7 +7,7 @@ import pytest
 
 import isolate
 from isolate._system.ports import listens
-from tests.support import ended, free_port, needs_namespaces
+from tests.support import ended, free_port, gone, needs_namespaces, wait_until
 from tests.tools import Terminal
 
 
@@ -123,3 +123,20 @@ def test_the_port_of_a_service_that_is_slow_to_die_is_free_once_its_shell_is_clo
     shell.service(f'{sys.executable} -c "{source % (port := free_port())}"', port)
     shell.close()
     assert not listens(os.getpid(), port)
+
+
+def test_a_daemon_that_clears_its_variables_ends_with_its_command(runtime):
+    """Redis and nginx write their titles over theirs."""
+    tool = isolate.isolated(Terminal, runtime=runtime, private_cwd=True)()
+    daemon = "env -i setsid sh -c 'echo $$ > pid; exec sleep 99' & until [ -s pid ]; do sleep 0.01; done; cat pid"
+    assert ended(int(tool.run(daemon)))
+
+
+def test_the_orphans_of_a_service_are_collected(runtime):
+    tool, port = isolate.isolated(Terminal, runtime=runtime, private_cwd=True)(), free_port()
+    orphan = "(sh -c 'echo $$ > pid; until [ -e go ]; do sleep 0.01; done' &)"
+    tool.evaluate(f"self.shell.service({orphan!r} + '; {sys.executable} -m http.server -b 127.0.0.1 {port}', {port})")
+    pid = int(tool.run("until [ -s pid ]; do sleep 0.01; done; touch go; cat pid"))
+    wait_until(lambda: ended(pid))
+    tool.run("true")
+    assert gone(pid) and tool.fetch(port, "pid") == str(pid)
