@@ -34,6 +34,8 @@ def main() -> None:
     parser.add_argument("--sessions", nargs="+", type=int, default=[1, 16, 256])
     parser.add_argument("--repeats", type=int, default=15, help="at 16 sessions, where the targets are set")
     options = parser.parse_args()
+    if max(options.sessions) > 256:
+        parser.error("above 256 sessions, the peers don't fit in memory. Use --part crowds")
     if options.part:
         _measure(options)
         return

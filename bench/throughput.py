@@ -26,9 +26,9 @@ def runners_for(name: str, count: int, *, ray: bool) -> list[str]:
     chosen = ["isolate"]
     if (name == "bandit" and count >= 16) or (name in ("cartpole", "wordle") and count == 16):
         chosen += ["lean floor"]
-    if count <= 16 or (count <= 256 and name != "wordle"):
+    if count <= 16 or name != "wordle":
         chosen += ["lock", "AsyncVectorEnv", *(["OpenEnv"] if count <= 16 or name == "bandit" else [])]
-    if name == "cartpole" and count <= 256:
+    if name == "cartpole":
         chosen += ["SyncVectorEnv", "EnvPool"]
     if count == 16:
         extras = {
