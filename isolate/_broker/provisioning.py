@@ -127,10 +127,10 @@ class Provisioning:
         on_commit: Callable[[], None] = lambda: None,
     ) -> WorkerAssigned:
         """`on_commit` is called once there is a process for it. Until then a refusal leaves the session as it was."""
-        self._supervisor.mend_folders()
-        self.take_folder(entry, destination.folder)
         committed, earlier, attempts = False, None, ATTEMPTS
         while True:
+            self._supervisor.mend_folders()
+            self.take_folder(entry, destination.folder)
             nearest = self.nearest(entry, destination.seq, paused, replayable=replayable)
             if nearest is None and not replayable:
                 kind = EpisodeOver if committed else NotReplayable
@@ -169,7 +169,6 @@ class Provisioning:
             except IsolateError as error:
                 if type(error) is not IsolateError:  # which is a failure to start or to wake, as when files have gone
                     raise
-                self._supervisor.mend_folders()
                 if nearest is not None and replayable:
                     paused = [each for each in paused if each is not nearest]
                     continue
