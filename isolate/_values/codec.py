@@ -83,6 +83,10 @@ class Codec:
             return Raw(_pack((self.encode(args, "arguments[0]"), kwargs)))
         return self._encode_any([args, kwargs], "arguments")
 
+    def encode_as_pickle(self, value: object) -> Raw:
+        """A pickle keeps a part that is there twice as one object."""
+        return Raw(_pack(Ext(PICKLE, pickles.dump(value, self._in_worker))))
+
     def _encode_any(self, value: object, name: str) -> Raw:
         try:
             lowered = self._lower(value, MAX_DEPTH, [MAX_SIZE])

@@ -141,6 +141,17 @@ def is_shared(value: object) -> bool:
     return is_view or watch.narrow()
 
 
+def has_set_or_repeat(value: object) -> bool:
+    """A copy may have a set's members in another order, and two parts where the original has the same one twice."""
+    seen, pending = set[int](), [value]
+    while pending:
+        if isinstance(part := pending.pop(), set | frozenset) or (id(part) in seen and may_change(part)):
+            return True
+        seen.add(id(part))
+        pending += (item for _, item in _items(part) if type(item) not in PLAIN)
+    return False
+
+
 def may_change(value: object) -> bool:
     if type(value) is tuple:
         return any(map(may_change, value))

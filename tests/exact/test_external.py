@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import random
 import secrets
@@ -33,6 +34,12 @@ def ask(prompt):
 async def ask_later(prompt):
     await asyncio.sleep(_delays.pop(0) if _delays else 0)
     return secrets.token_hex(4)
+
+
+def tally():
+    row, seen = [], set(range(99))
+    seen -= set(range(99)) - {8, 1, 64}  # a table that has been larger keeps another order
+    return {"rows": [row, row], "seen": seen}
 
 
 class Judge:
@@ -85,6 +92,11 @@ class Judge:
     def after_a_read(self):
         self.heard.append(ask("same"))
 
+    def tallies(self):
+        result = tally()
+        result["rows"][0].append("written")
+        self.heard += result["rows"][1], list(result["seen"])
+
     @property
     def hint(self):
         return ask("same")
@@ -100,7 +112,7 @@ class Judge:
 
 
 def judge(runtime):
-    names = [f"{__name__}.ask", f"{__name__}.ask_later"]
+    names = [f"{__name__}.ask", f"{__name__}.ask_later", f"{__name__}.tally"]
     (tool := isolate.isolated(Judge, runtime=runtime, external=names, replayable=True, checkpoint=0)()).reset(seed=1)
     return tool
 
@@ -121,6 +133,13 @@ def test_a_recovery_hears_the_same(runtime, name):
     before = list(tool.heard)
     kill(session_of(tool).pid)
     assert tool.heard == before and len(before) > 2
+
+
+def test_a_recovery_gets_a_set_in_its_order_and_one_list_where_there_was_one(runtime):
+    (tool := judge(runtime)).tallies()
+    before = copy.deepcopy(tool.heard)
+    kill(session_of(tool).pid)
+    assert tool.heard[1] == before[1] and tool.heard[0] == before[0] == ["written"]
 
 
 def test_a_call_that_nothing_else_runs_beside_is_replayed_at_once(runtime):

@@ -19,6 +19,7 @@ from isolate._protocol.failures import describe, error_of, failure_of
 from isolate._protocol.messages import Failure
 from isolate._values import exceptions
 from isolate._values.codec import Codec
+from isolate._values.writes import has_set_or_repeat
 from isolate.errors import EncodeError, EnvError
 
 codec = Codec(local=True, in_worker=True)
@@ -30,17 +31,19 @@ _PRIVATE_IN_URL = re.compile(r"(?<=//)[^/]*@|\?.*")
 _STREAM = "it is a stream. Ask for the whole answer at once"
 
 
-def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes]:
-    """Return a record's `result` and its `pickled`."""
+def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes, Any]:
+    """Return a record's `result` and its `pickled`, and what the caller is to get, so that a replay gives the same."""
     if raised:
-        return _plain_part(result), _pickled(result)
+        return _plain_part(result), _pickled(result), result
     response = getattr(result, "__dict__", {}).get("http_response", result)  # as OpenAI's raw responses have it
     if _is(response, *_RESPONSES) and _is_whole(response):
-        return bytes(codec.encode(None)), _pickled(result)
+        return bytes(codec.encode(None)), _pickled(result), result
     if isinstance(result, Iterator | AsyncIterator) or _is(response, *_RESPONSES):
         raise EncodeError(_STREAM)
     codec.decode(data := bytes(codec.encode(result, "it")))
-    return data, b""
+    if has_set_or_repeat(result):
+        result = codec.decode(data := bytes(codec.encode_as_pickle(result)))
+    return data, b"", result
 
 
 def unpacked(record: External, owner: object, on_lacking: Callable[[str], Exception]) -> Any:

@@ -217,7 +217,7 @@ class _Call:
         try:
             if not raised or isinstance(result, Exception):
                 with generators.undisturbed():
-                    record.result, record.pickled = answers.packed(result, raised=raised)
+                    record.result, record.pickled, result = answers.packed(result, raised=raised)
         except EncodeError as error:
             raise _sticky(EncodeError(f"What {record.name} gave can't be journaled: {error}")) from None
         finally:
