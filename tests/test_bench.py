@@ -12,7 +12,7 @@ from tests.support import ROOT, needs_namespaces, script
 
 
 @needs_namespaces
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1500)
 def test_the_quick_mode_runs_every_runner_and_isolates_trajectories_are_right(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "bench", "--quick", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True

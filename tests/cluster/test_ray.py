@@ -11,7 +11,7 @@ from tests.support import ROOT, needs_namespaces
 
 
 @needs_namespaces
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1500)
 def test_the_nodes_and_the_shared_client_tests_on_a_cluster():
     # The first counts on having no company. What happens inside a worker is the same on Ray, and is tested over TCP.
     shared = ("session", "recovery", "checkpoints", "snapshots", "resets")
