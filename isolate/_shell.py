@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import itertools
 import math
@@ -33,6 +34,7 @@ _OF_THE_PROCESS = (b"TMPDIR", b"ISOLATE_SLOT", b"ISOLATE_MARK")
 #: A line of `export -p`. Its `text` is the value, unless that has an escape in it.
 _DECLARATION = re.compile(rb"""declare -x (?P<name>\w+)(?:="(?P<text>[^"\\]*)"|="(?:[^"\\]|\\.)*")?\n""")
 _POLL, _PORT_PATIENCE, _DYING_PATIENCE = 0.02, 2.0, 5.0
+_LOWEST_FD = 211  # of ours in bash. Scripts name the first few, and 200
 _numbers = itertools.count(1)
 
 
@@ -176,7 +178,11 @@ def _positive(name: str, value: Any) -> float:
 
 def _scratch() -> IO[bytes]:
     """Return a file with no name, which is therefore none of the session's files."""
-    return open(system.shared_memory(0), "r+b", buffering=0)
+    fd = system.shared_memory(0)
+    try:
+        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD), "r+b", buffering=0)
+    finally:
+        os.close(fd)
 
 
 def _start(
@@ -250,7 +256,7 @@ def _read_until_it_ends(process: subprocess.Popen[bytes], output: _Output, deadl
         poll.register(ended, select.POLLIN)
     try:
         while (left := deadline - time.monotonic()) > 0:
-            ready = [fd for fd, _ in poll.poll(1000 * (left if ended is not None else min(left, _POLL)))]
+            ready = [fd for fd, _ in poll.poll(1000 * min(left, _POLL if ended is None else 3600))]
             if process.stdout.fileno() in ready and not output.read(process.stdout.fileno()):
                 poll.unregister(process.stdout)
             if ended in ready or (ended is None and system.has_ended(process.pid)):

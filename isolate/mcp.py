@@ -124,8 +124,8 @@ def _server(rollouts: Rollouts, key_of: Callable[[Any], str], instructions: str 
             text, failed = await rollouts.attempt(key_of(context), params.name, params.arguments)
         except UnknownEpisode:
             text, failed = _UNKNOWN, True
-        content = [{"type": "text", "text": text}] if isinstance(text, str) else text
-        return types.CallToolResult.model_validate({"content": content, "isError": failed})
+        result = {"content": [{"type": "text", "text": text}], "isError": failed} if isinstance(text, str) else text
+        return types.CallToolResult.model_validate(result)
 
     return Server("isolate", instructions=instructions, on_list_tools=list_tools, on_call_tool=call_tool)
 

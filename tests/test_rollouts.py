@@ -1,7 +1,10 @@
 """Objects that are awaited, and `Rollouts`."""
 
 import asyncio
+import datetime
 import decimal
+import enum
+import functools
 import inspect
 import json
 import os
@@ -420,3 +423,57 @@ async def test_a_blow_up_outside_a_tool_costs_one_rollout_and_the_run_has_the_re
         given = {key: await rollouts.finish(key) for key in ("reset", "huge", "small")}
     assert given == {"reset": None, "huge": None, "small": 1.0}
     assert given == {each.tags["key"]: each.reward for each in isolate.read_run(tmp_path)}
+
+
+@awaited
+async def test_rollouts_whose_builders_hold_other_values_are_not_taken_for_each_other(tmp_path):
+    def closure(price):
+        def build():
+            return Tally(price)
+
+        return build
+
+    async with isolate.aio.Runtime(tmp_path) as runtime:
+        for builder in (lambda price: functools.partial(Tally, price=price), closure):
+            async with isolate.aio.Rollouts(builder(1), runtime=runtime, replayable=True) as first:
+                await first.start("key")
+            for price, found in ((1, ["key"]), (2, [])):
+                assert await isolate.aio.Rollouts(builder(price), runtime=runtime).unfinished() == found
+
+
+class Wrapped:
+    def __init__(self):
+        self._inner = Tally()
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+    def put(self, item: str):
+        return self._inner.put(item)
+
+
+class Status(enum.Enum):
+    UNDER_WAY = "under-way"
+
+
+class Diary:
+    def book(self, day: datetime.date, status: Status, guests: str | list[str] = ""):
+        return {"weekday": day.weekday(), "status": status, "guests": guests}
+
+
+@awaited
+async def test_a_reward_that_a_wrapper_passes_on_counts_and_a_class_with_none_earns_nothing(runtime):
+    async with (
+        isolate.aio.Rollouts(Wrapped, runtime=runtime) as one,
+        isolate.aio.Rollouts(Diary, runtime=runtime) as two,
+    ):
+        await one.start(0), await one.call(0, "put", {"item": "a"}), await two.start(0)
+        assert (await one.finish(0), await two.finish(0)) == (1, 0)
+
+
+@awaited
+async def test_arguments_become_their_types_and_a_result_gives_an_enum_as_its_schema_does(client):
+    async with isolate.aio.Rollouts(Diary, runtime=client) as rollouts:
+        await rollouts.start(0)
+        said = await rollouts.call(0, "book", {"day": "2026-01-02", "status": "under-way", "guests": '["a"]'})
+        assert json.loads(said) == {"weekday": 4, "status": "under-way", "guests": ["a"]}

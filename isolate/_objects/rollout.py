@@ -106,6 +106,14 @@ class Rollout:
         await self.tag({SHOWN: text, **about})
         return ENVIRONMENT_FAILED if self.lost else text
 
+    async def has_get_reward(self) -> bool:
+        """The object may have one that its class lacks, as a wrapper does."""
+        try:
+            return self.game is None and not self.lost and await self.link.driver.get("@has_reward")
+        except FAULTS as fault:
+            self.after(fault)
+            return False
+
     async def reward(self, *args: Any, **kwargs: Any) -> Any:
         """Return what its `get_reward` gives, or the fault reward if it is lost."""
         try:

@@ -18,6 +18,7 @@ from isolate._objects.link import Link
 from isolate._objects.rollout import Rollout, as_reward, log, seed_from
 from isolate._protocol import messages as p
 from isolate._spec import Spec, for_a_model
+from isolate._values.codec import Codec
 from isolate._values.plain import as_json, as_text
 from isolate._values.results import ENVIRONMENT_FAILED, MOST_CHARS
 from isolate.errors import (
@@ -84,7 +85,7 @@ class Rollouts:
         self._class: Any = (
             rollout.TextArenaGame if rollout.is_game(target) else builds if isinstance(builds, type) else None
         )
-        self._described: dict[str, Any] | None = None  # by a worker, if only the broker has the class
+        self._described: list[dict[str, Any]] | None = None  # the tools, if only the broker has the class
         self._tools: Tools | None = None
         self._slots: dict[Hashable, _Slot] = {}
         self._stored: dict[str, p.Resumable] | None = None
@@ -95,7 +96,7 @@ class Rollouts:
     @property
     def tools(self) -> list[dict[str, Any]]:
         """Each tool's `name`, `description` and `parameters`, which is a JSON Schema."""
-        return copy.deepcopy(self._described["tools"] if self._described else self._own_tools().schemas)
+        return copy.deepcopy(self._schemas())
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._slots
@@ -111,23 +112,17 @@ class Rollouts:
 
     async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
         """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
-        from isolate._values.tools import WrongCall, no_such_tool
+        from isolate._values.tools import WrongCall
 
         async with self._turn(key) as rollout:
             if rollout is None or rollout.lost:
                 return ENVIRONMENT_FAILED, True
             try:
-                if self._described is None:
-                    args, kwargs = self._own_tools().arguments(str(name), arguments)
-                elif name in (names := [tool["name"] for tool in self._described["tools"]]):
-                    args, kwargs = (name, arguments), {}
-                else:
-                    raise no_such_tool(str(name), names)
-                rollout.link.driver.codec.encode_arguments(args, kwargs)
+                path, args, kwargs = self._call_for(str(name), arguments, rollout.link.driver.codec)
             except (WrongCall, EncodeError) as error:
                 prefix = "" if isinstance(error, WrongCall) else f"Wrong arguments for {name}. "
                 return await rollout.refuse(f"{prefix}{error}", name, _shown(arguments)), True
-            return await rollout.use(name if self._described is None else "@tool", args, kwargs, self._styles[1])
+            return await rollout.use(path, args, kwargs, self._styles[1])
 
     async def tag(self, key: Hashable, /, **tags: Any) -> None:
         """Attach JSON values to the rollout's episode in the run."""
@@ -243,7 +238,7 @@ class Rollouts:
         slot.rollout = rollout = await self._rollout_on(link)
         envelope: dict[str, Any] = {"task": row, "offered": {"seed": given if isinstance(given, str | float) else seed}}
         if rollout.game is None:
-            envelope["tools"] = json.dumps(self._described["tools"] if self._described else self._own_tools().schemas)
+            envelope["tools"] = json.dumps(self._schemas())
         return await link.run(functools.partial(rollout.begin, key=as_json(key)), seed, row, envelope, self._styles[0])
 
     async def _fork(self, key: Hashable, slots: dict[Hashable, _Slot]) -> None:
@@ -315,13 +310,27 @@ class Rollouts:
             finally:
                 slot.used_at = time.monotonic()
 
+    def _call_for(self, name: str, given: object, codec: Codec) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        """The worker converts the arguments if only it has the class, or if they would become what can't be sent."""
+        from isolate._values.tools import no_such_tool
+
+        if self._described is None:
+            args, kwargs = self._own_tools().arguments(name, given)
+            with contextlib.suppress(EncodeError):  # as a date or a path over TCP
+                codec.encode_arguments(args, kwargs)
+                return name, args, kwargs
+        elif name not in (names := [tool["name"] for tool in self._described]):
+            raise no_such_tool(name, names)
+        codec.encode_arguments((name, given), {})
+        return "@tool", (name, given), {}
+
     async def _finish(self, slot: _Slot) -> float | None:
         async with slot.turn:
             if (rollout := slot.rollout) is None:
                 return self._fault_reward
-            has_own = self._described["has_reward"] if self._described else hasattr(self._class, "get_reward")
             reward, is_in_run, self._stored = None, False, None
             try:
+                has_own = hasattr(self._class, "get_reward") or await rollout.link.run(rollout.has_get_reward)
                 given = await rollout.link.run(rollout.reward) if has_own or rollout.game or rollout.lost else 0.0
                 reward = None if given is None else float(given)
                 is_in_run = has_own and not rollout.lost and isinstance(given, float | int | None)
@@ -353,6 +362,9 @@ class Rollouts:
                 f"{self._idle_seconds:g} s."
             )
         return slot
+
+    def _schemas(self) -> list[dict[str, Any]]:
+        return self._own_tools().schemas if self._described is None else self._described
 
     def _own_tools(self) -> Tools:
         from isolate._values.tools import Tools  # pydantic takes a while to import

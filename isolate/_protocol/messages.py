@@ -120,12 +120,13 @@ class EncodedSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     external: tuple[str, ...] = ()
     close_timeout: Seconds = CLOSE_TIMEOUT
     sandbox: Confinement | None = None
+    bound: int = 0  # a digest of the plain values in an object's `factory`, since a pickle's bytes vary
 
     def built_with(self) -> int:
         """Return a digest of what tells two environments of one target apart. A function with no name is its code."""
         parts = {**self.kwargs, **({"": self.factory or b""} if self.target.endswith("<lambda>") else {})}
         digests = sorted((name, self.stored.get(name) or xxh3_128_hexdigest(data)) for name, data in parts.items())
-        return xxh3_64_intdigest(repr(digests).encode())
+        return xxh3_64_intdigest(repr([digests, self.bound]).encode())
 
     def file_of(self, name: str) -> Path:
         """Where the large argument with this name is stored."""

@@ -37,7 +37,8 @@ def in_form(result: object, form: Form) -> Any:
         if form.style == "json":
             return json.loads(_ADDRESS.sub("", json.dumps(as_json(result))))
         if form.style == "blocks" and any(map(_is_block, parts := _parts_of(result))):
-            return [_as_block(part, form.most_chars) for part in parts]
+            blocks = _bounded([_as_block(part) for part in parts], form.most_chars)
+            return {"content": blocks, "isError": getattr(result, "is_error", False) is True}
         return cleaned(str(result) if form.style == "python" else as_result(result), form.most_chars)
     except MemoryError:
         raise
@@ -50,7 +51,7 @@ def as_result(value: object) -> str:
     """Return text as it is, and a list, a dict or a record as JSON."""
     if isinstance(value, str) or value is None or isinstance(value, bool | float | np.floating):
         return str(value)
-    plain = as_json(value)
+    plain = as_json(value, enum_values=True)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
@@ -113,10 +114,21 @@ def _is_block(value: object) -> bool:
     return _is_of_mcp(value) and any(hasattr(value, name) for name in ("type", "to_image_content", "to_audio_content"))
 
 
-def _as_block(value: Any, most: int) -> dict[str, Any]:
+def _as_block(value: Any) -> dict[str, Any]:
     if not _is_block(value):
-        return {"type": "text", "text": cleaned(as_result(value), most)}
+        return {"type": "text", "text": as_result(value)}
     for name in ("to_image_content", "to_audio_content"):
         value = getattr(value, name)() if hasattr(value, name) else value
-    block: dict[str, Any] = value.model_dump(mode="json", by_alias=True, exclude_none=True)
-    return block | {"text": cleaned(block["text"], most)} if block["type"] == "text" else block
+    return dict(value.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def _bounded(blocks: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """If their texts are too long together, one block has them all, with its middle cut out."""
+    holders = [block.get("resource", block) for block in blocks]
+    with_text = [holder for holder in holders if "text" in holder]
+    if sum(len(holder["text"]) for holder in with_text) > most:
+        others = (block for block, holder in zip(blocks, holders, strict=True) if "text" not in holder)
+        return [{"type": "text", "text": cleaned("\n".join(holder["text"] for holder in with_text), most)}, *others]
+    for holder in with_text:
+        holder["text"] = cleaned(holder["text"], most)
+    return blocks

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import functools
+import itertools
 import os
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from isolate._protocol.failures import describe
 from isolate._protocol.messages import LARGE, Confinement, EncodedSpec
@@ -15,7 +19,7 @@ from isolate._values import class_data, pickles
 from isolate._values.codec import MAX_SIZE, Codec
 from isolate.errors import EncodeError, SpecError
 
-_encode = Codec(local=True).encode
+_encode, _encode_plain = Codec(local=True).encode, Codec(local=False).encode
 
 
 def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
@@ -60,7 +64,25 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
         external=tuple(spec.external),
         close_timeout=float(spec.close_timeout),
         sandbox=_confinement(Sandbox() if spec.sandbox is True else spec.sandbox or None),
+        bound=_digest_of(_bound_in(spec.target)) if family == "object" else 0,
     )
+
+
+def _bound_in(target: object) -> Iterator[object]:
+    """Yield the values that a partial or a closure holds."""
+    if isinstance(target, functools.partial):
+        yield from (*target.args, *itertools.chain(*sorted(target.keywords.items())), *_bound_in(target.func))
+    for cell in getattr(target, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield cell.cell_contents
+
+
+def _digest_of(values: Iterable[object]) -> int:
+    parts = []
+    for value in values:
+        with contextlib.suppress(EncodeError):
+            parts.append(bytes(_encode_plain(os.fspath(value) if isinstance(value, os.PathLike) else value)))
+    return xxh3_64_intdigest(b"".join(parts)) if parts else 0
 
 
 def _confinement(sandbox: Sandbox | None) -> Confinement | None:

@@ -11,7 +11,7 @@ import sys
 import types
 import typing
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import docstring_parser
@@ -45,6 +45,9 @@ class Tool:
         with warnings.catch_warnings(action="ignore"):  # of a default that JSON can't express
             self._model = pydantic.create_model(name, __config__=config, **fields)
             schema = _as_valid_json(self._model.model_json_schema())
+        self._structured = {
+            each.alias for each in self._model.model_fields.values() if each.annotation not in (str, Any)
+        }
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
         for each in docstring_parser.parse(docstring).params:
@@ -55,13 +58,19 @@ class Tool:
     def arguments(self, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return what to call it with. A model may well have sent a list or an object as the text of its JSON."""
         try:
-            return self._arguments(given)
+            return self._arguments(self._parsed(given, leave=()))
         except pydantic.ValidationError as error:
             wrong = {each["loc"][0] for each in error.errors() if each["loc"]}
-            with contextlib.suppress(ValueError, AttributeError, RecursionError):
-                return self._arguments({name: _parsed(each) if name in wrong else each for name, each in given.items()})
+            with contextlib.suppress(pydantic.ValidationError):  # those may be meant as text after all
+                return self._arguments(self._parsed(given, leave=wrong))
             problems = (f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors())
             raise WrongCall(f"Wrong arguments for {self._name}. {'; '.join(problems)}.") from None
+
+    def _parsed(self, given: object, leave: Iterable[object]) -> object:
+        if not isinstance(given, Mapping):
+            return given
+        names = self._structured.difference(leave)
+        return {name: _from_json(each) if name in names else each for name, each in given.items()}
 
     def _arguments(self, given: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         model, args, kwargs = self._model.model_validate(given), [], {}
@@ -148,9 +157,11 @@ def _as_valid_json(schema: object) -> Any:
     return valid
 
 
-def _parsed(value: object) -> Any:
-    parsed = json.loads(value) if isinstance(value, str) else value
-    return parsed if isinstance(parsed, list | dict | None) else value
+def _from_json(value: object) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value, str) and isinstance(parsed := json.loads(value), list | dict | None):
+            return parsed
+    return value
 
 
 def _whole(value: object) -> Any:

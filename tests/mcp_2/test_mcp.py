@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.server.mcpserver import Image, MCPServer
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
@@ -155,6 +155,28 @@ class Kit:
 
     def picture(self):
         return ["Here:", Image(data=b"\x89PNG", format="png")]
+
+
+class Blocks:
+    def refuse(self):
+        return types.CallToolResult(content=[types.TextContent(type="text", text="No.")], is_error=True)
+
+    def flood(self):
+        file = types.TextResourceContents(uri="file:///a", text="y" * 900)
+        lines = [types.TextContent(type="text", text="x" * 90)] * 9
+        return [*lines, Image(data=b"", format="png"), types.EmbeddedResource(type="resource", resource=file)]
+
+
+def test_blocks_keep_their_error_mark_and_are_bounded_together():
+    async def use_both(url):
+        async with Client(url) as client:
+            return await client.call_tool("refuse"), await client.call_tool("flood")
+
+    with served("--option", "max_result_chars=200", target=f"{__name__}:Blocks") as address:
+        refusal, flood = asyncio.run(use_both(http("POST", f"{address}/episodes")[1]["url"]))
+    assert refusal.is_error and refusal.content[0].text == "No." and not flood.is_error
+    text, image = flood.content
+    assert len(text.text) <= 200 and text.text[0] + text.text[-1] == "xy" and image.type == "image"
 
 
 def test_schemas_and_arguments_are_those_of_the_sdk():

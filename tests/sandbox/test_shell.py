@@ -140,3 +140,9 @@ def test_the_orphans_of_a_service_are_collected(runtime):
     wait_until(lambda: ended(pid))
     tool.run("true")
     assert gone(pid) and tool.fetch(port, "pid") == str(pid)
+
+
+def test_a_command_may_use_the_usual_descriptors_and_any_timeout(shell, tmp_path):
+    opened = " ".join(f"{fd}>>out" for fd in (*range(3, 100), 200))
+    shell.run(f"exec {opened}; echo own >&3; cd ..; export NEW=1", timeout=1e9)
+    assert (tmp_path / "sub/out").read_text() == "own\n" and shell.run("echo $NEW; ls").output == "1\nsub\n"

@@ -180,3 +180,5 @@ def test_git_works_beside_a_file_of_credentials(runtime, project, monkeypatch):
 def test_a_private_folder_in_a_shared_one_is_refused(runtime, project):
     with pytest.raises(isolate.SpecError, match="which is in its `shared`"):
         terminal(runtime, Sandbox(shared=["."], private=["old"]))
+    with pytest.raises(isolate.SpecError, match="which is hidden"):
+        terminal(runtime, Sandbox(shared=["old/note"], hidden=["old"]))

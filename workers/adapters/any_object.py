@@ -23,7 +23,7 @@ _NEVER_AWAITED = frozenset({str, int, float, bool, dict, list, tuple, type(None)
 
 
 class ObjectAdapter(Adapter):
-    queries = ("class", "itself", "variables", "parameters", "tools")
+    queries = ("class", "itself", "variables", "parameters", "tools", "has_reward")
 
     def __init__(self, env: object) -> None:
         super().__init__(env)
@@ -71,10 +71,8 @@ class ObjectAdapter(Adapter):
             "itself": lambda: self.env,
             "variables": lambda: list(getattr(self.env, "__dict__", ())),
             "parameters": lambda: _parameters_of(self.env.__class__),
-            "tools": lambda: {
-                "tools": _tools_of(self.env.__class__).schemas,
-                "has_reward": hasattr(self.env, "get_reward"),
-            },
+            "tools": lambda: _tools_of(self.env.__class__).schemas,
+            "has_reward": lambda: hasattr(self.env, "get_reward"),
             "tool": self._use_tool,
         }
 

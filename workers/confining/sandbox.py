@@ -59,6 +59,8 @@ class Sandbox:
         wanted = [path for path in _real([".", home, *temporary, *private]) if path != "/"]
         for path in (each for each in private if is_within(each, self.shared)):
             raise SpecError(f"The Sandbox's `private` names {path!r}, which is in its `shared`. Share less.")
+        for path in (each for each in self.shared if is_within(each, self.hidden)):
+            raise SpecError(f"The Sandbox's `shared` names {path!r}, which is hidden or in a hidden folder. Move it.")
         self.viewed = _outermost(path for path in wanted if not is_within(path, [*self.shared, *self.hidden]))
         if is_within(os.getcwd(), self.hidden) and not spec.private_cwd:
             raise SpecError(f"The working folder {os.getcwd()!r} would be hidden. Pass private_cwd, or leave it.")
