@@ -79,7 +79,9 @@ class Rollout:
             except FAULTS as fault:
                 self.after(fault)
 
-    async def use(self, name: str, args: Any, kwargs: dict[str, Any], style: p.Style | None) -> tuple[Any, bool]:
+    async def use(
+        self, name: str, args: Any, kwargs: dict[str, Any], style: p.Style | None, asked: str | None = None
+    ) -> tuple[Any, bool]:
         """Return a tool's result in this style, and whether the call failed. With none, what it raises is raised."""
         if self.lost:
             return ENVIRONMENT_FAILED, True
@@ -91,7 +93,7 @@ class Rollout:
                 return self._text(self.game._show(await driver.step(str(*args, *kwargs.values())))), False
             if style is None:
                 return await self.link.invoke(None, name, args, kwargs), False
-            return await driver.invoke(name, args, kwargs, form=p.Form(style, self._most_chars)), False
+            return await driver.invoke(name, args, kwargs, form=p.Form(style, self._most_chars, asked)), False
         except FAULTS as fault:
             return await self.refuse(self.after(fault, may_go_on=True)), True
         except (EnvError, EncodeError) as error:

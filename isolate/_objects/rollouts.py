@@ -18,7 +18,7 @@ from isolate._objects.link import Link
 from isolate._objects.rollout import Rollout, as_reward, log, seed_from
 from isolate._protocol import messages as p
 from isolate._spec import Spec, for_a_model
-from isolate._values.codec import Codec
+from isolate._values.codec import CantCopy, Codec
 from isolate._values.plain import as_json, as_text
 from isolate._values.results import ENVIRONMENT_FAILED, MOST_CHARS
 from isolate.errors import (
@@ -122,7 +122,8 @@ class Rollouts:
             except (WrongCall, EncodeError) as error:
                 prefix = "" if isinstance(error, WrongCall) else f"Wrong arguments for {name}. "
                 return await rollout.refuse(f"{prefix}{error}", name, _shown(arguments)), True
-            return await rollout.use(path, args, kwargs, self._styles[1])
+            asked = None if path == "@tool" else _if_converted(arguments, kwargs)
+            return await rollout.use(path, args, kwargs, self._styles[1], asked)
 
     async def tag(self, key: Hashable, /, **tags: Any) -> None:
         """Attach JSON values to the rollout's episode in the run."""
@@ -316,7 +317,7 @@ class Rollouts:
 
         if self._described is None:
             args, kwargs = self._own_tools().arguments(name, given)
-            with contextlib.suppress(EncodeError):  # as a date or a path over TCP
+            with contextlib.suppress(CantCopy):  # as a date or a path over TCP
                 codec.encode_arguments(args, kwargs)
                 return name, args, kwargs
         elif name not in (names := [tool["name"] for tool in self._described]):
@@ -399,3 +400,9 @@ def _shown(arguments: Any) -> str:
     with contextlib.suppress(RecursionError):
         return as_text(arguments or {})
     return "{}"
+
+
+def _if_converted(given: object, kwargs: dict[str, Any]) -> str | None:
+    """Return the JSON of a model's arguments, for the run to have, unless its tool gets them just so."""
+    asked = json.dumps(as_json(json.loads(given.strip() or "{}") if isinstance(given, str) else given) or {})
+    return None if asked == json.dumps(as_json(kwargs)) else asked

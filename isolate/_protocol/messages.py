@@ -195,6 +195,7 @@ class Form(Struct, array_like=True, frozen=True):
 
     style: Style
     most_chars: Count
+    asked: str | None = None  # the JSON of the model's own arguments, if they have been converted
 
 
 class Invoke(Call, tag=6):

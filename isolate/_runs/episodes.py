@@ -111,11 +111,14 @@ class Run:
 
     def _with_crashes(self, files: Iterator[File], *, orphans: bool = True) -> Iterator[StoredEpisode]:
         copies: dict[str, list[StoredEpisode]] = {}
+        fatal_calls: dict[tuple[str, float], list[tuple[int, Fatal]]] = {}
         for file in sorted(self._files("crashes")):
             for copy in self._read(*file)[-1:]:
                 copies.setdefault(copy.episode_id, []).append(copy)
+                fatal_calls.setdefault((copy.episode_id, copy.started), []).extend(copy.fatal_calls)
         for file in files:
             for episode in self._read(*file):
+                episode.fatal_calls_of = fatal_calls
                 if episode.episode_id in copies:
                     _take_crashes(episode, copies[episode.episode_id])
                 yield episode

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -28,6 +29,7 @@ Row = dict[str, Any]
 _FIELDS = ("episode_id", "target", "seed", "tags", "parent", "started", "steps", "reward", "outcome")
 _OF_A_TURN = ("action", "observation", "reward", "terminated", "truncated", "info", "error", "player")
 _IN_ORDER_BYTES, _HEAD_BYTES = 4 << 20, 10 << 20  # of a file of JSON lines
+_LONG_NUMBER = re.compile(r"[ \[]-?\d{19}")
 _GROUP_BYTES = 8 << 20  # of a Parquet row group, which is all that is held at once
 
 
@@ -51,14 +53,21 @@ def export(
     """Return the number of episodes. An episode that can't be read is reported, and left out."""
 
     def rows() -> Iterator[Row]:
+        known: set[str] = set()
         for episode in episodes:
             try:
                 own = _rows(episode, messages, arguments, player)
             except (EncodeError, JournalError, RecursionError) as error:
                 on_problem(f"The episode {episode.episode_id!r} is left out: {error}")
             else:
-                next(count)
+                known.update(map(str, episode.rewards or ()))
+                if own:
+                    next(count)
                 yield from own
+        if known and player not in (None, *known):  # which a run that wasn't recorded shows only in its replays
+            raise ConfigError(
+                f"No game of several has the player {player!r}. Their players: {', '.join(sorted(known))}."
+            )
 
     write = {".jsonl": _write_json_lines, ".parquet": _write_parquet}.get(os.path.splitext(path)[1].lower())
     if write is None:
@@ -94,6 +103,10 @@ def _rows(episode: StoredEpisode, messages: bool, arguments: bool, only: str | N
     turns = list(episode.transcript())
     if not (episode.recorded or episode.note or episode.playback.is_object):
         _take_rewards(episode, turns)
+        if only is not None:
+            if not episode.is_of_several:
+                return []
+            episode.reward = {str(seat): each for seat, each in (episode.rewards or {}).items()}.get(only)
     row = summary_of(episode) | {
         "task": as_json(episode.task),
         "branched_at": episode.branched[0].step if episode.branched else None,
@@ -129,12 +142,23 @@ def _write_json_lines(rows: Iterator[Row], file: IO[bytes]) -> None:
     known: set[tuple[str, type]] = set()
     with tempfile.TemporaryFile(dir=os.path.dirname(file.name) or ".") as rest:
         for row in rows:
+            if _LONG_NUMBER.search(line := _as_text(row)):
+                line = _as_text(row := _with_64_bits(row))
             types = set(_types_in(row)) if file.tell() < _HEAD_BYTES else known
             is_early = file.tell() < _IN_ORDER_BYTES
-            (file if is_early or not types <= known else rest).write(f"{_as_text(row)}\n".encode())
+            (file if is_early or not types <= known else rest).write(f"{line}\n".encode())
             known |= types
         rest.seek(0)
         shutil.copyfileobj(rest, file)
+
+
+def _with_64_bits(value: Any) -> Any:
+    """One longer integer would keep pandas and `datasets` from loading the whole file, so it becomes text."""
+    if isinstance(value, dict):
+        return {key: _with_64_bits(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_64_bits, value))
+    return str(value) if isinstance(value, int) and not -(2**63) <= value < 2**64 else value
 
 
 def _types_in(value: object, path: str = "") -> Iterator[tuple[str, type]]:

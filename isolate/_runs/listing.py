@@ -8,7 +8,7 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -70,6 +70,8 @@ class StoredEpisode(Struct):
     moves: dict[Player, int] = {}  # how many each player has made
     forfeits: tuple[Player, ...] = ()  # the players whose invalid move has ended it
     branched: Chain = None
+    ancestors: Chain = None  # each as its id and its start, with the number of calls at which it was left
+    fatal_calls_of: Mapping[tuple[str, float], Sequence[tuple[int, Fatal]]] = {}  # the run's, by id and start
     recorded: bool = False
     began: bool = False  # the reset worked
     is_a_rollout: bool = False
@@ -110,7 +112,10 @@ class StoredEpisode(Struct):
             self.note = note
             log.warning("Episode %r: %s", self.episode_id, printable(note))
 
-        return self.playback.turns(self.calls, self.place, self.fatal_calls, self.step_method, on_note)
+        fatal = list(self.fatal_calls)
+        for ancestor, calls in unchained(self.ancestors):
+            fatal += (each for each in self.fatal_calls_of.get(ancestor, ()) if each[0] < calls)
+        return self.playback.turns(self.calls, self.place, fatal, self.step_method, on_note)
 
 
 class Listing(Struct):
@@ -163,6 +168,7 @@ class Listing(Struct):
             else:
                 _count_other(episode, record, self.calls - 1, reader)
         elif type(record) is journal.NewHolder and episode is not None and record.episode_id not in ("", self.name):
+            episode.ancestors = ((episode.episode_id, episode.started), self.calls), episode.ancestors
             episode.parent, episode.started, episode.has_own_key = episode.episode_id, record.started or 0.0, False
             episode.branched = Branch(episode.parent, episode.steps), episode.branched
             episode.episode_id = self.name = record.episode_id

@@ -247,6 +247,8 @@ def action_of(call: p.AnyCall) -> Any:
         args, kwargs = inert.decode(call.arguments) or ((), {})
         if call.path == "@tool":  # a tool's arguments were checked in the worker
             return _tool_call(*args)
+        if call.form is not None and call.form.asked is not None:
+            return _tool_call(call.path, call.form.asked)
         return {"method": call.path, "args": list(args), "kwargs": kwargs}
     return inert.decode(call.action) if isinstance(call, p.StepCall) else None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,9 @@ def test_a_seat_has_its_own_rewards_beside_a_game_of_one(tmp_path, record):
         play(runtime.open("textarena:TicTacToe-v0"), 1, ["[0]", "[3]", "[1]", "[4]", "[2]"])
         play(runtime.open(tiny("Draws")), 1, ["go"])
     assert [row["reward"] for row in exported(tmp_path, tmp_path / "run.jsonl")][:2] == [1, -1]
+    command("export", tmp_path, "--out", out := tmp_path / "seat.jsonl", "--player", 1)
+    assert json.loads(out.read_text().splitlines()[0])["reward"] == -1
+    assert "has the player '7'" in command("export", tmp_path, "--out", out, "--force", "--player", 7).stderr
     if record:
         assert [row["reward"] for row in listed(tmp_path, "--player", 1)] == [-1]
     else:
@@ -157,3 +161,30 @@ def test_a_chat_renders_in_trls_templates_as_one_written_by_hand(tmp_path, kind)
             for messages, schemas in ((row["messages"], row["tools"]), (chat, tools))
         )
         assert ours == by_hand and "Take a note." in ours[0]
+
+
+class Sums:
+    def add(self, a: float, b: float = 0):
+        return a + b
+
+    def die(self):
+        os._exit(1)
+
+
+def test_a_chat_has_the_calls_as_the_model_made_them_and_a_fork_has_the_crashes_before_it(tmp_path):
+    async def record():
+        async with isolate.aio.Rollouts(Sums, runtime=runtime, checkpoint=1) as rollouts:
+            await rollouts.start("parent", big=2**100), await rollouts.call("parent", "die")
+            await rollouts.call("parent", "add", '{"b": "4", "a": 3}'), await rollouts.fork("parent", "child")
+            await rollouts.call("parent", "die"), await rollouts.fork("child", "grandchild")
+
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        asyncio.run(record())
+    rows, calls = exported(tmp_path, tmp_path / "run.jsonl"), ["die {}", "add {'b': '4', 'a': 3}"]
+    assert {
+        row["tags"]["key"]: [
+            "{name} {arguments}".format(**each["tool_calls"][0]["function"]) for each in row["messages"][1::2]
+        ]
+        for row in rows
+    } == {"parent": [*calls, "die {}"], "child": calls, "grandchild": calls}
+    assert sorted(len(row["crashes"]) for row in rows) == [0, 0, 2] and rows[0]["tags"]["big"] == str(2**100)
