@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import os
 import random
 import secrets
@@ -15,6 +16,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pydantic
 import pytest
 
 import isolate
@@ -51,6 +53,14 @@ class Judge:
     async def tasks(self):
         _delays[:] = 0.1, 0, 0.05
         await asyncio.gather(*map(self._hear_later, range(3)))
+
+    async def tasks_in_any_order(self):
+        async def hear(who):
+            await asyncio.sleep(secrets.randbelow(5) / 100)
+            self.heard.append((who, await ask_later(object())))
+
+        await asyncio.gather(*map(hear, range(6)))
+        self.heard.sort(key=str)
 
     async def beside_a_timer(self):
         _delays[:] = [0.2]
@@ -123,7 +133,17 @@ def call(tool, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["tasks", "beside_a_timer", "timed_out", "in_the_background", "threads", "thread_timed_out", "after_a_read"]
+    "name",
+    [
+        "tasks",
+        "beside_a_timer",
+        "timed_out",
+        "in_the_background",
+        "threads",
+        "thread_timed_out",
+        "after_a_read",
+        "tasks_in_any_order",
+    ],
 )
 def test_a_recovery_hears_the_same(runtime, name):
     tool = judge(runtime)
@@ -205,8 +225,8 @@ class Attempts:
     def handle(self, source, handler):
         try:
             self.seen = attempt(source), eval(handler)
-        except Exception as error:
-            self.seen = type(error).__name__, str(error), eval(handler, {"error": error})
+        except (Exception, SystemExit) as error:
+            self.seen = type(error).__name__, str(error), eval(handler, {"error": error, "pydantic": pydantic})
 
     def let_through(self, source):
         attempt(source)
@@ -223,6 +243,10 @@ def attempts(runtime):
         ("urllib.request.build_opener(urllib.request.ProxyHandler({})).open(URL)", "error.reason.errno"),
         ("throw(KeyError(ValueError(1)), OSError(5, 'a'))", "repr(error.args), error.__cause__.errno"),
         ("throw(ExceptionGroup('all', [KeyError('a'), Refusal()]))", "repr(error.exceptions)"),
+        ("pydantic.TypeAdapter(int).validate_python('x')", "error.errors(), type(error) is pydantic.ValidationError"),
+        ("__import__('no_such_module')", "error.name"),
+        ("bytes([255]).decode()", "error.object, error.start"),
+        ("__import__('sys').exit('no key')", "error.code"),
         ("len([each.random() for each in _own])", "[each.random() for each in _own]"),
     ],
 )
@@ -245,3 +269,21 @@ def test_a_replay_that_reads_an_object_which_an_error_held_is_refused(runtime):
     kill(session_of(tool).pid)
     with pytest.raises(isolate.ReplayDiverged, match="`held`"):
         tool.handle("1", "1")
+
+
+def test_a_replay_of_an_error_whose_class_has_no_name_is_refused(runtime):
+    (tool := attempts(runtime)).handle("throw(type('Nameless', (Exception,), {'__qualname__': '<no>'})())", "1")
+    kill(session_of(tool).pid)
+    with pytest.raises(isolate.ReplayDiverged, match="Nameless"):
+        tool.handle("1", "1")
+
+
+@functools.cache
+def remembered():
+    return secrets.token_hex(4)
+
+
+def test_a_cached_function_keeps_its_methods(runtime):
+    tool = isolate.isolated(Attempts, runtime=runtime, external=[f"{__name__}.remembered"])()
+    tool.handle("remembered() == remembered()", "remembered.cache_info().hits")
+    assert tool.seen == (True, 1)

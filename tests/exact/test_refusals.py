@@ -102,3 +102,14 @@ def test_a_divergence_names_a_cure_only_where_it_applies(runtime, cls, cure):
     with pytest.raises(isolate.ReplayDiverged) as caught:
         tool.use()
     assert str(caught.value).partition("cure is the spec's ")[2].partition(".")[0] == cure
+
+
+@pytest.mark.parametrize("table", ["{}", "__import__('weakref').WeakKeyDictionary()"])
+def test_a_pool_whose_threads_are_keys_isnt_ended(runtime, table):
+    tool = evaluator(runtime)
+    tool.evaluate(
+        f"vars(self).update(table={table}, pool=__import__('concurrent.futures').futures.ThreadPoolExecutor())"
+    )
+    tool.evaluate("self.table.update({self.pool.submit(__import__('threading').current_thread).result(): 1})")
+    with pytest.raises(isolate.NotReplayable, match="keeps data under"):
+        session_of(tool).snapshot()

@@ -150,7 +150,8 @@ class OneTask:
             return self.context.run(self.loop.run_until_complete, awaitable)
         if self._task is None:
             self._calls = asyncio.Queue()
-            self._task = self.loop.create_task(self._serve(), context=self.context)
+            # With `create_task`, it would have one lane for `external`, where each call is to begin its own.
+            self._task = asyncio.Task(self._serve(), loop=self.loop, context=self.context)
         self._calls.put_nowait((awaitable, outcome := self.loop.create_future()))
         result, error = self.loop.run_until_complete(outcome)
         if error is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures.thread
 import contextlib
 import contextvars
 import decimal
@@ -10,6 +11,7 @@ import gc
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -110,12 +112,13 @@ def _check_locals(thread: threading.Thread) -> None:
 
 def _check_idents(idle: list[Any]) -> None:
     """A thread that is started later has another ident, or the one that another thread had."""
-    idents = {thread.ident for thread in idle}
+    idents = {key for thread in idle for key in (thread.ident, thread, weakref.ref(thread))}
+    of_python = vars(threading)["_active"], vars(concurrent.futures.thread)["_threads_queues"].data
     held = gc.get_referents(*(everything := gc.get_objects()))  # the collector doesn't track a dict of numbers
     held += [value for module in modules.users_own() for value in vars(module).values()]
     for table in (each for each in (*everything, *held) if issubclass(type(each), dict)):
-        if table is not vars(threading)["_active"] and not dict.keys(table).isdisjoint(idents):
-            raise Blocker(f"keeps data under the ident of an idle thread such as {idle[0].name!r}")
+        if not dict.keys(table).isdisjoint(idents) and not any(table is each for each in of_python):
+            raise Blocker(f"keeps data under an idle thread such as {idle[0].name!r}, or under its ident")
 
 
 def _check_databases(thread: threading.Thread) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import io
 import pickle
 import re
@@ -34,7 +35,8 @@ _STREAM = "it is a stream. Ask for the whole answer at once"
 def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes, Any]:
     """Return a record's `result` and its `pickled`, and what the caller is to get, so that a replay gives the same."""
     if raised:
-        return _plain_part(result), _pickled(result), result
+        is_kept = _comes_back(result) or _pickles_itself(result)
+        return _plain_part(result), _pickled(result if is_kept else _LeftOut(type(result).__name__, None)), result
     response = getattr(result, "__dict__", {}).get("http_response", result)  # as OpenAI's raw responses have it
     if _is(response, *_RESPONSES) and _is_whole(response):
         return bytes(codec.encode(None)), _pickled(result), result
@@ -49,7 +51,13 @@ def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes, Any]:
 def unpacked(record: External, owner: object, on_lacking: Callable[[str], Exception]) -> Any:
     """`owner` is what the method was called on. `on_lacking` gives the error for the use of what wasn't kept."""
     if record.pickled:
-        return _Unpickler(record.pickled, owner, on_lacking).load()
+        result = _Unpickler(record.pickled, owner, on_lacking).load()
+        if record.raised and not isinstance(result, BaseException):
+            kind = type(_error_from(record.result)).__name__
+            raise on_lacking(
+                f"{record.name} raised a {kind}, whose class can't be found by name. Define it in a module."
+            )
+        return result
     return _error_from(record.result) if record.raised else codec.decode(record.result)
 
 
@@ -63,6 +71,18 @@ def _error_from(plain_part: bytes) -> BaseException:
     error = error_of(msgspec.msgpack.decode(plain_part, type=Failure))
     assert isinstance(error, EnvError)
     return exceptions.original(error, codec)
+
+
+def _comes_back(raised: BaseException) -> bool:
+    """Would the same `except` clauses catch what is rebuilt from its plain part?"""
+    return isinstance(raised, BaseExceptionGroup) or isinstance(_error_from(_plain_part(raised)), type(raised))
+
+
+def _pickles_itself(raised: BaseException) -> bool:
+    """As pydantic's errors do, which can be built in no other way."""
+    with contextlib.suppress(Exception):
+        return "__reduce__" in vars(type(raised)) and type(pickle.loads(pickle.dumps(raised))) is type(raised)
+    return False
 
 
 def _other_parts(raised: BaseException) -> dict[str, Any]:
@@ -79,7 +99,11 @@ def _other_parts(raised: BaseException) -> dict[str, Any]:
 
     parts = {name: getattr(raised, name) for name in ("__cause__", "__context__", "__suppress_context__")}
     parts["args"] = tuple(kept("args", each) for each in raised.args)
-    return parts | {name: kept(name, value) for name, value in vars(raised).items()}
+    slots = (name for name, each in inspect.getmembers_static(type(raised)) if inspect.ismemberdescriptor(each))
+    fields = {name: value for name in slots if name not in parts and (value := getattr(raised, name, None)) is not None}
+    if isinstance(raised, AttributeError):
+        fields["obj"] = object()  # which may be a client with its key
+    return parts | {name: kept(name, value) for name, value in (fields | vars(raised)).items()}
 
 
 def _fill(raised: BaseException, parts: dict[str, Any]) -> None:
@@ -128,7 +152,7 @@ class _Pickler(pickle.Pickler):
             return _options, (type(value), value.method, value.post_parser)
         if isinstance(value, BaseExceptionGroup):
             return _group, (type(value), value.message, list(value.exceptions))
-        if isinstance(value, BaseException):
+        if isinstance(value, BaseException) and (_comes_back(value) or not _pickles_itself(value)):
             return _error_from, (_plain_part(value),), _other_parts(value), None, None, _fill
         return NotImplemented
 

@@ -61,6 +61,9 @@ def take_over(names: Sequence[str]) -> None:
                 _taken_over.add(function)
             else:
                 _taken_over.add(replacement := lambda *args, _call=stand_in, **kwargs: _call(args, kwargs))
+                for public in (each for each in dir(function) if not each.startswith("_")):
+                    if inspect.isroutine(method := getattr(function, public, None)):  # such as `cache_clear`
+                        setattr(replacement, public, method)
                 replace_everywhere({function: replacement})
                 setattr(owner, attribute, replacement)
 
@@ -151,6 +154,8 @@ class _Call:
         return self._live()
 
     def replay(self, recorded: Recorded, name: str, key: int) -> Any:
+        if isinstance(_problem, ReplayDiverged):  # or each later call would wait its time for the same
+            raise _problem
         self._record = first = recorded.claim(name, key, ordering.current())
         if first.awaited:
             return self._replay_later(recorded)
@@ -215,7 +220,7 @@ class _Call:
         """A call that is cancelled has no answer. In a replay it waits until it is cancelled again."""
         record = replace(self._record, raised=raised, seconds=overlapped * (time.monotonic() - self._began))
         try:
-            if not raised or isinstance(result, Exception):
+            if not raised or isinstance(result, Exception | SystemExit):
                 with generators.undisturbed():
                     record.result, record.pickled, result = answers.packed(result, raised=raised)
         except EncodeError as error:

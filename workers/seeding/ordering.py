@@ -8,6 +8,7 @@ import contextlib
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from .entropy import outside
 PATIENCE = 20.0
 
 _KEY = "_isolate_lane"  # on the thread, since data in a `threading.local` would keep it from being ended
+_lanes_of_tasks: weakref.WeakKeyDictionary[asyncio.Task[Any], _Lane] = weakref.WeakKeyDictionary()
 
 
 class Recorded:
@@ -49,7 +51,7 @@ class Recorded:
                 raise diverged(f"{name} was called with other arguments than before, or more often.")
             own = [each for each in unasked if each.lane == lane] or unasked
             if len({each.lane for each in own}) > 1:
-                raise diverged(f"Threads called {name} with equal arguments, and they can't be told apart.")
+                raise diverged(f"Threads or tasks called {name} with equal arguments, and they can't be told apart.")
             unasked.remove(record := min(own, key=lambda each: each.number))
             return record
 
@@ -94,7 +96,7 @@ def _is_alone(loop: object, until: float) -> bool:
 
 @dataclass
 class _Lane:
-    """A thread, or a task of a pool, named by who started it. Unlike its timing, that is the same in a replay."""
+    """A thread, or a task of a pool or of asyncio, named by who started it, which is the same in a replay."""
 
     name: str
     started: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -112,6 +114,14 @@ def begin(name: str) -> None:
 @functools.cache
 def take_over() -> None:
     submit, start = ThreadPoolExecutor.submit, threading.Thread.start
+    create_task = asyncio.BaseEventLoop.create_task
+
+    def create_in_lane(loop: asyncio.BaseEventLoop, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        lane = _next(getattr(coro, "__qualname__", "coroutine"))
+        task = create_task(loop, coro, **options)
+        if lane is not None:
+            _lanes_of_tasks[task] = lane
+        return task
 
     def submit_in_lane(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         lane = _next("task")
@@ -128,9 +138,12 @@ def take_over() -> None:
         start(thread)
 
     ThreadPoolExecutor.submit, threading.Thread.start = submit_in_lane, start_in_lane  # type: ignore[method-assign, assignment]
+    asyncio.BaseEventLoop.create_task = create_in_lane  # type: ignore[method-assign, assignment]
 
 
 def _current() -> _Lane:
+    if asyncio._get_running_loop() and (task := asyncio.current_task()) and task in _lanes_of_tasks:
+        return _lanes_of_tasks[task]
     return vars(threading.current_thread()).get(_KEY) or _Lane("")
 
 
