@@ -178,9 +178,9 @@ def _positive(name: str, value: Any) -> float:
 
 def _scratch() -> IO[bytes]:
     """Return a file with no name, which is therefore none of the session's files."""
-    fd = system.shared_memory(0)
+    fd, lowest = system.shared_memory(0), min(_LOWEST_FD, os.sysconf("SC_OPEN_MAX") * 7 // 8)
     try:
-        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _LOWEST_FD), "r+b", buffering=0)
+        return open(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest), "r+b", buffering=0)
     finally:
         os.close(fd)
 

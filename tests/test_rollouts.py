@@ -433,8 +433,14 @@ async def test_rollouts_whose_builders_hold_other_values_are_not_taken_for_each_
 
         return build
 
+    def with_a_default(price):
+        def build(options={"price": price, "kind": Tally}):  # noqa: B006
+            return options["kind"](options["price"])
+
+        return build
+
     async with isolate.aio.Runtime(tmp_path) as runtime:
-        for builder in (lambda price: functools.partial(Tally, price=price), closure):
+        for builder in (lambda price: functools.partial(Tally, price=price), closure, with_a_default):
             async with isolate.aio.Rollouts(builder(1), runtime=runtime, replayable=True) as first:
                 await first.start("key")
             for price, found in ((1, ["key"]), (2, [])):
@@ -457,6 +463,9 @@ class Status(enum.Enum):
 
 
 class Diary:
+    def __getattr__(self, name):
+        return {}[name] if name == "get_reward" else object.__getattribute__(self, name)
+
     def book(self, day: datetime.date, status: Status, guests: str | list[str] = ""):
         return {"weekday": day.weekday(), "status": status, "guests": guests}
 

@@ -112,7 +112,7 @@ class Rollouts:
 
     async def attempt(self, key: Hashable, name: str, arguments: Any = None) -> tuple[str, bool]:
         """Like `call`, but also return whether the call failed, for a protocol that marks errors."""
-        from isolate._values.tools import WrongCall
+        from isolate._values.tools import WrongCall, as_data
 
         async with self._turn(key) as rollout:
             if rollout is None or rollout.lost:
@@ -122,7 +122,7 @@ class Rollouts:
             except (WrongCall, EncodeError) as error:
                 prefix = "" if isinstance(error, WrongCall) else f"Wrong arguments for {name}. "
                 return await rollout.refuse(f"{prefix}{error}", name, _shown(arguments)), True
-            asked = None if path == "@tool" else _if_converted(arguments, kwargs)
+            asked = None if path == "@tool" else _if_converted(as_data(name, arguments), kwargs)
             return await rollout.use(path, args, kwargs, self._styles[1], asked)
 
     async def tag(self, key: Hashable, /, **tags: Any) -> None:
@@ -404,5 +404,5 @@ def _shown(arguments: Any) -> str:
 
 def _if_converted(given: object, kwargs: dict[str, Any]) -> str | None:
     """Return the JSON of a model's arguments, for the run to have, unless its tool gets them just so."""
-    asked = json.dumps(as_json(json.loads(given.strip() or "{}") if isinstance(given, str) else given) or {})
+    asked = json.dumps(as_json(given))
     return None if asked == json.dumps(as_json(kwargs)) else asked

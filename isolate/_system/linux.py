@@ -13,7 +13,17 @@ import signal
 import sys
 import time
 
-from isolate._system.posix import Lock, Mapping, Posix, checked, libc, lower_limit, signal_when_closed, syscall
+from isolate._system.posix import (
+    COMMAND_MARK,
+    Lock,
+    Mapping,
+    Posix,
+    checked,
+    libc,
+    lower_limit,
+    signal_when_closed,
+    syscall,
+)
 
 _PIDFD_OPEN = 434
 _CLONE = {"x86_64": 56, "aarch64": 220}.get(os.uname().machine)
@@ -80,12 +90,15 @@ class Linux(Posix):
         return None if mark == resource.RLIM_INFINITY else mark
 
     def bash_that_marks(self, number: int) -> str:
-        """Linux ignores the limit on resident memory too. A variable won't do, as a daemon may write over its own."""
-        return f"ulimit -Sm {_resident_kib_for(number)}"
+        """A daemon may write over its variables. So use the limit on resident memory too, which Linux also ignores."""
+        return f"{super().bash_that_marks(number)}; ulimit -Sm {_resident_kib_for(number)}"
 
     def is_of_command(self, pid: int, number: int) -> bool:
         with contextlib.suppress(OSError):
-            return resource.prlimit(pid, resource.RLIMIT_RSS)[0] == _resident_kib_for(number) << 10
+            has_limit = re.search(
+                rb"resident set +%d " % (_resident_kib_for(number) << 10), _read(f"/proc/{pid}/limits")
+            )
+            return bool(has_limit) or f"{COMMAND_MARK}={number}".encode() in _read(f"/proc/{pid}/environ").split(b"\0")
         return False
 
     def suspects(self) -> list[int]:

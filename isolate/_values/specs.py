@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
@@ -43,6 +44,7 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
         raise EncodeError(f"The spec of {target} is past the size limit of {MAX_SIZE >> 20} MiB.")
     python = None if spec.python is None else os.fspath(spec.python)
     clock = spec.clock and (spec.clock.replace(tzinfo=datetime.UTC) if spec.clock.utcoffset() is None else spec.clock)
+    bound = b"".join(_bound_in(spec.target)) if factory and family == "object" else b""
     return EncodedSpec(
         target.strip(),
         kwargs,
@@ -64,25 +66,27 @@ def encode_spec(spec: Spec, family: str = "callable") -> EncodedSpec:
         external=tuple(spec.external),
         close_timeout=float(spec.close_timeout),
         sandbox=_confinement(Sandbox() if spec.sandbox is True else spec.sandbox or None),
-        bound=_digest_of(_bound_in(spec.target)) if family == "object" else 0,
+        bound=xxh3_64_intdigest(bound) if bound else 0,
     )
 
 
-def _bound_in(target: object) -> Iterator[object]:
-    """Yield the values that a partial or a closure holds."""
-    if isinstance(target, functools.partial):
-        yield from (*target.args, *itertools.chain(*sorted(target.keywords.items())), *_bound_in(target.func))
-    for cell in getattr(target, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-
-
-def _digest_of(values: Iterable[object]) -> int:
-    parts = []
-    for value in values:
-        with contextlib.suppress(EncodeError):
-            parts.append(bytes(_encode_plain(os.fspath(value) if isinstance(value, os.PathLike) else value)))
-    return xxh3_64_intdigest(b"".join(parts)) if parts else 0
+def _bound_in(value: Any, depth: int = 4) -> Iterator[bytes]:
+    """Yield the plain values that a partial or a function holds, and those that its parts hold."""
+    parts: list[object] = []
+    if isinstance(value, functools.partial):
+        parts = [value.func, value.args, sorted(value.keywords.items())]
+    elif isinstance(value, types.FunctionType):
+        parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                parts.append(cell.cell_contents)
+    elif not isinstance(value, type):
+        try:
+            yield bytes(_encode_plain(os.fspath(value) if isinstance(value, os.PathLike) else value))
+        except EncodeError:
+            parts = [*value.values()] if isinstance(value, dict) else [*value] if type(value) in (list, tuple) else []
+    for part in parts if depth else ():
+        yield from _bound_in(part, depth - 1)
 
 
 def _confinement(sandbox: Sandbox | None) -> Confinement | None:

@@ -61,8 +61,9 @@ class Tool:
             return self._arguments(self._parsed(given, leave=()))
         except pydantic.ValidationError as error:
             wrong = {each["loc"][0] for each in error.errors() if each["loc"]}
-            with contextlib.suppress(pydantic.ValidationError):  # those may be meant as text after all
-                return self._arguments(self._parsed(given, leave=wrong))
+        try:
+            return self._arguments(self._parsed(given, leave=wrong))  # those may be meant as text after all
+        except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors())
             raise WrongCall(f"Wrong arguments for {self._name}. {'; '.join(problems)}.") from None
 
@@ -98,11 +99,16 @@ class Tools:
         """`given` is a dict, or its JSON. Raises `WrongCall`."""
         if name not in self._by_name:
             raise no_such_tool(name, list(self._by_name))
-        try:
-            given = json.loads(given.strip() or "{}") if isinstance(given, str) else given
-        except (ValueError, RecursionError) as error:
-            raise WrongCall(f"The arguments for {name} aren't JSON: {error}") from None
-        return self._by_name[name].arguments({} if given is None else given)
+        return self._by_name[name].arguments(as_data(name, given))
+
+
+def as_data(name: str, given: object) -> object:
+    """Return a model's arguments, which may have come as JSON. Empty ones mean none."""
+    try:
+        given = json.loads(given.strip() or "{}") if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        raise WrongCall(f"The arguments for {name} aren't JSON: {error}") from None
+    return {} if given is None else given
 
 
 def _type_of(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:

@@ -271,10 +271,16 @@ def test_a_replay_that_reads_an_object_which_an_error_held_is_refused(runtime):
         tool.handle("1", "1")
 
 
-def test_a_replay_of_an_error_whose_class_has_no_name_is_refused(runtime):
-    (tool := attempts(runtime)).handle("throw(type('Nameless', (Exception,), {'__qualname__': '<no>'})())", "1")
+NAMELESS = "type('Nameless', (Exception,), {'__qualname__': '<no>'})()"
+SETTINGS = "pydantic.create_model('Settings', name=(str, ...))(api_key='x' * 99 + 'yek'[::-1] * 9 + 'x' * 99)"
+
+
+@pytest.mark.parametrize("source", [f"throw({NAMELESS})", f"throw(KeyError(), {NAMELESS})", SETTINGS])
+def test_a_replay_of_an_error_that_cant_be_kept_is_refused(runtime, source):
+    (tool := attempts(runtime)).handle(source, "1")
+    assert b"keykey" not in session_of(tool).journal.read_bytes()
     kill(session_of(tool).pid)
-    with pytest.raises(isolate.ReplayDiverged, match="Nameless"):
+    with pytest.raises(isolate.ReplayDiverged, match="can't be rebuilt"):
         tool.handle("1", "1")
 
 

@@ -125,10 +125,11 @@ def test_the_port_of_a_service_that_is_slow_to_die_is_free_once_its_shell_is_clo
     assert not listens(os.getpid(), port)
 
 
-def test_a_daemon_that_clears_its_variables_ends_with_its_command(runtime):
-    """Redis and nginx write their titles over theirs."""
+@pytest.mark.parametrize("start", ["env -i", "ulimit -m 500000;"])
+def test_a_daemon_that_drops_one_of_its_marks_ends_with_its_command(runtime, start):
+    """Redis and nginx write their titles over their variables."""
     tool = isolate.isolated(Terminal, runtime=runtime, private_cwd=True)()
-    daemon = "env -i setsid sh -c 'echo $$ > pid; exec sleep 99' & until [ -s pid ]; do sleep 0.01; done; cat pid"
+    daemon = f"{start} setsid sh -c 'echo $$ > pid; exec sleep 99' & until [ -s pid ]; do sleep 0.01; done; cat pid"
     assert ended(int(tool.run(daemon)))
 
 

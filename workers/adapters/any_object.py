@@ -72,9 +72,14 @@ class ObjectAdapter(Adapter):
             "variables": lambda: list(getattr(self.env, "__dict__", ())),
             "parameters": lambda: _parameters_of(self.env.__class__),
             "tools": lambda: _tools_of(self.env.__class__).schemas,
-            "has_reward": lambda: hasattr(self.env, "get_reward"),
+            "has_reward": self._has_reward,
             "tool": self._use_tool,
         }
+
+    def _has_reward(self) -> bool:
+        with contextlib.suppress(KeyError):  # of a `__getattr__` that looks in a table
+            return hasattr(self.env, "get_reward")
+        return False
 
     def _use_tool(self, name: str, given: object) -> Any:
         """For a client that doesn't have the class, and so can't check a model's arguments itself."""

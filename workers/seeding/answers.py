@@ -7,6 +7,7 @@ import copy
 import inspect
 import io
 import pickle
+import pickletools
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -18,6 +19,7 @@ import msgspec
 from isolate._journal import External
 from isolate._protocol.failures import describe, error_of, failure_of
 from isolate._protocol.messages import Failure
+from isolate._system.worker_environ import is_secret
 from isolate._values import exceptions
 from isolate._values.codec import Codec
 from isolate._values.writes import has_set_or_repeat
@@ -35,8 +37,7 @@ _STREAM = "it is a stream. Ask for the whole answer at once"
 def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes, Any]:
     """Return a record's `result` and its `pickled`, and what the caller is to get, so that a replay gives the same."""
     if raised:
-        is_kept = _comes_back(result) or _pickles_itself(result)
-        return _plain_part(result), _pickled(result if is_kept else _LeftOut(type(result).__name__, None)), result
+        return _plain_part(result), _pickled(result), result
     response = getattr(result, "__dict__", {}).get("http_response", result)  # as OpenAI's raw responses have it
     if _is(response, *_RESPONSES) and _is_whole(response):
         return bytes(codec.encode(None)), _pickled(result), result
@@ -51,13 +52,7 @@ def packed(result: Any, *, raised: bool) -> tuple[bytes, bytes, Any]:
 def unpacked(record: External, owner: object, on_lacking: Callable[[str], Exception]) -> Any:
     """`owner` is what the method was called on. `on_lacking` gives the error for the use of what wasn't kept."""
     if record.pickled:
-        result = _Unpickler(record.pickled, owner, on_lacking).load()
-        if record.raised and not isinstance(result, BaseException):
-            kind = type(_error_from(record.result)).__name__
-            raise on_lacking(
-                f"{record.name} raised a {kind}, whose class can't be found by name. Define it in a module."
-            )
-        return result
+        return _Unpickler(record.pickled, owner, on_lacking).load()
     return _error_from(record.result) if record.raised else codec.decode(record.result)
 
 
@@ -78,11 +73,13 @@ def _comes_back(raised: BaseException) -> bool:
     return isinstance(raised, BaseExceptionGroup) or isinstance(_error_from(_plain_part(raised)), type(raised))
 
 
-def _pickles_itself(raised: BaseException) -> bool:
-    """As pydantic's errors do, which can be built in no other way."""
+def _own_pickle(raised: BaseException) -> bytes | None:
+    """pydantic's errors can be built in no other way. They hold their input, which mustn't be settings with a key."""
     with contextlib.suppress(Exception):
-        return "__reduce__" in vars(type(raised)) and type(pickle.loads(pickle.dumps(raised))) is type(raised)
-    return False
+        if "__reduce__" in vars(type(raised)) and type(pickle.loads(data := pickle.dumps(raised))) is type(raised):
+            names = (text for _, text, _ in pickletools.genops(data) if isinstance(text, str) and text.isidentifier())
+            return None if any(map(is_secret, names)) else data
+    return None
 
 
 def _other_parts(raised: BaseException) -> dict[str, Any]:
@@ -135,6 +132,8 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> Any:
         if type(value) is _LeftOut:
             return value.name, value.text
+        if isinstance(value, BaseException) and not _comes_back(value):
+            return _own_pickle(value) or type(value).__name__
         return "client" if _is(value, "openai._base_client.BaseClient", "anthropic._base_client.BaseClient") else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -152,7 +151,7 @@ class _Pickler(pickle.Pickler):
             return _options, (type(value), value.method, value.post_parser)
         if isinstance(value, BaseExceptionGroup):
             return _group, (type(value), value.message, list(value.exceptions))
-        if isinstance(value, BaseException) and (_comes_back(value) or not _pickles_itself(value)):
+        if isinstance(value, BaseException):
             return _error_from, (_plain_part(value),), _other_parts(value), None, None, _fill
         return NotImplemented
 
@@ -165,6 +164,12 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: Any) -> Any:
         if name == "client":
             return getattr(self._owner, "_client", None)
+        if isinstance(name, bytes):
+            return pickle.loads(name)
+        if isinstance(name, str):
+            raise self._on_lacking(
+                f"The replay needs a {name}, which can't be rebuilt. Have the function catch that error."
+            )
         return _lacking(name[0], name[1], self._on_lacking)
 
 
