@@ -17,6 +17,7 @@ class SpecError(IsolateError):
     """The environment can't be built: an unknown id, a missing package or data, a failed constructor."""
 
     _is_unknown_id = False
+    _is_a_fault = False  # the constructor crashed or hung, as it may for one rollout alone
 
 
 class SeedError(IsolateError):

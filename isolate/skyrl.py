@@ -14,7 +14,7 @@ from isolate._client.lowlevel import BaseClient, client_of, drive, open_object
 from isolate._objects import classes
 from isolate._objects.link import Link
 from isolate._objects.remote import Proxy
-from isolate._objects.rollout import Rollout, as_reward, seed_from
+from isolate._objects.rollout import Rollout, as_reward, lose_unbuilt, seed_from
 from isolate._spec import Spec, for_a_model
 from isolate._values.plain import as_json
 from isolate.errors import ConfigError, SpecError
@@ -68,12 +68,18 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
         self._first_position: Any = None
         self._metrics: Any = None  # the metrics come with the last step
         self._earned = 0.0
+        self._is_unbuilt = False  # its constructor has crashed or hung
 
     def init(self, prompt: Any) -> Any:
         if self._rollout is not None and self._isolate_link.driver.position != self._first_position:
             result, failed = self._use("init", prompt)  # the environment must keep what was done
         else:
-            result = self._begin({"method": "init", "args": (prompt,), "kwargs": {}})
+            try:
+                result = self._begin({"method": "init", "args": (prompt,), "kwargs": {}})
+            except SpecError as error:
+                lose_unbuilt(error)
+                self._is_unbuilt = True
+                return prompt, {}
             failed = self._rollout is None or self._rollout.lost
         return (prompt, {}) if failed else result  # a failed rollout ends at its first step
 
@@ -91,6 +97,8 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
 
     def get_metrics(self) -> Any:
         has_any = getattr(self._isolate_original, "get_metrics", None) not in (None, BaseTextEnv.get_metrics)
+        if self._is_unbuilt:
+            return {_LOST: True}
         if self._metrics is not None or self._rollout is None:
             return self._metrics or {}
         metrics, failed = self._use("get_metrics") if has_any else ({}, self._rollout.lost)
@@ -115,6 +123,8 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
 
     def _use(self, name: str, *args: Any) -> tuple[Any, bool]:
         """SkyRL can't tell its model that a call was undone, so any fault ends the rollout."""
+        if self._is_unbuilt:
+            return None, True
         rollout = self._begun()
         result, failed = rollout.link.run(rollout.use, name, args, {}, None)
         rollout.lost |= failed
@@ -125,6 +135,7 @@ class _Environment(Proxy, BaseTextEnv):  # type: ignore[misc]
         client, spec = client_of(self._isolate_origin.runtime), classes.spec_for(self._spec, *self._arguments)
         link = Link(open_object(client, spec, self._seed))
         self._rollout = rollout = Rollout(link, self._fault_reward, is_game=False)
+        self._is_unbuilt = False
         first = link.run(rollout.begin, self._seed, self._row, envelope | {"task": self._row, "step_method": "step"})
         self._first_position = link.driver.position
         return first

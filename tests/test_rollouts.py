@@ -486,3 +486,21 @@ async def test_arguments_become_their_types_and_a_result_gives_an_enum_as_its_sc
         await rollouts.start(0)
         said = await rollouts.call(0, "book", {"day": "2026-01-02", "status": "under-way", "guests": '["a"]'})
         assert json.loads(said) == {"weekday": 4, "status": "under-way", "guests": ["a"]}
+
+
+class Brittle:
+    def __init__(self):
+        if random.random() < 0.5:
+            os._exit(1)
+
+
+@awaited
+async def test_a_crash_in_a_constructor_costs_that_rollout_and_an_error_there_is_raised(client):
+    async with isolate.aio.Rollouts(Brittle, runtime=client) as rollouts:
+        said = [await rollouts.start(seed, seed) for seed in range(6)]
+        assert {*zip(said, [await rollouts.finish(seed) for seed in range(6)], strict=True)} == {
+            (None, 0),
+            (ENVIRONMENT_FAILED, None),
+        }
+    with pytest.raises(isolate.SpecError, match="unexpected keyword"):
+        await isolate.aio.Rollouts(Brittle, runtime=client, kwargs={"odd": 1}).start(0)

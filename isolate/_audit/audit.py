@@ -129,6 +129,7 @@ class _Audit:
         blocker = trials.fork_blocker(seeds[0], episodes[seeds[0]][1]) if can_fork else None
         with trials.baseline(Conditions(0, None, None)) as baseline:
             sandbox = f"A sandbox {baseline.call('sandbox')}."
+        sandbox += "" if self._trials.spec.sandbox else " This audit had none: pass sandbox=True to try one."
         return Report(
             target,
             self._alone and repeats,
@@ -262,7 +263,10 @@ class _Audit:
         """Name the speed-ups that were tried and left every episode as it was."""
         spec, facts, found = self._trials.spec, self._trials.facts, self._findings.keys()
         candidates = {
-            "prebuild": facts.get("forkable") and not facts["drew"] and not facts["prebuilt_by_default"],
+            "prebuild": facts.get("forkable")
+            and not facts["drew"]
+            and not facts["prebuilt_by_default"]
+            and not spec.sandbox,
             "reuse_worker": not found & {"residue", "constructor", "hang"},
         }
         untried = (option for option, possible in candidates.items() if possible and not getattr(spec, option))

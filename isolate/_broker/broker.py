@@ -218,7 +218,9 @@ class Broker:
                 return await self._provisioning.build(entry, request.seed, commit)
             except Death as death:
                 subject = f"{spec.target} can't be built: its worker"
-                raise error_of(death.failure(subject, None if request.episode_id else "SpecError")) from None
+                failure = death.failure(subject, None if request.episode_id else "SpecError")
+                failure.details["_is_a_fault"] = True
+                raise error_of(failure) from None
             except AtCapacity:
                 self._sessions.claim(entry, None)
                 if entry.worker is None and known is not None:  # room ran out only after the earlier worker was ended

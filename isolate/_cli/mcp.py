@@ -60,6 +60,7 @@ def mcp(target: str, host: str, port: int, stdio: bool, **flags: Any) -> None:
         options["sandbox"] = (Sandbox if options.get("sandbox") else Implied)(hidden=flags["token_file"])
     with Runtime(flags["state_dir"], flags["max_sessions"], capacity_wait=0, record=flags["record"]) as runtime:
         if stdio:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # the SDK's thread that reads the input can't be cancelled
             seed = flags["row"].pop("seed", None) if flags["seed"] is None else flags["seed"]
             reward = asyncio.run(serve_stdio(McpRollouts(spec, runtime=runtime, **options), seed, flags["row"]))
             print(
@@ -69,6 +70,8 @@ def mcp(target: str, host: str, port: int, stdio: bool, **flags: Any) -> None:
             return
         served = app(spec, token, hosts=flags["hosts"], runtime=runtime, **options)
         signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # uvicorn passes it on as it ends
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # which it isn't under nohup
+            signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
         own_file = _written(served.state.token) if token is None else contextlib.nullcontext()
         with _listen(host, port) as listener, own_file as token_file:
             shown = f"[{host}]" if ":" in host else host

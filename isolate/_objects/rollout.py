@@ -27,6 +27,7 @@ from isolate.errors import (
     IsolateError,
     NotReplayable,
     ReplayDiverged,
+    SpecError,
     StepTimeout,
     WorkerDied,
 )
@@ -162,6 +163,13 @@ class Rollout:
 
     def _text_of(self, error: IsolateError, style: p.Style) -> str:
         return self._text(as_shown(error, style))
+
+
+def lose_unbuilt(error: SpecError) -> None:
+    """A constructor's crash or hang costs its rollout. Any other reason why it wasn't built is raised."""
+    if not error._is_a_fault:
+        raise error
+    log.warning("A rollout is lost: %s", printable(str(error)))
 
 
 def _is_a_fault(error: BaseException) -> bool:

@@ -15,7 +15,7 @@ from isolate._client.lowlevel import BaseClient, Options, client_of, fresh_seed,
 from isolate._objects import rollout
 from isolate._objects.classes import class_in, spec_for, spec_with
 from isolate._objects.link import Link
-from isolate._objects.rollout import Rollout, as_reward, log, seed_from
+from isolate._objects.rollout import Rollout, as_reward, lose_unbuilt, seed_from
 from isolate._protocol import messages as p
 from isolate._spec import Spec, for_a_model
 from isolate._values.codec import CantCopy, Codec
@@ -28,9 +28,7 @@ from isolate.errors import (
     EpisodeOver,
     IsolateError,
     SpecError,
-    StepTimeout,
     UnknownEpisode,
-    WorkerDied,
 )
 
 if TYPE_CHECKING:
@@ -233,8 +231,8 @@ class Rollouts:
         seed = fresh_seed() if given is None else seed_from(given)
         try:
             link = await self._open(seed)
-        except (WorkerDied, StepTimeout) as fault:
-            log.warning("A rollout is lost: %s", fault)
+        except SpecError as error:
+            lose_unbuilt(error)
             return ENVIRONMENT_FAILED
         slot.rollout = rollout = await self._rollout_on(link)
         envelope: dict[str, Any] = {"task": row, "offered": {"seed": given if isinstance(given, str | float) else seed}}

@@ -7,7 +7,18 @@ import traceback
 from isolate import errors
 from isolate._protocol.messages import Failure
 
-_DETAILS = ("signal", "exit_code", "stderr", "raised", "reason", "step", "field", "_exception", "_is_unknown_id")
+_DETAILS = (
+    "signal",
+    "exit_code",
+    "stderr",
+    "raised",
+    "reason",
+    "step",
+    "field",
+    "_exception",
+    "_is_unknown_id",
+    "_is_a_fault",
+)
 _MAX_TEXT = 32 << 10
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +19,10 @@ from isolate._runs.replaying import spec_for
 from isolate._system.worker_environ import is_secret
 from isolate._values import class_data, inert
 from isolate._values.codec import Codec
-from isolate._values.plain import as_json
 from isolate.errors import ConfigError
 
 _SHORTEST_KEY, _SHORTEST_PASSWORD = 16, 8  # the second is for a value whose name looks like a secret's
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 _ASK = "Pass --arguments to send it all the same."
 
 
@@ -65,7 +68,7 @@ def _without_arguments(header: journal.Header) -> tuple[journal.Header, dict[str
     if spec.factory is not None and inert.may_hold_arguments(spec.factory):
         raise ConfigError(f"{spec.target} is a function that has its arguments inside it, which may be keys. {_ASK}")
     kept = {name: data for name, data in spec.kwargs.items() if name == class_data.ARGUMENT}
-    values = {name: as_json(inert.decode(data)) for name, data in spec.kwargs.items() if name not in kept}
+    values = {name: inert.decode(data) for name, data in spec.kwargs.items() if name not in kept}
     for name in (name for data in kept.values() for name in inert.decode(data)[0] if is_secret(name)):
         raise ConfigError(f"The program has set {name!r} on the class of {spec.target}, and that may be a key. {_ASK}")
     named = [*values.items(), *spec.environ.items(), *(each for each in os.environ.items() if is_secret(each[0]))]
@@ -79,13 +82,19 @@ def _without_arguments(header: journal.Header) -> tuple[journal.Header, dict[str
 def _keys_in(name: str, value: object) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _keys_in(key if is_secret(key) else name, item)
-    elif isinstance(value, list):
+            yield from _keys_in(str(key) if is_secret(str(key)) else name, item)
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
         for item in value:
             yield from _keys_in(name, item)
-    elif isinstance(value, str):
+    elif texts := inert.texts_in(value):  # of a pickle, in which an attribute's name comes just before its value
+        for before, text in itertools.pairwise(texts):
+            if is_secret(before) or not text.replace(".", "").isidentifier():
+                yield from _keys_in(before if is_secret(before) else name, text)
+    elif isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode(errors="ignore")
         shortest = _SHORTEST_PASSWORD if is_secret(name) else _SHORTEST_KEY
-        yield from (word for word in value.split() if len(word) >= shortest and not os.path.isabs(word))
+        yield from (word for word in text.split() if len(word) >= shortest and not os.path.isabs(word))
+        yield from (word for word in _PASSWORD_IN_URL.findall(text) if len(word) >= _SHORTEST_PASSWORD)
 
 
 def _check_for(secrets: dict[str, str], path: str) -> None:

@@ -37,7 +37,10 @@ def by_seat(episodes: Iterable[StoredEpisode]) -> dict[Seat, list[float]]:
 def grouped(episodes: Iterable[StoredEpisode], tags: Sequence[str]) -> list[list[StoredEpisode]]:
     groups: dict[str, list[StoredEpisode]] = collections.defaultdict(list)
     for episode in episodes:
-        groups[json.dumps([episode.tags.get(tag) for tag in tags], sort_keys=True)].append(episode)
+        values = (
+            int(each) if type(each) is float and each.is_integer() else each for each in map(episode.tags.get, tags)
+        )
+        groups[json.dumps(list(values), sort_keys=True)].append(episode)
     return list(groups.values())
 
 

@@ -76,6 +76,14 @@ def may_hold_arguments(factory: bytes) -> bool:
     return False
 
 
+def texts_in(value: object) -> list[str]:
+    """If it stands for a pickle, return the texts in that, in their order."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, _Pickled):
+            return [argument for _, argument, _ in pickletools.genops(value._data) if isinstance(argument, str)]
+    return []
+
+
 def _raise_ext(code: int, data: memoryview) -> Any:
     if code == PICKLE:
         return _Pickled(bytes(data))

@@ -21,6 +21,7 @@ PROMPT = [{"role": "user", "content": "Go."}]
 class Dice(BaseTextEnv):
     def __init__(self, env_config=None, extras=None):
         super().__init__()
+        fault((extras or {}).get("built", "well"))
         self.rolls = [random.random()]
 
     def step(self, action):
@@ -104,3 +105,9 @@ def test_by_default_a_lost_rollout_is_below_every_honest_one_and_out_of_the_metr
 def test_another_kind_of_class_is_refused():
     with pytest.raises(isolate.SpecError, match=r"skyrl_gym\.Env"):
         isolate.skyrl.environment(dict)
+
+
+def test_a_crash_in_a_rows_constructor_costs_that_rollout(runtime):
+    entry_point = isolate.skyrl.environment(Dice, runtime=runtime, fault_reward=-5)
+    (first, step), metrics = roll_out(entry_point, ["go"], extras={"built": "segfault"})
+    assert (first, step["reward"], step["done"], metrics) == ((PROMPT, {}), -5, True, {"isolate_fault": True})

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -218,6 +219,27 @@ def test_stdio_serves_one_episode(mode):
             assert (await use(client, "read")).split()[::2] == ["pear"]
 
     asyncio.run(main())
+
+
+def as_from_a_terminal():
+    for signum in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, signal.SIG_DFL)
+
+
+def test_an_interrupt_ends_stdio_though_its_input_is_open():
+    with started("-m", "isolate", "mcp", NOTES, "--stdio", preexec_fn=as_from_a_terminal) as server:
+        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
+        assert server.stdout.readline()
+        pids = family(server.pid)
+        server.send_signal(signal.SIGINT)
+        wait_until(lambda: all(map(ended, pids)), 20)
+
+
+def test_a_hang_up_removes_the_token():
+    with started("-m", "isolate", "mcp", NOTES, "--port", 0, preexec_fn=as_from_a_terminal) as server:
+        token_file = Path([server.stdout.readline() for _ in range(2)][1].split()[-1])
+        server.send_signal(signal.SIGHUP), server.wait(30)
+    assert not token_file.exists()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What is stored stays, reading changes nothing, and a journal for sending has no key."""
 
+import argparse
 import json
 import math
 import os
@@ -167,3 +168,22 @@ def test_a_branch_of_a_continued_environment_is_read_without_the_episodes_before
     monkeypatch.setattr(journal.File, "_decode", lambda *args: decoded.append(1) or decode(*args))
     seen = [turn.observation for episode in episodes for turn in episode.transcript() if turn.action]
     assert seen == ["the same long text" * 9] * 1200 and len(decoded) < 3 * 1200
+
+
+KEY = "sk-decoy-0123456789abcdef"
+
+
+class Echoes:
+    def __init__(self, given):
+        pass
+
+    def use(self):
+        return f"401 for {KEY}"
+
+
+@pytest.mark.parametrize("given", [KEY.encode(), argparse.Namespace(api_key=KEY), f"postgres://me:{KEY}@db/shop"])
+def test_a_key_is_found_in_bytes_in_a_pickle_and_in_a_url(tmp_path, given):
+    with isolate.Runtime(tmp_path, record=True) as runtime:
+        (tool := isolate.isolated(Echoes, runtime=runtime)(given)).use()
+        done = command("replay", isolate.session_of(tool).journal, "--copy-to", tmp_path / "sent")
+    assert "is in the episode's own calls" in done.stderr and not (tmp_path / "sent").exists()

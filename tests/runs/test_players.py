@@ -188,3 +188,10 @@ def test_a_chat_has_the_calls_as_the_model_made_them_and_a_fork_has_the_crashes_
         for row in rows
     } == {"parent": [*calls, "die {}"], "child": calls, "grandchild": calls}
     assert sorted(len(row["crashes"]) for row in rows) == [0, 0, 2] and rows[0]["tags"]["big"] == str(2**100)
+
+
+def test_equal_numbers_are_one_group(tmp_path):
+    with isolate.Runtime(tmp_path) as runtime, runtime.open(tiny("Draws")) as session:
+        for heat in (1, 1.0, True, 1.5):
+            session.reset(1), session.tag(heat=heat)
+    assert sorted(row["episodes"] for row in listed(tmp_path, "--by", "heat")) == [1, 1, 2]
