@@ -113,12 +113,13 @@ def _check_locals(thread: threading.Thread) -> None:
 def _check_idents(idle: list[Any]) -> None:
     """A thread that is started later has another ident, or the one that another thread had."""
     idents = {key for thread in idle for key in (thread.ident, thread, weakref.ref(thread))}
-    of_python = vars(threading)["_active"], vars(concurrent.futures.thread)["_threads_queues"].data
+    of_pools = [vars(threading)["_active"], vars(concurrent.futures.thread)["_threads_queues"].data]
+    of_pools += (each.pool.idle_workers for each in idle if _kind_of(each) == _OF_ANYIO and hasattr(each, "pool"))
     held = gc.get_referents(*(everything := gc.get_objects()))  # the collector doesn't track a dict of numbers
     held += [value for module in modules.users_own() for value in vars(module).values()]
     for table in (each for each in (*everything, *held) if issubclass(type(each), dict)):
-        if not dict.keys(table).isdisjoint(idents) and not any(table is each for each in of_python):
-            raise Blocker(f"keeps data under an idle thread such as {idle[0].name!r}, or under its ident")
+        if not dict.keys(table).isdisjoint(idents) and not any(table is each for each in of_pools):
+            raise Blocker(f"keeps data under the ident of an idle thread such as {idle[0].name!r}, or under the thread")
 
 
 def _check_databases(thread: threading.Thread) -> None:
