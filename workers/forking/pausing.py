@@ -26,7 +26,7 @@ from .open_files import OpenFiles
 from .resources import Alarms, EndedChildren, EventLoops, IdleConnections, Owners, Services
 from .saved_files import SavedFiles
 
-_PID = struct.Struct("<I")
+_OUTCOME = struct.Struct("<I?")  # the paused process's id, and whether files had gone. Any problem follows as text
 
 
 class Image:
@@ -62,16 +62,17 @@ class Image:
             if process.fork_apart(message):
                 ends.pop_all()
                 let_go()
-                problem = self._save(process.folder)
-                report.write(_PID.pack(os.getpid()) + problem.encode(errors="replace")[:2000])
+                problem, has_gone = self._save(process.folder)
+                report.write(_OUTCOME.pack(os.getpid(), has_gone) + problem.encode(errors="replace")[:2000])
                 return None
             report.close()
             data = outcome.read(4096)  # the files mustn't change until they have been saved
-        if len(data) < _PID.size:
+        if len(data) < _OUTCOME.size:
             raise Blocker("had a copy that was killed as it was being made")
-        if problem := data[_PID.size :].decode(errors="replace"):
-            raise Unsaved(problem, _PID.unpack_from(data)[0])
-        return int(_PID.unpack_from(data)[0])
+        pid, has_gone = _OUTCOME.unpack_from(data)
+        if problem := data[_OUTCOME.size :].decode(errors="replace"):
+            raise Unsaved(problem, pid, has_gone=has_gone)
+        return int(pid)
 
     def wake(self, folder: str) -> None:
         try:
@@ -115,8 +116,8 @@ class Image:
         )
         self._mapped = files.mapped
 
-    def _save(self, store: str) -> str:
-        """Return what went wrong, if anything did."""
+    def _save(self, store: str) -> tuple[str, bool]:
+        """Return what went wrong, if anything did, and whether that is because files have gone."""
         try:
             for resource in self._resources:
                 resource.pause()
@@ -125,15 +126,15 @@ class Image:
                 self._git = Indexes(self._saved.found, as_seen)
             self._saved.found = {}
         except Blocker as blocker:
-            return str(blocker)
+            return str(blocker), False
         except Exception as error:
-            return f"has files that can't be saved ({describe(error)})"
-        return ""
+            return f"has files that can't be saved ({describe(error)})", isinstance(error, FileNotFoundError)
+        return "", False
 
 
 class Unsaved(Blocker):
     """The paused process was made, and is of no use."""
 
-    def __init__(self, reason: str, pid: int) -> None:
+    def __init__(self, reason: str, pid: int, *, has_gone: bool) -> None:
         super().__init__(reason)
-        self.pid = pid
+        self.pid, self.has_gone = pid, has_gone

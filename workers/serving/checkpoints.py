@@ -59,7 +59,9 @@ class Checkpoints:
             if isinstance(refusal, Unsaved) or not self.per_call:
                 self.due_in *= min(2 ** min(self._refusals, 10), _LONGEST_WAIT)
             text = f"{self._target} can't have a checkpoint: it {refusal}, which a fork can't copy."
-            error = refusal if isinstance(refusal, IsolateError) else SpecError(text)
+            # If a cleaner has taken its folder, the spec isn't to blame, and another worker may do better.
+            kind = IsolateError if isinstance(refusal, Unsaved) and refusal.has_gone else SpecError
+            error = refusal if isinstance(refusal, IsolateError) else kind(text)
             if self.per_call:
                 notices.pending().no_checkpoint = str(error)
             if self.per_call and self._refusals == 1:

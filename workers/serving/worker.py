@@ -173,7 +173,6 @@ class Worker:
         if start.spec.checkpoint and not (start.reset_follows or self._checkpoints.is_current):
             refusal = self._checkpoints.make()
             if refusal is not None and not (woken or destination.journal):  # a new session is to fail at once
-                os.stat(self._folder.temporary)  # if a cleaner has taken that, the spec isn't to blame
                 raise refusal
 
     def _prepare(self, start: Start) -> None:
